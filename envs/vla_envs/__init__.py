@@ -1,0 +1,1 @@
+"""Simulators. The runtime finds them through entry points."""

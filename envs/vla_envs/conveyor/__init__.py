@@ -1,0 +1,1 @@
+"""An arm sorts blocks from a moving belt into two bins."""

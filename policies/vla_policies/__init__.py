@@ -1,0 +1,1 @@
+"""Policies and action codecs. The runtime finds them through entry points."""

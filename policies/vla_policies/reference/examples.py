@@ -1,0 +1,68 @@
+"""Collects the conveyor's demonstrations in worker processes, and lays them out as training tensors."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from vla_envs.conveyor.demonstrations import Demonstration, demonstrate
+from vla_envs.conveyor.simulator import SPEC, Conveyor
+from vla_policies.reference.config import ReferenceConfig, split_words
+
+FIRST_SEED = 1_000_000  # smaller seeds are never trained on
+SEEDS_PER_TASK = 20
+
+
+def collect(seeds: range) -> Iterator[list[Demonstration]]:
+    """Yields the successful episodes among each SEEDS_PER_TASK seeds, in order."""
+    groups = [seeds[start : start + SEEDS_PER_TASK] for start in range(0, len(seeds), SEEDS_PER_TASK)]
+    ignore_interrupt = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
+    with multiprocessing.get_context("spawn").Pool(min(len(groups), os.cpu_count() or 1, 8), ignore_interrupt) as pool:
+        yield from pool.imap(_demonstrate_all, groups)
+
+
+def _demonstrate_all(seeds: range) -> list[Demonstration]:
+    world = Conveyor()
+    episodes = (demonstrate(world, seed, ReferenceConfig.chunk_steps) for seed in seeds)
+    return [episode for episode in episodes if episode is not None]
+
+
+def describe(episodes: Sequence[Demonstration]) -> ReferenceConfig:
+    """The vocabulary, ranges and statistics that these episodes show."""
+    observations = [observation for episode in episodes for observation in episode.observations]
+    states = np.array([observation.state for observation in observations])
+    actions = np.concatenate([episode.executed for episode in episodes])
+    ((camera, shape),) = SPEC.cameras.items()
+    return ReferenceConfig(
+        rate_hz=SPEC.rate_hz,
+        camera=camera,
+        image_shape=list(shape),
+        action_names=[axis.name for axis in SPEC.axes],
+        action_low=actions.min(axis=0).tolist(),
+        action_high=actions.max(axis=0).tolist(),
+        state_names=list(SPEC.state_names),
+        state_mean=states.mean(axis=0).tolist(),
+        state_std=states.std(axis=0).clip(1e-3).tolist(),
+        words=sorted({word for episode in episodes for word in split_words(episode.observations[0].task)}),
+    )
+
+
+def as_arrays(episodes: Sequence[Demonstration], config: ReferenceConfig) -> dict[str, np.ndarray]:
+    """One row for each frame. `shown` and `labels` are its chunk, [steps, axes], in units of bins."""
+    observations = [observation for episode in episodes for observation in episode.observations]
+    chunks = [(e, slice(tick, tick + config.chunk_steps)) for e in episodes for tick in e.frame_ticks]
+    states = np.array([observation.state for observation in observations])
+    keypoints = np.concatenate([episode.keypoints for episode in episodes]) / config.image_shape[::-1] * 2 - 1
+    codec = config.codec()
+    return {
+        "images": np.array([observation.images[config.camera] for observation in observations]),
+        "words": np.array([config.word_ids(observation.task) for observation in observations]),
+        "state": states,
+        "keypoints": keypoints.astype(np.float32),
+        "pose": codec.levels(states[:, [config.state_names.index(n) for n in config.action_names]]).astype(np.float32),
+        "shown": codec.levels(np.array([episode.executed[ticks] for episode, ticks in chunks])).astype(np.float32),
+        "labels": codec.levels(np.array([episode.labels[ticks] for episode, ticks in chunks])).astype(np.float32),
+    }

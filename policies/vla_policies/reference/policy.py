@@ -1,0 +1,61 @@
+"""The reference policy as the runtime sees it."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from vla_policies.reference.config import ReferenceConfig
+from vla_policies.reference.network import ReferenceNetwork
+from vla_runtime.contracts import Observation, PolicySpec
+from vla_runtime.errors import InputError
+
+SHIPPED_CHECKPOINT = Path(__file__).parent / "checkpoint"
+WEIGHTS_FILE = "model.safetensors"
+
+
+class ReferencePolicy:
+    def __init__(self, config: ReferenceConfig, network: ReferenceNetwork) -> None:
+        self.config, self.network = config, network.eval()
+        self.decoder = network.decoder
+        self.codec = config.codec()
+        self.spec = PolicySpec(
+            rate_hz=config.rate_hz,
+            action_names=tuple(config.action_names),
+            state_names=tuple(config.state_names),
+            cameras={config.camera: (config.image_shape[0], config.image_shape[1])},
+            chunk_steps=config.chunk_steps,
+        )
+        self._pose_columns = [config.state_names.index(name) for name in config.action_names]
+
+    def check_task(self, task: str) -> None:
+        self.config.word_ids(task)
+
+    @torch.inference_mode()
+    def prompt(self, observation: Observation) -> torch.Tensor:
+        device, locator = self.decoder.device, self.network.locator
+        words = torch.tensor([self.config.word_ids(observation.task)], device=device)
+        image = torch.tensor(np.ascontiguousarray(observation.images[self.config.camera]), device=device)
+        state = torch.tensor(observation.state, dtype=torch.float32, device=device)
+        pose = torch.tensor([self.codec.encode(observation.state[self._pose_columns])], device=device)
+        keypoint = locator.keypoint(locator.heatmap(image[None], words))
+        prompt: torch.Tensor = self.network.prompter(keypoint, words, state[None], self.decoder.model.embed_tokens(pose))
+        return prompt[0]
+
+
+def load(
+    folder: Path = SHIPPED_CHECKPOINT, *, device: str = "cpu", dtype: torch.dtype = torch.float32
+) -> ReferencePolicy:
+    config = ReferenceConfig.load(folder)
+    network = ReferenceNetwork(config)
+    try:
+        network.load_state_dict(load_file(folder / WEIGHTS_FILE))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"Cannot load the weights in {folder / WEIGHTS_FILE}: {cause}") from error
+    # Only the decoder's weights take the dtype: in 16 bits the keypoint and the rotary frequencies are too coarse.
+    for parameter in network.decoder.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return ReferencePolicy(config, network.to(device))

@@ -1,0 +1,142 @@
+"""What policies, robots and simulators agree on. Needs numpy alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.floating[Any]]
+Image: TypeAlias = NDArray[np.uint8]  # [height, width, 3], RGB
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One commanded value. Its kind decides how it holds: positions and grippers stay, the others go to zero."""
+
+    name: str
+    low: float
+    high: float
+    kind: Literal["position", "delta", "velocity", "gripper"] = "position"
+    max_step: float | None = None  # the largest change of the command in one tick
+
+
+@dataclass(frozen=True, kw_only=True)
+class RobotSpec:
+    """A position or gripper axis is measured by the state value of the same name."""
+
+    rate_hz: int
+    axes: tuple[Axis, ...]
+    state_names: tuple[str, ...]
+    cameras: Mapping[str, tuple[int, int]]  # name -> (height, width)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicySpec:
+    rate_hz: int
+    action_names: tuple[str, ...]
+    state_names: tuple[str, ...]
+    cameras: Mapping[str, tuple[int, int]]  # name -> (height, width)
+    chunk_steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    images: Mapping[str, Image]
+    state: Floats  # [len(state_names)]
+    task: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChunkRequest:
+    """Asks for the chunk whose first step belongs to `tick`, the tick of the observation."""
+
+    request_id: int
+    episode: int  # the engine carries nothing from one episode into another
+    tick: int
+    observation: Observation
+    prefix: Floats  # [steps, axes]: actions already committed, from `tick` on; may be empty
+    budget_ns: int = 0  # until the robot runs out of actions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActionChunk:
+    """Consecutive verified steps of one request's chunk. A chunk may come in several of these."""
+
+    request_id: int
+    first_step: int
+    actions: Floats  # [steps, axes]
+    final: bool = True
+    fault: str | None = None  # why the chunk failed; the robot must not use any of it
+    tokens: int = 0  # the model's own choices; this and the two counts below are set on the final piece
+    grammar_tokens: int = 0
+    passes: int = 0
+
+
+class ActionCodec(Protocol):
+    """Spells a chunk as tokens, so that the tokens of its first steps are a prefix of the whole."""
+
+    def encode(self, actions: Floats) -> list[int]:
+        """[steps, axes] -> tokens."""
+
+    def decode(self, tokens: Sequence[int]) -> Floats:
+        """The whole steps in `tokens`, [steps, axes]. Raises ValueError if they spell no actions."""
+
+    def allowed(self, tokens: Sequence[int]) -> Sequence[int]:
+        """The tokens that may follow; none once the chunk is complete."""
+
+
+@runtime_checkable
+class Policy(Protocol):
+    """A policy that computes a chunk in one call. It has no tokens, so nothing is speculated."""
+
+    spec: PolicySpec
+
+    def check_task(self, task: str) -> None:
+        """Raises InputError if the policy cannot follow this instruction."""
+
+    def predict(self, observation: Observation, prefix: Floats) -> Floats:
+        """[chunk_steps, axes], from the observation's tick on. The rows that `prefix` covers are not used."""
+
+
+@runtime_checkable
+class TokenPolicy(Protocol):
+    """A policy whose chunk is written token by token by a transformers decoder, which the engine runs."""
+
+    spec: PolicySpec
+
+    @property
+    def decoder(self) -> Any:
+        """A transformers causal language model."""
+
+    @property
+    def codec(self) -> ActionCodec: ...
+
+    def check_task(self, task: str) -> None:
+        """Raises InputError if the policy cannot follow this instruction."""
+
+    def prompt(self, observation: Observation) -> Any:
+        """Token ids, or a tensor of embeddings, [length, hidden]."""
+
+
+class Robot(Protocol):
+    spec: RobotSpec
+
+    def observe(self) -> Observation: ...
+
+    def send_action(self, action: Floats) -> None:
+        """Called once a tick, also when holding. A simulator advances by one tick."""
+
+
+@runtime_checkable
+class Simulator(Robot, Protocol):
+    """A robot with episodes. The same seed, task and actions give the same episode."""
+
+    def reset(self, seed: int, task: str | None = None) -> None: ...
+
+    def outcome(self) -> str | None:
+        """None while the episode runs; then "success", or a word for the failure."""
+
+    def render(self) -> Image:
+        """A picture for people. It may be slow: the control loop never calls it."""
