@@ -1,0 +1,33 @@
+"""Run vision-language-action policies in real time, with exact speculative decoding.
+
+The public API is the names below and `vla_runtime.contracts`. Each is imported on first use, so that the robot side
+never pays for torch and text never imports robot code.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vla_runtime.decode.errors import DecodeError
+    from vla_runtime.errors import EngineError, InputError
+    from vla_runtime.rollout.run import run_rollout
+    from vla_runtime.text.generator import Completion, TextGenerator
+
+__all__ = ["Completion", "DecodeError", "EngineError", "InputError", "TextGenerator", "run_rollout"]
+
+_HOMES = {
+    "Completion": "text.generator",
+    "DecodeError": "decode.errors",
+    "EngineError": "errors",
+    "InputError": "errors",
+    "TextGenerator": "text.generator",
+    "run_rollout": "rollout.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _HOMES[name].startswith("text."):
+        import_module("vla_runtime.extras").require("engine")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""The `vla` command: a thin layer on the Python API."""

@@ -1,0 +1,36 @@
+"""The last check before the motors."""
+
+import numpy as np
+
+from vla_runtime.contracts import Floats, RobotSpec
+from vla_runtime.errors import InputError
+
+
+class Limits:
+    def __init__(self, robot: RobotSpec) -> None:
+        self._low, self._high = np.array([(axis.low, axis.high) for axis in robot.axes], dtype=np.float64).T
+        self._max_step = np.array([np.inf if axis.max_step is None else axis.max_step for axis in robot.axes])
+        self._stays = np.array([axis.kind in ("position", "gripper") for axis in robot.axes])
+        kept = [axis.name for axis, stays in zip(robot.axes, self._stays, strict=True) if stays]
+        if unmeasured := [name for name in kept if name not in robot.state_names]:
+            raise InputError(f"The robot's state has no value named {unmeasured[0]!r}, so that axis could not hold.")
+        if not ((self._low <= self._high) & (self._max_step > 0)).all():
+            raise InputError("Each of the robot's axes needs low <= high, and a max_step above 0 or none.")
+        self._state_columns = [robot.state_names.index(name) for name in kept]
+
+    def at_rest(self, state: Floats) -> Floats:
+        """The command that keeps the robot where it is measured to be."""
+        command = np.zeros(len(self._stays))
+        command[self._stays] = state[self._state_columns]
+        if not np.isfinite(command).all():
+            raise InputError(f"The robot's state is not finite ({state}), so it cannot be held. Check its sensors.")
+        return command
+
+    def hold(self, last: Floats) -> Floats:
+        return np.where(self._stays, last, 0.0)
+
+    def command(self, action: Floats | None, last: Floats) -> Floats:
+        """What to send for `action` after `last`. The step limit is applied last, so it also holds out of range."""
+        if action is None or not np.isfinite(action).all():  # before clipping, which would turn infinity into a limit
+            return self.hold(last)
+        return np.asarray(np.clip(action, self._low, self._high).clip(last - self._max_step, last + self._max_step))

@@ -1,0 +1,39 @@
+"""What happened in one episode, tick by tick and request by request."""
+
+from dataclasses import dataclass, field
+
+from vla_runtime.contracts import Floats
+
+
+@dataclass(kw_only=True)
+class RequestRecord:
+    request_id: int
+    tick: int
+    prefix_steps: int
+    observed_ns: int  # this and the next two: from the episode's start
+    first_step_ns: int | None = None
+    last_step_ns: int | None = None
+    steps_in_time: int = 0
+    fault: str | None = None
+    tokens: int = 0
+    grammar_tokens: int = 0
+    passes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TickRecord:
+    command: Floats  # as sent
+    request_id: int | None  # the chunk that it came from; None when the robot held
+    limited: bool  # the limits changed the action
+    lateness_ns: int  # from the tick's deadline to the command
+
+
+@dataclass
+class Trace:
+    requests: list[RequestRecord] = field(default_factory=list)
+    ticks: list[TickRecord] = field(default_factory=list)
+
+    @property
+    def first_chunk_tick(self) -> int:
+        """The first tick with an action; the episode's length if none came."""
+        return next((i for i, tick in enumerate(self.ticks) if tick.request_id is not None), len(self.ticks))

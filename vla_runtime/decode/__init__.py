@@ -1,0 +1,1 @@
+"""The draft-verify core. It knows nothing of robots or sockets."""

@@ -1,0 +1,84 @@
+"""Swaps a model's linear layers for the fastest exact ones that this machine has."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+
+class Linear(Protocol):
+    def multiply(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """[rows, in] -> [rows, out], plus `residual` if one is given."""
+
+
+class PortableLinear(nn.Module):
+    """torch's own product, for any device."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+    def multiply(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        out = self.forward(x)
+        return out if residual is None else out.add_(residual)
+
+
+class Columns(nn.Module):
+    """Some outputs of a joined layer. It keeps the stock model working without a second copy of the weights."""
+
+    def __init__(self, joined: nn.Module, start: int, stop: int) -> None:
+        super().__init__()
+        self.joined, self.columns = joined, slice(start, stop)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.joined(x)[..., self.columns]
+        return out
+
+
+def packing_lanes(device: torch.device, dtype: torch.dtype) -> int | None:
+    """The vector width that the packed kernel would use here, or None where only the portable path runs."""
+    if device.type != "cpu" or dtype != torch.float32 or find_spec("llvmlite") is None:
+        return None
+    from vla_runtime.decode.kernels.compile import vector_lanes
+
+    return vector_lanes()
+
+
+@dataclass(frozen=True)
+class LinearMaker:
+    device: torch.device
+    dtype: torch.dtype
+    lanes: int | None  # None: portable
+    int8: bool = False  # lossy, and only when packed
+
+    def make(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
+        if self.lanes is None:
+            bias = None if bias is None else bias.to(self.device, self.dtype)
+            return PortableLinear(weight.to(self.device, self.dtype), bias)
+        from vla_runtime.decode.kernels.codegen import Layout
+        from vla_runtime.decode.kernels.packed import PackedLinear, lossless_storage
+
+        return PackedLinear(weight, bias, Layout("int8" if self.int8 else lossless_storage(weight), self.lanes))
+
+    def join(self, parent: nn.Module, names: tuple[str, ...]) -> Any:
+        """One product for sibling layers that read the same input."""
+        parts = [getattr(parent, name) for name in names]
+        bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+        joined, start = self.make(torch.cat([part.weight for part in parts]), bias), 0
+        for name, part in zip(names, parts, strict=True):
+            setattr(parent, name, Columns(joined, start, start + part.out_features))
+            start += part.out_features
+        return joined
+
+    def convert(self, model: Any) -> None:
+        """One layer at a time, so that the old and the new weights are never both in memory."""
+        for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
+            old = model.get_submodule(name)
+            model.set_submodule(name, self.make(old.weight.T if isinstance(old, Conv1D) else old.weight, old.bias))

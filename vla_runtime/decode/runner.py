@@ -1,0 +1,107 @@
+"""A model made ready for ragged passes over our KV cache, and checked against its own plain forward pass."""
+
+import logging
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from vla_runtime.decode.batch import Batch, Feed
+from vla_runtime.decode.cache import BlockTable, KVCache
+from vla_runtime.decode.errors import DecodeError
+from vla_runtime.decode.fused import FusedForward
+from vla_runtime.decode.hooked import HookedForward
+from vla_runtime.decode.limits import context_tokens, require_attention_only
+from vla_runtime.decode.linears import LinearMaker, packing_lanes
+
+CHECK_TOKENS = 7
+
+
+class Forward(Protocol):
+    name: str
+
+    def __call__(self, embeddings: Tensor, batch: Batch, /) -> Tensor:
+        """[rows, hidden] -> logits [len(batch.logit_rows), vocabulary]"""
+
+
+class Runner:
+    """Takes the model over: its layers are replaced, so use it for nothing else afterwards."""
+
+    def __init__(
+        self,
+        model: Any,
+        device: torch.device | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        portable: bool = False,
+        int8: bool = False,
+    ) -> None:
+        config = model.config.get_text_config()
+        require_attention_only(model.config)
+        self.device, self.dtype = device or model.device, dtype or model.dtype
+        self.context_tokens = context_tokens(config)
+        self.cache = KVCache()
+        self._model_type, self._layer_count = config.model_type, config.num_hidden_layers
+        self._embed = model.get_input_embeddings()
+        self.vocabulary: int = self._embed.weight.shape[0]
+
+        maker = LinearMaker(self.device, self.dtype, None if portable else packing_lanes(self.device, self.dtype), int8)
+        model.eval().requires_grad_(False)
+        fused = FusedForward(model, maker) if FusedForward.supports(model) else None
+        maker.convert(model)
+        for parameter in model.parameters():  # buffers keep their type: rotary frequencies need fp32
+            parameter.data = parameter.data.to(self.device, self.dtype if parameter.is_floating_point() else None)
+        model.to(self.device)
+        self._choose_forward(model, fused)
+        self.path = f"{self._forward.name}, {'portable' if maker.lanes is None else 'packed'}"
+
+    @torch.inference_mode()
+    def forward(self, feeds: list[Feed]) -> list[Tensor]:
+        """Runs one pass, caches every row, and returns each feed's logits, [logit_rows, vocabulary]."""
+        batch = Batch(feeds, self.cache, self.device, self.dtype)
+        rows = self._embed(batch.indices([token for feed in feeds for token in feed.tokens]))
+        if any(feed.embeddings is not None for feed in feeds):
+            embedded = rows.split_with_sizes([len(feed.tokens) for feed in feeds])
+            parts = [part for feed, own in zip(feeds, embedded, strict=True) for part in (feed.embeddings, own)]
+            rows = torch.cat([part.to(self.device, self.dtype) for part in parts if part is not None])
+        logits = self._forward(rows, batch)
+        for feed in feeds:
+            feed.table.length += feed.rows
+        return [logits] if len(feeds) == 1 else list(logits.split_with_sizes([feed.logit_rows for feed in feeds]))
+
+    @torch.inference_mode()
+    def _choose_forward(self, model: Any, fused: Forward | None) -> None:
+        random = torch.Generator().manual_seed(0)
+        probes = torch.randint(self.vocabulary, (2, min(CHECK_TOKENS, self.context_tokens)), generator=random)
+        model.set_attn_implementation("eager")  # the one implementation that every model has in full
+        plain = model(input_ids=probes.to(self.device), use_cache=False).logits
+        if not plain.isfinite().all():
+            raise DecodeError(f"This {self._model_type} model gives NaN in {self.dtype}. Check its weights and the dtype.")
+        if fused is not None:
+            self._forward: Forward = fused
+            if (problem := self._problem(probes.tolist(), plain)) is None:
+                return
+            logging.getLogger(__name__).warning("Using the stock layers, because the fused pass %s.", problem)
+        self._forward = HookedForward(model)
+        if (problem := self._problem(probes.tolist(), plain)) is not None:
+            raise DecodeError(f"{self._model_type} models are not supported: a cached, batched pass {problem}.")
+
+    def _problem(self, probes: list[list[int]], plain: Tensor) -> str | None:
+        """Feeds two sequences together, in pieces, with a wrong draft rolled back in between."""
+        (a, b), tables = probes, (BlockTable(), BlockTable())
+        self.cache = KVCache()
+        try:
+            first = self.forward([Feed(tables[0], a[:3] + b[:2], 5), Feed(tables[1], b[:-1], 2)])
+            tables[0].length = 3
+            second = self.forward([Feed(tables[1], b[-1:], 1), Feed(tables[0], a[3:], len(a) - 3)])
+        except Exception as error:  # whatever a model raises here, it means the same: we cannot run it
+            return f"failed ({type(error).__name__}: {str(error).splitlines()[0][:120] if str(error) else ''})"
+        layers_cached, self.cache = self.cache.layer_count, KVCache()
+        if layers_cached < self._layer_count:
+            return f"reaches the attention of only {layers_cached} of its {self._layer_count} layers"
+        ours = torch.cat([first[0][:3], second[1], first[1], second[0]]).float()
+        theirs = torch.cat([plain[0], plain[1, -3:]]).float()
+        error_share = float((ours - theirs).norm() / theirs.norm().clamp(min=1e-12))
+        if not error_share <= (2e-4 if self.dtype == torch.float32 else 0.1):
+            return f"differs from the model's plain one by {error_share:.2%}"
+        return None

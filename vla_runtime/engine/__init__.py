@@ -1,0 +1,1 @@
+"""Turns robots' chunk requests into work for a policy."""

@@ -1,0 +1,115 @@
+"""The work for one chunk request. Whatever goes wrong in it becomes a fault: its robot holds, the others carry on."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+import numpy as np
+
+from vla_runtime.compatibility import check_request
+from vla_runtime.contracts import ActionChunk, ChunkRequest, Floats, Policy, PolicySpec, TokenPolicy
+from vla_runtime.decode.decoder import Decoder
+from vla_runtime.decode.sequence import Sequence
+from vla_runtime.engine.action_drafter import ActionDrafter
+
+
+class Job(ABC):
+    def __init__(self, spec: PolicySpec, request: ChunkRequest) -> None:
+        self.spec, self.request = spec, request
+        self.shape = spec.chunk_steps, len(spec.action_names)
+        self.actions: Floats = np.empty((0, self.shape[1]))  # verified so far, the prefix included
+        self._next_step = len(request.prefix)  # the first that the robot has not got
+        self._started = False
+        self._error: Exception | None = None
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            try:
+                check_request(self.spec, self.request)
+                self._begin()
+            except Exception as error:
+                self._error = error
+
+    def collect(self) -> ActionChunk | None:
+        """The steps verified since the last call, if there are any."""
+        if self._error is None:
+            try:
+                return self._new_steps()
+            except Exception as error:
+                self._error = error
+        self.actions = np.empty((0, self.shape[1]))
+        fault = f"{type(self._error).__name__}: {self._error}"[:500]
+        return ActionChunk(request_id=self.request.request_id, first_step=0, actions=self.actions, fault=fault)
+
+    @abstractmethod
+    def cancel(self) -> None: ...
+
+    @abstractmethod
+    def _begin(self) -> None: ...
+
+    @abstractmethod
+    def _new_steps(self) -> ActionChunk | None: ...
+
+    def _piece(self, final: bool) -> ActionChunk | None:
+        if final and self.actions.shape != self.shape:
+            raise ValueError(f"the policy's chunk has shape {self.actions.shape}, not {self.shape}")
+        first, fresh = self._next_step, self.actions[self._next_step :]
+        if not np.isfinite(fresh).all():
+            raise ValueError("the policy's chunk holds NaN or infinity")
+        if not final and not len(fresh):
+            return None
+        self._next_step += len(fresh)
+        return ActionChunk(request_id=self.request.request_id, first_step=first, actions=fresh, final=final)
+
+
+class CallJob(Job):
+    def __init__(self, policy: Policy, request: ChunkRequest) -> None:
+        super().__init__(policy.spec, request)
+        self._policy = policy
+
+    def cancel(self) -> None:
+        pass
+
+    def _begin(self) -> None:
+        self.actions = np.array(self._policy.predict(self.request.observation, self.request.prefix), dtype=np.float64)
+
+    def _new_steps(self) -> ActionChunk | None:
+        return self._piece(final=True)
+
+
+class TokenJob(Job):
+    def __init__(self, policy: TokenPolicy, request: ChunkRequest, decoder: Decoder, depth: int, last: Job | None) -> None:
+        super().__init__(policy.spec, request)
+        self._policy, self._decoder, self._depth = policy, decoder, depth
+        self._sequence: Sequence | None = None
+        self._previous = self.actions  # what the last chunk planned for this one's ticks
+        if last is not None and last.request.episode == request.episode and last.request.tick <= request.tick:
+            self._previous = last.actions[request.tick - last.request.tick :]
+
+    def cancel(self) -> None:
+        if self._sequence is not None:
+            self._decoder.cancel(self._sequence)
+
+    def _begin(self) -> None:
+        codec = self._policy.codec
+        sequence = Sequence(
+            prompt=self._policy.prompt(self.request.observation),
+            output=codec.encode(self.request.prefix),
+            max_tokens=self._decoder.runner.context_tokens,  # the grammar ends a chunk
+            grammar=codec.allowed,
+            drafter=ActionDrafter(codec, self.shape, self._previous) if self._depth else None,
+            depth=self._depth,
+        )
+        self._decoder.add(sequence)
+        self._sequence = sequence
+
+    def _new_steps(self) -> ActionChunk | None:
+        sequence = self._sequence
+        assert sequence is not None
+        if sequence.finish_reason == "error":
+            raise ValueError("the policy's logits hold NaN or infinity")
+        self.actions = self._policy.codec.decode(sequence.output)
+        piece = self._piece(final=sequence.finish_reason is not None)
+        if piece is None or not piece.final:
+            return piece
+        return replace(piece, tokens=sequence.chosen_tokens, grammar_tokens=sequence.grammar_tokens, passes=sequence.passes)

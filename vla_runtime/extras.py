@@ -1,0 +1,13 @@
+"""Says which optional part of the package is missing, before an import fails on it."""
+
+from importlib.util import find_spec
+
+from vla_runtime.errors import InputError
+
+MODULES = {"engine": ("torch", "transformers"), "sim": ("mujoco", "gymnasium", "matplotlib")}
+
+
+def require(*extras: str) -> None:
+    if missing := [extra for extra in extras if not all(map(find_spec, MODULES[extra]))]:
+        names = ",".join(missing)
+        raise InputError(f'This needs extras that are not installed. In a clone of the project: pip install ".[{names}]"')

@@ -1,0 +1,1 @@
+"""The wire format, and ZeroMQ on both ends of it."""

@@ -1,0 +1,43 @@
+"""What the child engine runs. It answers its parent with one line of JSON: an endpoint, or a refusal."""
+
+import gc
+import json
+import os
+import sys
+import threading
+
+from vla_runtime.decode.errors import DecodeError
+from vla_runtime.engine.options import EngineOptions
+from vla_runtime.errors import InputError
+
+
+def main() -> None:
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a policy prints goes to standard error
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    if hasattr(os, "nice"):
+        os.nice(5)  # on a busy machine the control loop goes first
+    try:
+        import torch
+
+        from vla_runtime.engine.engine import Engine
+        from vla_runtime.net.server import Server
+
+        torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # leaves the control loop a core
+        server = Server(Engine.load(EngineOptions(**json.loads(sys.argv[1]))))
+    except (InputError, DecodeError) as error:
+        print(json.dumps({"refusal": str(error)}), file=answer, flush=True)
+        return
+    gc.freeze()  # a full collection over torch's objects would take over 100 ms
+    print(json.dumps({"endpoint": server.endpoint}), file=answer, flush=True)
+    server.serve(should_stop=lambda: False)
+
+
+def _end_with_parent() -> None:
+    """The pipe closes however the parent ends, SIGKILL included."""
+    os.read(0, 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""Output folders. A run never overwrites another's files."""
+
+import itertools
+import os
+import time
+from pathlib import Path
+
+from vla_runtime.errors import InputError
+
+ROOT = Path("outputs")
+
+
+def check_folder(out: str | Path | None) -> None:
+    """Before any long work, and without making anything."""
+    folder = ROOT if out is None else Path(out).expanduser()
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"Cannot write to {folder}: {existing} is not a writable folder. Choose another --out.")
+    if out is not None and folder.is_dir() and any(folder.iterdir()):
+        raise InputError(f"{folder} is not empty. Choose another --out, or leave it out for a new folder.")
+
+
+def make_folder(out: str | Path | None, name: str) -> Path:
+    """`out`, or a new folder under outputs/."""
+    if out is not None:
+        folder = Path(out).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in itertools.count(1):
+        folder = ROOT / (stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return folder

@@ -1,0 +1,39 @@
+"""Finds policies, simulators and trainers: by entry point name, or as `module:factory`."""
+
+import importlib
+import re
+import sys
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, Literal
+
+from vla_runtime.errors import InputError
+
+Kind = Literal["policy", "env", "trainer"]
+GROUPS = {"policy": "vla_runtime.policies", "env": "vla_runtime.envs", "trainer": "vla_runtime.trainers"}
+
+
+def is_named(kind: Kind, ref: str) -> bool:
+    return ref in entry_points(group=GROUPS[kind]).names
+
+
+def find(kind: Kind, ref: str) -> Callable[..., Any]:
+    registered = entry_points(group=GROUPS[kind])
+    if ref in registered.names:
+        factory: Callable[..., Any] = registered[ref].load()
+        return factory
+    if not re.fullmatch(r"\w[\w.]*:\w+", ref):
+        folder = "a checkpoint's folder, " if kind == "policy" else ""
+        raise InputError(f"Unknown {kind} {ref!r}. Choose {', '.join(sorted(registered.names))}, {folder}or module:factory.")
+    module, name = ref.split(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # last, so that a user's files shadow nothing
+    try:
+        found = getattr(importlib.import_module(module), name, None)
+    except ImportError as error:
+        raise InputError(f"Cannot import the {kind} {ref!r}: {error}.") from error
+    if not callable(found):
+        raise InputError(f"Cannot load the {kind} {ref!r}: {module} has no function or class {name!r}.")
+    factory = found
+    return factory

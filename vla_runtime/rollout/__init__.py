@@ -1,0 +1,1 @@
+"""Episodes on a simulator, with their reports and pictures."""

@@ -1,0 +1,31 @@
+"""The engine on the virtual clock: the real policy runs at once, and its reply is hidden until it is due."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from vla_runtime.contracts import ChunkRequest
+from vla_runtime.control.clock import Clock
+from vla_runtime.control.link import Arrival
+from vla_runtime.engine.engine import Engine
+
+
+class VirtualLink:
+    def __init__(self, engine: Engine, task: str, clock: Clock, delay_ns: int) -> None:
+        self.spec, self.path = engine.spec, engine.path
+        self._engine, self._session = engine, engine.open_session(task)
+        self._clock, self._delay_ns = clock, delay_ns
+        self._pending: Arrival | None = None
+
+    def submit(self, request: ChunkRequest) -> None:
+        pieces = self._engine.run(self._session, request)
+        whole = pieces[-1]
+        if whole.fault is None:
+            whole = replace(whole, first_step=pieces[0].first_step, actions=np.concatenate([p.actions for p in pieces]))
+        self._pending = Arrival(whole, self._clock.now_ns() + self._delay_ns)
+
+    def poll(self) -> list[Arrival]:
+        if self._pending is None or self._pending.at_ns > self._clock.now_ns():
+            return []
+        arrival, self._pending = self._pending, None
+        return [arrival]

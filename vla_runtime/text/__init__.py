@@ -1,0 +1,1 @@
+"""Text generation on the draft-verify core. It imports no robot code."""

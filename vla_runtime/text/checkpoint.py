@@ -1,0 +1,99 @@
+"""Finds a Hugging Face causal model and reads it: safetensors only, and none of its own code."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+
+from vla_runtime.decode.errors import DecodeError
+from vla_runtime.decode.limits import require_attention_only
+
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+
+
+class Checkpoint:
+    """Everything but the weights is read at once, so that a mistake shows before a long download."""
+
+    def __init__(self, ref: str) -> None:
+        self.ref = ref
+        folder = self._fetch(SMALL_FILES)
+        if not (folder / "config.json").is_file():
+            raise DecodeError(f"{ref} has no config.json. Name a transformers model's folder or Hugging Face id.")
+        with self._reading("configuration"):
+            self.config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        require_attention_only(self.config)
+        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise DecodeError(f"{ref} is a {self.config.model_type} model, not a causal language model.")
+        if getattr(self.config, "quantization_config", None):
+            raise DecodeError(f"{ref} is quantised, which is not supported. Use its unquantised original.")
+        with self._reading("tokenizer"):
+            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            if not self.tokenizer.encode("a", add_special_tokens=False):
+                raise ValueError("its vocabulary is missing")
+        ends = [self.tokenizer.eos_token_id, getattr(self.config, "eos_token_id", None)]
+        if (generation := folder / "generation_config.json").is_file():
+            with self._reading("generation settings"):
+                ends.append(json.loads(generation.read_bytes()).get("eos_token_id"))
+        self.stop_tokens = {t for end in ends if end is not None for t in (end if isinstance(end, list) else [end])}
+
+    def load_model(self) -> Any:
+        """On the CPU, in the checkpoint's own dtype."""
+        folder = self._fetch(SMALL_FILES + WEIGHT_FILES)
+        files = sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern))
+        if not files:
+            raise DecodeError(f"{self.ref} has no model.safetensors. Pickled weights are not read: convert them first.")
+        with self._reading("weights"):
+            # Read, not mapped: a mapped file would stay resident beside the packed copy of its weights.
+            weights = {name: t for path in files for name, t in load_file(path, backend="pread").items()}
+            model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)].from_pretrained(
+                None, config=self.config, state_dict=weights, dtype="auto", output_loading_info=True
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise DecodeError(f"{self.ref} lacks {len(missing)} of its weights, such as {missing[0]}. Fetch it again.")
+        return model
+
+    def encode(self, prompt: str, raw: bool = False) -> list[int]:
+        """As a user's turn of a chat, unless `raw` or the model has no chat template."""
+        if not prompt.strip():
+            raise DecodeError("The prompt is empty. Give the model something to answer.")
+        if any("\ud800" <= character <= "\udfff" for character in prompt):
+            raise DecodeError("The prompt is not valid UTF-8. Check your terminal's or file's encoding.")
+        if raw or not self.tokenizer.chat_template:
+            return list(self.tokenizer.encode(prompt, verbose=False))
+        turn = [{"role": "user", "content": prompt}]
+        chat = self.tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+        return list(self.tokenizer.encode(chat, add_special_tokens=False, verbose=False))
+
+    def require_same_tokenizer(self, target: "Checkpoint") -> None:
+        """One vocabulary may add tokens to the other, as an instruct model's does to its base's."""
+        small, large = sorted((self.tokenizer.get_vocab(), target.tokenizer.get_vocab()), key=len)
+        if not small.items() <= large.items():
+            raise DecodeError(
+                f"The drafter {self.ref} has another tokenizer than {target.ref}. "
+                "Choose a drafter from the same family, or 'lookup'."
+            )
+
+    def _fetch(self, patterns: list[str]) -> Path:
+        if (folder := Path(self.ref).expanduser()).is_dir():
+            return folder
+        try:
+            return Path(snapshot_download(self.ref, allow_patterns=patterns))
+        except Exception as error:  # the hub's errors share no base class
+            raise DecodeError(
+                f"The model {self.ref!r} is not a folder, and cannot be fetched from Hugging Face "
+                f"({type(error).__name__}). Check its name, your access to it and the network."
+            ) from error
+
+    @contextmanager
+    def _reading(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a broken file raises nearly anything
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+            raise DecodeError(f"Cannot read the {part} of {self.ref}: {cause}") from error
