@@ -15,7 +15,9 @@ def check_robot(policy: PolicySpec, robot: RobotSpec) -> None:
         "state": (list(policy.state_names), list(robot.state_names)),
         "cameras": tuple({name: tuple(shape) for name, shape in side.items()} for side in (policy.cameras, cameras)),
     }
-    if differences := [f"{what}: policy {ours}, robot {theirs}" for what, (ours, theirs) in sides.items() if ours != theirs]:
+    if differences := [
+        f"{what}: policy {ours}, robot {theirs}" for what, (ours, theirs) in sides.items() if ours != theirs
+    ]:
         raise InputError(f"The policy does not fit this robot ({'; '.join(differences)}).")
 
 

@@ -10,4 +10,6 @@ MODULES = {"engine": ("torch", "transformers"), "sim": ("mujoco", "gymnasium", "
 def require(*extras: str) -> None:
     if missing := [extra for extra in extras if not all(map(find_spec, MODULES[extra]))]:
         names = ",".join(missing)
-        raise InputError(f'This needs extras that are not installed. In a clone of the project: pip install ".[{names}]"')
+        raise InputError(
+            f'This needs extras that are not installed. In a clone of the project: pip install ".[{names}]"'
+        )

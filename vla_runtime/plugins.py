@@ -25,7 +25,9 @@ def find(kind: Kind, ref: str) -> Callable[..., Any]:
         return factory
     if not re.fullmatch(r"\w[\w.]*:\w+", ref):
         folder = "a checkpoint's folder, " if kind == "policy" else ""
-        raise InputError(f"Unknown {kind} {ref!r}. Choose {', '.join(sorted(registered.names))}, {folder}or module:factory.")
+        raise InputError(
+            f"Unknown {kind} {ref!r}. Choose {', '.join(sorted(registered.names))}, {folder}or module:factory."
+        )
     module, name = ref.split(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # last, so that a user's files shadow nothing

@@ -30,7 +30,9 @@ class Pacing:
 class ControlLoop:
     """Runs one episode, with one request in flight at most. Call `tick` for as long as the robot should run."""
 
-    def __init__(self, robot: Robot, link: Link, clock: Clock, pacing: Pacing, episode: int, first_request_id: int) -> None:
+    def __init__(
+        self, robot: Robot, link: Link, clock: Clock, pacing: Pacing, episode: int, first_request_id: int
+    ) -> None:
         self._robot, self._link, self._clock, self._pacing = robot, link, clock, pacing
         self._episode, self._first_request_id = episode, first_request_id
         self._rate_hz, self._chunk_steps = robot.spec.rate_hz, link.spec.chunk_steps
@@ -64,7 +66,9 @@ class ControlLoop:
         limited = action is not None and not np.array_equal(command, action)
         lateness_ns = max(self._clock.now_ns() - deadline_ns, 0)
         self._robot.send_action(command.copy())
-        self.trace.ticks.append(TickRecord(command=command, request_id=request_id, limited=limited, lateness_ns=lateness_ns))
+        self.trace.ticks.append(
+            TickRecord(command=command, request_id=request_id, limited=limited, lateness_ns=lateness_ns)
+        )
 
     def _request_is_due(self, now: int) -> bool:
         if self._in_flight is not None:
@@ -72,7 +76,9 @@ class ControlLoop:
         ticks_left = self._timeline.ticks_left(now)
         if ticks_left == 0 or self._pacing.execution == "sync":
             return ticks_left == 0
-        return now - self.trace.requests[-1].tick >= REPLAN_TICKS or ticks_left <= max(self._delays_ticks) + MARGIN_TICKS
+        return (
+            now - self.trace.requests[-1].tick >= REPLAN_TICKS or ticks_left <= max(self._delays_ticks) + MARGIN_TICKS
+        )
 
     def _request(self, now: int) -> None:
         observed_ns = self._clock.now_ns() - self._start_ns
@@ -119,7 +125,9 @@ class ControlLoop:
             record.first_step_ns = at_ns
             self._delays_ticks.append(now - record.tick)
         if self._pacing.execution == "async":
-            record.steps_in_time += self._timeline.place(record.request_id, record.tick + piece.first_step, piece.actions, now)
+            record.steps_in_time += self._timeline.place(
+                record.request_id, record.tick + piece.first_step, piece.actions, now
+            )
         self._gathered.append(piece.actions)
         if piece.final:
             if self._pacing.execution == "sync":  # the robot has stood still, so the chunk starts now

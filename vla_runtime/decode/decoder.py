@@ -7,6 +7,7 @@ from torch import Tensor
 from vla_runtime.decode.batch import Feed
 from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.runner import Runner
+from vla_runtime.decode.sampling import NO_TOKEN
 from vla_runtime.decode.sequence import Drafter, Sequence
 
 PREFILL_ROWS = 504  # a longer prompt goes in pieces, which bounds a pass's memory
@@ -113,5 +114,6 @@ def _verify(sequence: Sequence, draft: list[int], logits: Tensor) -> None:
             break
         agreed += 1
     sequence.table.length = len(sequence.prompt) + start + agreed  # the rollback
-    if sequence.drafter is not None and agreed < len(draft) and sequence.finish_reason is None:
-        sequence.drafter.observe(sequence, draft[agreed:], logits[agreed + 1 :])
+    predicted = choices[len(sequence.output) - start :]
+    if sequence.drafter is not None and predicted and NO_TOKEN not in predicted and sequence.finish_reason is None:
+        sequence.drafter.observe(sequence, predicted)

@@ -34,11 +34,12 @@ class ModelDrafter:
             active = [
                 sequence
                 for sequence, feed, logits in results
-                if not feed.logit_rows or (self._extend(sequence, drafts[sequence], logits) and len(drafts[sequence]) < room[sequence])
+                if not feed.logit_rows
+                or (self._extend(sequence, drafts[sequence], logits) and len(drafts[sequence]) < room[sequence])
             ]
         return list(drafts.values())
 
-    def observe(self, sequence: Sequence, shown: list[int], logits: Tensor) -> None:
+    def observe(self, sequence: Sequence, predicted: list[int]) -> None:
         pass
 
     def release(self, sequence: Sequence) -> None:
@@ -48,7 +49,9 @@ class ModelDrafter:
     def _feed(self, sequence: Sequence, draft: list[int]) -> Feed:
         """Rolls the cache back to where it agrees with the sequence, however long ago that was, and feeds the rest."""
         progress, tokens = self._progress.setdefault(sequence, Progress()), sequence.tokens + draft
-        self.runner.cache.reserve(progress.table, min(len(sequence.prompt) + sequence.max_tokens, self.runner.context_tokens))
+        self.runner.cache.reserve(
+            progress.table, min(len(sequence.prompt) + sequence.max_tokens, self.runner.context_tokens)
+        )
         kept = min(len(progress.tokens), len(tokens) - 1)
         while progress.tokens[:kept] != tokens[:kept]:
             kept -= 1

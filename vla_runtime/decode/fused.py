@@ -34,7 +34,9 @@ class FusedForward:
         if model.config.model_type not in FAMILIES or model.config.hidden_act != "silu":
             return False
         # Adapters such as LoRA wrap the projections.
-        return all(type(m) is torch.nn.Linear for name, m in model.named_modules() if name.endswith(("_proj", "lm_head")))
+        return all(
+            type(m) is torch.nn.Linear for name, m in model.named_modules() if name.endswith(("_proj", "lm_head"))
+        )
 
     def __init__(self, model: Any, maker: LinearMaker) -> None:
         config, stock_layers = model.config, model.model.layers
@@ -42,7 +44,10 @@ class FusedForward:
         self._eps, self._eps_tensor = config.rms_norm_eps, torch.tensor(config.rms_norm_eps)
         self._context = context_tokens(config)
         joined = [
-            (maker.join(layer.self_attn, ("q_proj", "k_proj", "v_proj")), maker.join(layer.mlp, ("gate_proj", "up_proj")))
+            (
+                maker.join(layer.self_attn, ("q_proj", "k_proj", "v_proj")),
+                maker.join(layer.mlp, ("gate_proj", "up_proj")),
+            )
             for layer in stock_layers
         ]
         maker.convert(model)
@@ -92,7 +97,9 @@ class FusedForward:
     def _qk_norm(self, attention: Any) -> Tensor | None:
         if not hasattr(attention, "q_norm"):
             return None
-        return torch.cat([attention.q_norm.weight.expand(self.heads, -1), attention.k_norm.weight.expand(self.kv_heads, -1)])
+        return torch.cat(
+            [attention.q_norm.weight.expand(self.heads, -1), attention.k_norm.weight.expand(self.kv_heads, -1)]
+        )
 
     def _turn_table(self, length: int, like: Tensor) -> Tensor:
         if length > self._turns.shape[0]:

@@ -1,7 +1,6 @@
 """Drafts by finding the output's end earlier in the sequence, and repeating what followed it."""
 
 import numpy as np
-from torch import Tensor
 
 from vla_runtime.decode.sequence import Sequence
 
@@ -21,14 +20,16 @@ def continuation(tokens: list[int], depth: int, shortest_match: int) -> list[int
     if matched < shortest_match:
         return []
     following = tokens[ends[-1] :]  # repeated, in case the match is so recent that the text is looping
-    return [following[j % len(following)] for j in range(depth if matched == LONGEST_MATCH else min(depth, 2 * matched))]
+    return [
+        following[j % len(following)] for j in range(depth if matched == LONGEST_MATCH else min(depth, 2 * matched))
+    ]
 
 
 class LookupDrafter:
     def propose(self, sequences: list[Sequence], depths: list[int]) -> list[list[int]]:
         return [continuation(s.tokens, depth, shortest_match=1) for s, depth in zip(sequences, depths, strict=True)]
 
-    def observe(self, sequence: Sequence, shown: list[int], logits: Tensor) -> None:
+    def observe(self, sequence: Sequence, predicted: list[int]) -> None:
         pass
 
     def release(self, sequence: Sequence) -> None:

@@ -76,7 +76,9 @@ class Runner:
         model.set_attn_implementation("eager")  # the one implementation that every model has in full
         plain = model(input_ids=probes.to(self.device), use_cache=False).logits
         if not plain.isfinite().all():
-            raise DecodeError(f"This {self._model_type} model gives NaN in {self.dtype}. Check its weights and the dtype.")
+            raise DecodeError(
+                f"This {self._model_type} model gives NaN in {self.dtype}. Check its weights and the dtype."
+            )
         if fused is not None:
             self._forward: Forward = fused
             if (problem := self._problem(probes.tolist(), plain)) is None:

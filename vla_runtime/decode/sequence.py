@@ -19,8 +19,8 @@ class Drafter(Protocol):
     def propose(self, sequences: list["Sequence"], depths: list[int]) -> list[list[int]]:
         """For each sequence, at most its depth of tokens to follow its output."""
 
-    def observe(self, sequence: "Sequence", shown: list[int], logits: Tensor) -> None:
-        """After a miss: the rejected rest of the draft, and the target's logits after each of those tokens."""
+    def observe(self, sequence: "Sequence", predicted: list[int]) -> None:
+        """After a miss: what the target chose for the positions after the output, though from a wrong draft."""
 
     def release(self, sequence: "Sequence") -> None:
         """The sequence has finished."""

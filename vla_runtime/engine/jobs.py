@@ -8,8 +8,9 @@ import numpy as np
 from vla_runtime.compatibility import check_request
 from vla_runtime.contracts import ActionChunk, ChunkRequest, Floats, Policy, PolicySpec, TokenPolicy
 from vla_runtime.decode.decoder import Decoder
-from vla_runtime.decode.sequence import Sequence
-from vla_runtime.engine.action_drafter import ActionDrafter
+from vla_runtime.decode.lookup import LookupDrafter
+from vla_runtime.decode.sequence import Drafter, Sequence
+from vla_runtime.engine.action_drafter import ActionDrafter, has_one_token_per_value
 
 
 class Job(ABC):
@@ -78,7 +79,9 @@ class CallJob(Job):
 
 
 class TokenJob(Job):
-    def __init__(self, policy: TokenPolicy, request: ChunkRequest, decoder: Decoder, depth: int, last: Job | None) -> None:
+    def __init__(
+        self, policy: TokenPolicy, request: ChunkRequest, decoder: Decoder, depth: int, last: Job | None
+    ) -> None:
         super().__init__(policy.spec, request)
         self._policy, self._decoder, self._depth = policy, decoder, depth
         self._sequence: Sequence | None = None
@@ -97,11 +100,16 @@ class TokenJob(Job):
             output=codec.encode(self.request.prefix),
             max_tokens=self._decoder.runner.context_tokens,  # the grammar ends a chunk
             grammar=codec.allowed,
-            drafter=ActionDrafter(codec, self.shape, self._previous) if self._depth else None,
+            drafter=self._drafter() if self._depth else None,
             depth=self._depth,
         )
         self._decoder.add(sequence)
         self._sequence = sequence
+
+    def _drafter(self) -> Drafter:
+        if has_one_token_per_value(self._policy.codec, self.shape[1]):
+            return ActionDrafter(self._policy.codec, self.shape, self._previous)
+        return LookupDrafter()
 
     def _new_steps(self) -> ActionChunk | None:
         sequence = self._sequence
@@ -112,4 +120,6 @@ class TokenJob(Job):
         piece = self._piece(final=sequence.finish_reason is not None)
         if piece is None or not piece.final:
             return piece
-        return replace(piece, tokens=sequence.chosen_tokens, grammar_tokens=sequence.grammar_tokens, passes=sequence.passes)
+        return replace(
+            piece, tokens=sequence.chosen_tokens, grammar_tokens=sequence.grammar_tokens, passes=sequence.passes
+        )

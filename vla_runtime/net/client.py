@@ -23,7 +23,9 @@ WATCH_EVERY_MS = 20
 class RemoteLink:
     """`watch` is called on the I/O thread, and raises EngineError once the engine is known to be gone."""
 
-    def __init__(self, endpoint: str, task: str, added_delay_ns: int = 0, watch: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, endpoint: str, task: str, added_delay_ns: int = 0, watch: Callable[[], None] = lambda: None
+    ) -> None:
         self._added_delay_ns, self._watch = added_delay_ns, watch
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)

@@ -54,7 +54,9 @@ def encode(message: Message) -> bytes:
     name = next(name for name, kind in TYPES.items() if isinstance(message, kind))
     frame: bytes = msgpack.packb({"version": PROTOCOL_VERSION, "type": name, **_plain(message)}, default=_plain)
     if len(frame) > MAX_MESSAGE_BYTES:  # ZeroMQ would lose it without a word
-        raise WireError(f"A message of {len(frame)} bytes is over the limit of {MAX_MESSAGE_BYTES}. Use smaller images.")
+        raise WireError(
+            f"A message of {len(frame)} bytes is over the limit of {MAX_MESSAGE_BYTES}. Use smaller images."
+        )
     return frame
 
 
@@ -111,7 +113,10 @@ def _typed(raw: Any, kind: Any, where: str) -> Any:
 
 def _array(raw: dict[Any, Any], where: str) -> np.ndarray:
     dtype = DTYPES.get(_typed(raw.get("dtype"), str, f"{where}.dtype"))
-    shape, data = _typed(raw.get("shape"), tuple[int, ...], f"{where}.shape"), _typed(raw.get("data"), bytes, f"{where}.data")
+    shape, data = (
+        _typed(raw.get("shape"), tuple[int, ...], f"{where}.shape"),
+        _typed(raw.get("data"), bytes, f"{where}.data"),
+    )
     if dtype is None or not 1 <= len(shape) <= 3 or not all(0 <= size <= 2**16 for size in shape):
         raise WireError(f"{where} must be an array of {', '.join(DTYPES)} with 1 to 3 dimensions.")
     if math.prod(shape) * np.dtype(dtype).itemsize != len(data):

@@ -60,7 +60,9 @@ def in_child(options: EngineOptions, robot: Robot, latency_ns: int) -> Iterator[
 def check_delay(policy: PolicySpec, delay_ns: int) -> None:
     """With one request in flight, a chunk must cover the wait for itself and the wait for the next."""
     ticks = ticks_covering(delay_ns, policy.rate_hz)
-    facts = f"A delay of {delay_ns / MILLISECOND_NS:.0f} ms is {ticks} ticks, and a chunk has {policy.chunk_steps} steps"
+    facts = (
+        f"A delay of {delay_ns / MILLISECOND_NS:.0f} ms is {ticks} ticks, and a chunk has {policy.chunk_steps} steps"
+    )
     remedy = "Cut the delay, use longer chunks, or choose --execution sync."
     if ticks >= policy.chunk_steps:
         raise InputError(f"{facts}, so every chunk would come too late. {remedy}")
@@ -72,7 +74,9 @@ def _time_one_chunk(link: Link, robot: Robot, request_id: int) -> int:
     """Nothing moves: the chunk is thrown away."""
     started_ns, first_step_ns = time.monotonic_ns(), None
     prefix = np.empty((0, len(robot.spec.axes)))
-    link.submit(ChunkRequest(request_id=request_id, episode=request_id, tick=0, observation=robot.observe(), prefix=prefix))
+    link.submit(
+        ChunkRequest(request_id=request_id, episode=request_id, tick=0, observation=robot.observe(), prefix=prefix)
+    )
     while time.monotonic_ns() - started_ns < WARM_UP_LIMIT_S * SECOND_NS:
         for piece, at_ns in link.poll():
             first_step_ns = first_step_ns or at_ns

@@ -41,7 +41,9 @@ def _frame(simulator: Simulator, task: str, status: str) -> Image.Image:
         inset = Image.fromarray(view)
         inset.thumbnail((frame.width // 4, frame.height // 3))
         frame.paste(inset, (frame.width - inset.width - 9, 9))
-        ImageDraw.Draw(frame).rectangle((frame.width - inset.width - 10, 8, frame.width - 9, inset.height + 9), None, "gray")
+        ImageDraw.Draw(frame).rectangle(
+            (frame.width - inset.width - 10, 8, frame.width - 9, inset.height + 9), None, "gray"
+        )
     draw, font = ImageDraw.Draw(frame), ImageFont.load_default(14)
     draw.text((10, frame.height - 24), " ".join(task.split()), "#20242c", font)
     draw.text((10, 8), status, "#1a7f37" if status == "success" else STARVED_COLOUR, font)
@@ -54,7 +56,9 @@ def write_timeline(robot: RobotSpec, episode: Episode, path: Path) -> None:
     chunks, actions = figure.subplots(2, sharex=True, height_ratios=(3, 2))
     for row, request in enumerate(trace.requests):
         asked_s = request.observed_ns / SECOND_NS
-        chunks.barh(row, request.prefix_steps * tick_s, 0.7, request.tick * tick_s, color="#dfe3e8", label="forced prefix")
+        chunks.barh(
+            row, request.prefix_steps * tick_s, 0.7, request.tick * tick_s, color="#dfe3e8", label="forced prefix"
+        )
         chunks.plot(asked_s, row, "k>", markersize=5, label="request")
         if request.last_step_ns is not None:
             received_s = request.last_step_ns / SECOND_NS
@@ -62,7 +66,9 @@ def write_timeline(robot: RobotSpec, episode: Episode, path: Path) -> None:
             chunks.plot(received_s, row, "ko", markersize=4, label="chunk received")
         if request.fault is not None:
             chunks.plot(asked_s, row, "x", color=STARVED_COLOUR, label="fault")
-        executed = [(i * tick_s, 0.85 * tick_s) for i, t in enumerate(trace.ticks) if t.request_id == request.request_id]
+        executed = [
+            (i * tick_s, 0.85 * tick_s) for i, t in enumerate(trace.ticks) if t.request_id == request.request_id
+        ]
         chunks.broken_barh(executed, (row - 0.35, 0.7), color=EXECUTED_COLOUR, label="executed")
     for index, tick in enumerate(trace.ticks):
         if tick.request_id is None:
@@ -77,7 +83,9 @@ def write_timeline(robot: RobotSpec, episode: Episode, path: Path) -> None:
     chunks.set_title(f"{' '.join(episode.task.split())}: {episode.outcome}", parse_math=False)
     commands = np.array([tick.command for tick in trace.ticks]).reshape(-1, len(robot.axes))
     lines = actions.step(np.arange(len(commands)) * tick_s, commands, where="post", linewidth=1.2)
-    names = actions.legend(lines, [axis.name for axis in robot.axes], loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
+    names = actions.legend(
+        lines, [axis.name for axis in robot.axes], loc="upper left", bbox_to_anchor=(1, 1), fontsize=8
+    )
     for text in names.get_texts():
         text.set_parse_math(False)
     actions.set(xlabel="seconds", ylabel="command")

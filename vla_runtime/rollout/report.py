@@ -49,7 +49,9 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
 def describe(episode: Episode) -> dict[str, Any]:
     figures = summarise([episode])
     kept = ("ticks", "starved_ticks", "faults", "tokens_per_pass", "actions_sha256")
-    return {"seed": episode.seed, "task": episode.task, "outcome": episode.outcome} | {key: figures[key] for key in kept}
+    return {"seed": episode.seed, "task": episode.task, "outcome": episode.outcome} | {
+        key: figures[key] for key in kept
+    }
 
 
 def percentiles_ms(durations_ns: Iterable[int]) -> dict[str, float | None]:

@@ -91,7 +91,9 @@ def _check(task: str | None, episodes: int, seed: int, execution: str, clock: st
     if clock not in ("wall", "virtual"):
         raise InputError(f"clock must be wall or virtual, not {clock!r}.")
     if task is not None and not 0 < len(task.strip()) <= len(task) <= MAX_TASK_CHARACTERS:
-        raise InputError(f"The task must have 1 to {MAX_TASK_CHARACTERS} characters. Leave it out for the simulator's own.")
+        raise InputError(
+            f"The task must have 1 to {MAX_TASK_CHARACTERS} characters. Leave it out for the simulator's own."
+        )
     if task is not None and any("\ud800" <= character <= "\udfff" for character in task):
         raise InputError("The task is not valid UTF-8. Check your terminal's encoding.")
 

@@ -13,12 +13,12 @@ from vla_runtime.engine.engine import Engine
 class VirtualLink:
     def __init__(self, engine: Engine, task: str, clock: Clock, delay_ns: int) -> None:
         self.spec, self.path = engine.spec, engine.path
-        self._engine, self._session = engine, engine.open_session(task)
+        self._engine, self.session = engine, engine.open_session(task)
         self._clock, self._delay_ns = clock, delay_ns
         self._pending: Arrival | None = None
 
     def submit(self, request: ChunkRequest) -> None:
-        pieces = self._engine.run(self._session, request)
+        pieces = self._engine.run(self.session, request)
         whole = pieces[-1]
         if whole.fault is None:
             whole = replace(whole, first_step=pieces[0].first_step, actions=np.concatenate([p.actions for p in pieces]))

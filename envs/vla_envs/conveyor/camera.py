@@ -76,7 +76,9 @@ class Camera:
         """Pixels that show a moving geom, with the geom and its distance."""
         moving = self.model.geom_group == MOVING_GROUP
         centres = self.data.geom_xpos[moving]
-        half = np.einsum("gij,gj->gi", abs(self.data.geom_xmat[moving].reshape(-1, 3, 3)), self.model.geom_aabb[moving, 3:])
+        half = np.einsum(
+            "gij,gj->gi", abs(self.data.geom_xmat[moving].reshape(-1, 3, 3)), self.model.geom_aabb[moving, 3:]
+        )
         signs = np.indices((2, 2, 2)).reshape(3, 8).T * 2 - 1
         corners = self.project(centres[:, None] + half[:, None] * signs)  # [geoms, 8, 2]
         boxes = np.concatenate([corners.min(axis=1), corners.max(axis=1) + 1], axis=1).clip(0, max(self.shape))

@@ -10,6 +10,7 @@ from vla_envs.conveyor import scene
 from vla_envs.conveyor.camera import LIGHT, Camera
 from vla_envs.conveyor.tasks import COLOURS, Task
 from vla_runtime.contracts import Axis, Floats, Image, Observation, RobotSpec
+from vla_runtime.errors import InputError
 
 BLOCKS_ON_BELT = 3
 MAX_TICKS = 8 * scene.RATE_HZ
@@ -75,6 +76,8 @@ class Conveyor:
         return Observation(images={"front": self.camera.capture()}, state=self.state(), task=self.task.text)
 
     def send_action(self, action: Floats) -> None:
+        if np.shape(action) != (len(SPEC.axes),) or not np.isfinite(action).all():
+            raise InputError(f"An action is {len(SPEC.axes)} finite numbers, not {action}.")
         self.data.ctrl[:] = np.clip(action[:4], *self.model.jnt_range[:4].T)
         self.suction = bool(action[4] > 0.5)
         self._work_cup()
@@ -100,7 +103,9 @@ class Conveyor:
 
     def render(self) -> Image:
         view, light = self._picture_cameras
-        return np.asarray(PIL.Image.fromarray(view.capture(light)).resize(PICTURE_SHAPE[::-1], PIL.Image.Resampling.BOX))
+        return np.asarray(
+            PIL.Image.fromarray(view.capture(light)).resize(PICTURE_SHAPE[::-1], PIL.Image.Resampling.BOX)
+        )
 
     @property
     def vacuum(self) -> float:

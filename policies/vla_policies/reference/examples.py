@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
-
 from vla_envs.conveyor.demonstrations import Demonstration, demonstrate
 from vla_envs.conveyor.simulator import SPEC, Conveyor
+
 from vla_policies.reference.config import ReferenceConfig, split_words
 
 FIRST_SEED = 1_000_000  # smaller seeds are never trained on

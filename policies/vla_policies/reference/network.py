@@ -64,7 +64,11 @@ class Prompter(nn.Module):
 
     def forward(self, keypoint: Tensor, words: Tensor, state: Tensor, pose: Tensor) -> Tensor:
         """`pose` [batch, axes, hidden] is the measured pose embedded as action tokens: the step before the first."""
-        senses = [2 * fourier(keypoint, 4).flatten(1), self.words(words) - 1.5, (state - self.state_mean) / self.state_std]
+        senses = [
+            2 * fourier(keypoint, 4).flatten(1),
+            self.words(words) - 1.5,
+            (state - self.state_mean) / self.state_std,
+        ]
         context = self.fuse(torch.cat(senses, dim=1)).unflatten(1, (-1, self.hidden)).to(pose.dtype)
         return torch.cat([context[:, :1], context[:, 1:] + pose], dim=1)
 

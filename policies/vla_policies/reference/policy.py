@@ -41,7 +41,9 @@ class ReferencePolicy:
         state = torch.tensor(observation.state, dtype=torch.float32, device=device)
         pose = torch.tensor([self.codec.encode(observation.state[self._pose_columns])], device=device)
         keypoint = locator.keypoint(locator.heatmap(image[None], words))
-        prompt: torch.Tensor = self.network.prompter(keypoint, words, state[None], self.decoder.model.embed_tokens(pose))
+        prompt: torch.Tensor = self.network.prompter(
+            keypoint, words, state[None], self.decoder.model.embed_tokens(pose)
+        )
         return prompt[0]
 
 

@@ -64,7 +64,9 @@ def _work_folder(out: Path, recipe: Recipe) -> Path:
     stamp, wanted = work / "recipe.json", json.dumps({"format_version": 1, **asdict(recipe)})
     if stamp.exists() and not (out / WEIGHTS_FILE).exists():
         if stamp.read_text() != wanted:
-            raise InputError(f"{out} holds an unfinished run with another seed or effort. Repeat those, or change --out.")
+            raise InputError(
+                f"{out} holds an unfinished run with another seed or effort. Repeat those, or change --out."
+            )
     elif out.exists() and any(out.iterdir()):
         raise InputError(f"{out} is not empty. Choose another --out.")
     work.mkdir(parents=True, exist_ok=True)

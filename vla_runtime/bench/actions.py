@@ -1,0 +1,107 @@
+"""Whole-chunk latency at each depth on the same requests, exactness in closed loop, and a run on the wall clock."""
+
+import tempfile
+import time
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from vla_runtime.bench.machine import Report
+from vla_runtime.compatibility import check_robot
+from vla_runtime.contracts import ChunkRequest, Simulator, TokenPolicy
+from vla_runtime.control.clock import MILLISECOND_NS, VirtualClock
+from vla_runtime.control.loop import Pacing
+from vla_runtime.decode.depth import resolve_depth
+from vla_runtime.engine.engine import AUTO_DEPTH, Engine
+from vla_runtime.engine.options import EngineOptions
+from vla_runtime.errors import InputError
+from vla_runtime.rollout.episodes import make_simulator, play
+from vla_runtime.rollout.report import describe, percentiles_ms
+from vla_runtime.rollout.run import run_rollout
+from vla_runtime.rollout.virtual_link import VirtualLink
+
+DELAYS_MS = (33, 200)  # an engine on the same machine, and one over a slow link: prefixes of 1 and 6 steps at 30 Hz
+WALL_FIGURES = ("episodes", "success_rate", "ticks", "starved_ticks", "tick_lateness_ms", "chunk_latency_ms")
+
+
+class RecordingLink(VirtualLink):
+    requests: list[ChunkRequest]
+
+    def submit(self, request: ChunkRequest) -> None:
+        self.requests.append(request)
+        super().submit(request)
+
+
+def measure(
+    *,
+    report: Report,
+    env: str = "conveyor",
+    episodes: int = 20,
+    depths: tuple[int, ...] = (8, 16, 24, 48),
+    **engine_options: Any,
+) -> dict[str, Any]:
+    torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # as beside a control loop
+    tried = sorted({0, AUTO_DEPTH, *(resolve_depth(depth, AUTO_DEPTH) for depth in depths)})
+    engine, simulator = Engine.load(EngineOptions(**engine_options)), make_simulator(env)
+    check_robot(engine.spec, simulator.spec)
+    if not isinstance(engine.policy, TokenPolicy):
+        raise InputError("This policy has no tokens, so there is no speculation to measure.")
+    latency, exactness = [], []
+    for delay_ms in DELAYS_MS:
+        requests, plain = _closed_loop(engine, simulator, 0, delay_ms, episodes)
+        _, speculated = _closed_loop(engine, simulator, AUTO_DEPTH, delay_ms, episodes)
+        same = sum(a == b for a, b in zip(plain, speculated, strict=True))
+        exactness.append({"delay_ms": delay_ms, "episodes": episodes, "identical_to_plain": same})
+        latency += [{"delay_ms": delay_ms, **row} for row in _replay(engine, requests, tried, f"{delay_ms} ms", report)]
+    with tempfile.TemporaryDirectory() as out:
+        wall = run_rollout(env=env, episodes=episodes, pictures=False, out=out, **engine_options)
+    return {
+        "engine": engine.path,
+        "threads": torch.get_num_threads(),
+        "latency": latency,
+        "exactness": exactness,
+        "wall_clock": {name: wall[name] for name in (*WALL_FIGURES, "first_step_latency_ms", "tokens_per_pass")},
+    }
+
+
+def _closed_loop(
+    engine: Engine, simulator: Simulator, depth: int, delay_ms: int, episodes: int
+) -> tuple[list[ChunkRequest], list[str]]:
+    """The requests that the loop made, and a hash of each episode's executed actions."""
+    clock, pacing = VirtualClock(), Pacing(expected_delay_ns=delay_ms * MILLISECOND_NS)
+    simulator.reset(0)
+    link = RecordingLink(engine, simulator.observe().task, clock, pacing.expected_delay_ns)
+    link.requests, link.session.depth = [], depth
+    hashes = [describe(episode)["actions_sha256"] for episode in play(simulator, link, clock, pacing, range(episodes))]
+    return link.requests, hashes
+
+
+def _replay(
+    engine: Engine, requests: list[ChunkRequest], depths: list[int], stage: str, report: Report
+) -> list[dict[str, Any]]:
+    """Each request is timed at every depth in turn, so that the machine's noise falls on all alike."""
+    sessions = {depth: engine.open_session(requests[0].observation.task) for depth in depths}
+    times_ns, tokens, passes = defaultdict(list), dict.fromkeys(depths, 0), dict.fromkeys(depths, 0)
+    for index, request in enumerate(requests):
+        for depth in depths[index % len(depths) :] + depths[: index % len(depths)]:
+            sessions[depth].depth = depth
+            started_ns = time.perf_counter_ns()
+            last = engine.run(sessions[depth], request)[-1]
+            times_ns[depth].append(time.perf_counter_ns() - started_ns)
+            if last.fault is not None:
+                raise InputError(f"The policy's chunk failed: {last.fault}")
+            tokens[depth] += last.tokens
+            passes[depth] += last.passes
+        report(f"chunks at {stage}", index + 1, len(requests))
+    return [
+        {
+            "depth": depth,
+            "auto": depth == AUTO_DEPTH,
+            "chunks": len(requests),
+            "tokens_per_pass": tokens[depth] / passes[depth],
+            **{f"{rank}_ms": value for rank, value in percentiles_ms(times_ns[depth]).items()},
+            "speed_up": sum(times_ns[0]) / sum(times_ns[depth]),
+        }
+        for depth in depths
+    ]

@@ -1,0 +1,90 @@
+"""vla bench"""
+
+import argparse
+import importlib
+import json
+from functools import partial
+from typing import Any, TextIO
+
+from vla_runtime import extras, outputs
+from vla_runtime.cli import options as shared
+from vla_runtime.cli.options import Options, Result
+from vla_runtime.cli.progress import progress
+from vla_runtime.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+def register(commands: Any) -> None:
+    summary = "Measure speed and success, side by side with the baselines."
+    names = commands.add_parser("bench", help=summary, description=summary).add_subparsers(
+        required=True, metavar="NAME"
+    )
+
+    def add(name: str, summary: str, *needs: str) -> argparse.ArgumentParser:
+        parser = shared.add_command(names, name, summary, partial(run, name, needs), show)
+        shared.add_model_options(parser)
+        shared.add_out(parser)
+        return parser
+
+    actions = add("actions", "Chunk latency by depth, exactness, and a run on the wall clock.", "engine", "sim")
+    shared.add_policy_and_env(actions)
+    actions.add_argument("--episodes", type=int, metavar="N", help="default: 20")
+    actions.add_argument("--depths", type=int, nargs="+", metavar="D", help="beside off and auto")
+
+    delay = add("delay", "Success against delay, and with the image or the instruction spoilt.", "engine", "sim")
+    shared.add_policy_and_env(delay)
+    delay.add_argument("--episodes", type=int, metavar="N", help="for each point (default: 200)")
+    delay.add_argument("--delays-ms", type=int, nargs="+", metavar="MS", help="default: 0 100 200 300 400")
+
+    text = add("text", "Tokens per second against transformers, and whether the tokens are the same.", "engine")
+    text.add_argument("--model", metavar="REF", help="default: SmolLM2-1.7B-Instruct")
+    text.add_argument("--draft", metavar="REF", help="default: SmolLM2-135M-Instruct")
+    text.add_argument("--max-tokens", type=int, metavar="N", help="default: 64")
+    text.add_argument("--prompts", type=int, metavar="N", help="how many of the built-in prompts (default: all 6)")
+    text.add_argument("--depths", type=int, nargs="+", metavar="D", help="beside off and auto")
+
+
+def run(name: str, needs: tuple[str, ...], options: Options, stream: TextIO | None) -> Result:
+    for count in ("episodes", "max_tokens", "prompts"):
+        if options.get(count, 1) < 1:
+            raise InputError(f"{count.replace('_', '-')} must be at least 1, not {options[count]}.")
+    extras.require(*needs)
+    out = options.pop("out", None)
+    outputs.check_folder(out)
+    from vla_runtime.bench.machine import describe_machine
+
+    benchmark = importlib.import_module(f"vla_runtime.bench.{name}")
+    with progress(live=False) as report:
+        figures = benchmark.measure(**options, report=report)
+    folder = outputs.make_folder(out, f"bench-{name}")
+    result = {
+        "format_version": FORMAT_VERSION,
+        "benchmark": name,
+        **figures,
+        "machine": describe_machine(),
+        "out": str(folder),
+    }
+    (folder / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+    if hasattr(benchmark, "plot"):
+        benchmark.plot(figures, folder / f"{name}.png")
+    return result
+
+
+def show(result: Result) -> str:
+    """Lists of rows become tables; everything else is a line."""
+    lines = []
+    for name, value in result.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            cells = [list(value[0]), *([_cell(cell) for cell in row.values()] for row in value)]
+            widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+            lines += [f"{name}:", *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)]
+        elif name != "format_version":
+            lines.append(f"{name}: {_cell(value)}")
+    return "\n".join(lines)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_cell(item)}" for key, item in value.items())
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,58 @@
+"""Parses the command line, runs a command, and turns a user's mistake into a line or two."""
+
+import argparse
+import contextlib
+import json
+import logging
+import os
+import signal
+import sys
+from typing import Any, NoReturn
+
+from vla_runtime.cli import bench, generate, rollout, train
+from vla_runtime.decode.errors import DecodeError
+from vla_runtime.errors import EngineError, InputError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # an abbreviation would break when an option is added
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\nSee `{self.prog} --help`.\n")
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = Parser(prog="vla", description="Run vision-language-action policies in real time.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (rollout, generate, train, bench):
+        command.register(commands)
+    options = vars(parser.parse_args(argv))
+    run, show, as_json = options.pop("run"), options.pop("show"), options.pop("json")
+
+    logging.basicConfig(format="warning: %(message)s")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stdout = sys.stdout
+    try:
+        # Standard output carries the result alone, whatever a user's policy or simulator prints.
+        with contextlib.redirect_stdout(sys.stderr):
+            result = run(options, None if as_json else stdout)
+        print(json.dumps(result) if as_json else show(result), flush=True)
+    except (InputError, DecodeError) as error:
+        return _fail(f"error: {error}", error, 2)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stdout.fileno())  # or the flush at exit fails again
+        return 141
+    except (EngineError, OSError) as error:
+        return _fail(f"error: {error}", error, 1)
+    except KeyboardInterrupt as error:
+        return _fail("Interrupted.", error, 130)
+    return 0
+
+
+def _fail(message: str, error: BaseException, status: int) -> int:
+    print(message, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+    return status

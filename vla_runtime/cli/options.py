@@ -1,0 +1,45 @@
+"""What the commands' parsers share. An option left out keeps the Python API's default."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any, TextIO
+
+Options = dict[str, Any]
+Result = dict[str, Any]
+Run = Callable[[Options, TextIO | None], Result]  # the stream is where text may go as it comes; None with --json
+
+
+def add_command(
+    commands: Any, name: str, summary: str, run: Run, show: Callable[[Result], str]
+) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=summary, argument_default=argparse.SUPPRESS
+    )
+    parser.set_defaults(run=run, show=show)
+    parser.add_argument("--json", action="store_true", default=False, help="print one JSON object")
+    return parser
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda, cuda:N or mps (default: the best one present)")
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
+    parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: bfloat16 on CUDA, else float32)")
+    parser.add_argument(
+        "--portable", action="store_true", help="use torch's own matrix products, not the packed kernel"
+    )
+
+
+def add_speculation(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--speculation", metavar="auto|off|DEPTH", help="tokens drafted for each pass (default: auto)")
+
+
+def add_policy_and_env(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--policy", metavar="REF", help="a name, a folder or module:factory (default: reference)")
+    parser.add_argument("--env", metavar="ID", help="a name or module:factory (default: conveyor)")
+
+
+def add_out(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", metavar="DIR", help="a new or empty folder (default: a new one under outputs/)")

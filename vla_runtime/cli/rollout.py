@@ -1,0 +1,57 @@
+"""vla rollout"""
+
+import itertools
+import sys
+from typing import Any, TextIO
+
+from vla_runtime.cli import options as shared
+from vla_runtime.cli.options import Options, Result
+
+
+def register(commands: Any) -> None:
+    parser = shared.add_command(commands, "rollout", "Run a policy in closed loop on a simulator.", run, show)
+    shared.add_policy_and_env(parser)
+    parser.add_argument(
+        "--task", metavar="TEXT", help="the instruction (default: the simulator draws one each episode)"
+    )
+    parser.add_argument("--episodes", type=int, metavar="N", help="default: 5")
+    parser.add_argument("--seed", type=int, metavar="S", help="the first episode's; the rest count on (default: 0)")
+    parser.add_argument("--execution", choices=("async", "sync"), help="sync is stop-and-go (default: async)")
+    parser.add_argument("--no-prefix", dest="prefix", action="store_false", help="do not force the committed actions")
+    shared.add_speculation(parser)
+    parser.add_argument("--clock", choices=("wall", "virtual"), help="virtual repeats bit for bit (default: wall)")
+    parser.add_argument("--latency-ms", type=float, metavar="N", help="added delay; all of it on the virtual clock")
+    shared.add_model_options(parser)
+    shared.add_out(parser)
+    parser.add_argument("--no-pictures", dest="pictures", action="store_false", help="skip the GIF and the timeline")
+
+
+def run(options: Options, stream: TextIO | None) -> Result:
+    from vla_runtime.rollout.run import run_rollout
+
+    numbers = itertools.count(1)
+
+    def announce(episode: Result) -> None:
+        print(f"episode {next(numbers)}: {episode['outcome']:<11} {episode['task']}", file=sys.stderr, flush=True)
+
+    return run_rollout(**options, on_episode=announce)
+
+
+def show(report: Result) -> str:
+    outcomes = ", ".join(f"{count} {name}" for name, count in report["outcomes"].items())
+    lines = {
+        "success": f"{report['success_rate']:.0%} ({outcomes})",
+        "chunk latency": _milliseconds(report["chunk_latency_ms"]),
+        "first step": _milliseconds(report["first_step_latency_ms"]),
+        "tokens per pass": report["tokens_per_pass"] and f"{report['tokens_per_pass']:.1f}",
+        "starved ticks": f"{report['starved_tick_rate'] or 0:.1%}",
+        "tick lateness": report["settings"]["clock"] == "wall" and _milliseconds(report["tick_lateness_ms"]),
+        "faults": report["faults"] and f"{report['faults']}, the first: {report['first_fault']}",
+        "engine": report["settings"]["engine"],
+        "files": report["out"],
+    }
+    return "\n".join(f"{name:<16} {value}" for name, value in lines.items() if value)
+
+
+def _milliseconds(percentiles: dict[str, float | None]) -> str:
+    return ", ".join(f"{rank} {value:.1f} ms" for rank, value in percentiles.items() if value is not None)
