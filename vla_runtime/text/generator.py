@@ -69,7 +69,7 @@ class TextGenerator:
         raw: bool = False,
         on_text: Callable[[str], object] | None = None,
     ) -> Completion:
-        """Applies the model's chat template, if it has one, unless `raw`. `on_text` gets each piece as it is verified."""
+        """Applies the model's chat template, if it has one, unless `raw`. `on_text` gets the text as it comes."""
         seed = secrets.randbelow(2**31) if seed is None else seed
         started = time.perf_counter()
         prompt_ids = self._checkpoint.encode(prompt, raw)

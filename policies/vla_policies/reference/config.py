@@ -1,6 +1,7 @@
 """A reference checkpoint's `vla_policy.json`: what it expects, its statistics and its sizes."""
 
 import json
+import math
 import re
 import unicodedata
 from dataclasses import asdict, dataclass
@@ -37,6 +38,19 @@ class ReferenceConfig:
     layers: int = 3
     heads: int = 4
     intermediate: int = 256
+
+    def __post_init__(self) -> None:
+        for name in ("rate_hz", "chunk_steps", "bins", "hidden", "layers", "heads", "intermediate"):
+            if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
+                raise ValueError(f"{name} must be a whole number above 0")
+        axes, states = len(self.action_names), len(self.state_names)
+        counts = {"image_shape": 2, "action_low": axes, "action_high": axes, "state_mean": states, "state_std": states}
+        for name, count in counts.items():
+            values = getattr(self, name)
+            if len(values) != count or not all(isinstance(v, int | float) and math.isfinite(v) for v in values):
+                raise ValueError(f"{name} must hold {count} finite numbers")
+        if not set(self.action_names) <= set(self.state_names):
+            raise ValueError("each of action_names must be among state_names")
 
     def codec(self) -> BinCodec:
         return BinCodec(self.action_low, self.action_high, self.bins, self.chunk_steps)

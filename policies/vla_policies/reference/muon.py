@@ -1,4 +1,4 @@
-"""The Muon optimiser, in fp32. torch's own works in bfloat16, which on most CPUs takes longer than the backward pass."""
+"""The Muon optimiser, in fp32. The one in torch uses bfloat16, which on most CPUs outlasts the backward pass."""
 
 from collections.abc import Iterable
 from typing import Any

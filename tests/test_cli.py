@@ -1,0 +1,182 @@
+"""The `vla` command, in real processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from PIL import Image
+from tiny_models import save_text_model
+
+from vla_runtime.cli.main import main
+
+COMMAND = [sys.executable, "-m", "vla_runtime"]
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+TOYS = ["--policy", "toys:Clockwork", "--env", "toys:ShortRail"]
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def vla(*arguments):
+    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, env=ENVIRONMENT, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_main_job_on_the_wall_clock():
+    report = json.loads(vla("rollout", "--episodes", "1", "--task", "Put the RED block in the left bin.", "--json"))
+    assert (report["episodes"], report["faults"], report["complete"]) == (1, 0, True)
+    assert report["tokens_per_pass"] > 4
+    assert 0 < report["first_step_latency_ms"]["p50"] < report["chunk_latency_ms"]["p50"]
+    folder = Path(report["out"])
+    assert json.loads((folder / "report.json").read_text()) == report
+    with Image.open(folder / "rollout.gif") as gif, Image.open(folder / "timeline.png") as timeline:
+        assert gif.n_frames > 10
+        assert timeline.width > 500
+
+
+def test_added_latency_and_a_policy_that_prints():
+    report = json.loads(vla("rollout", *TOYS, "--policy", "toys:Chatty", "--episodes", "2", "--latency-ms", "70", "--json"))
+    assert report["chunk_latency_ms"]["p50"] >= 70
+    assert report["tokens_per_pass"] is None
+
+
+def test_each_run_has_its_own_folder_and_a_summary(capsys):
+    for _ in range(2):
+        assert main(["rollout", *TOYS, "--clock", "virtual", "--no-pictures"]) == 0
+    assert "100% (5 success)" in capsys.readouterr().out
+    assert len(list(Path("outputs").glob("*/report.json"))) == 2
+
+
+def test_a_delay_too_long_for_the_chunk_is_pointed_out(caplog):
+    assert main(["rollout", *TOYS, "--clock", "virtual", "--latency-ms", "300", "--no-pictures"]) == 0
+    assert "9 ticks, and a chunk has 16 steps" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("victim", "sent", "status", "message"),
+    [
+        ("robot", signal.SIGINT, 130, "Interrupted"),
+        ("robot", signal.SIGTERM, 130, "Interrupted"),
+        ("robot", signal.SIGKILL, -9, None),
+        ("engine", signal.SIGKILL, 1, "engine process died"),
+        ("engine", signal.SIGSTOP, 1, "has not answered"),
+    ],
+)
+def test_however_a_run_ends_no_child_is_left(victim, sent, status, message):
+    command = [*COMMAND, "rollout", *TOYS, "--env", "toys:Rail", "--episodes", "500", "--out", "run"]
+    restore_ctrl_c = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  (a background job ignores it)
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT, preexec_fn=restore_ctrl_c) as robot:
+        try:
+            assert "episode 1" in robot.stderr.readline()
+            (engine,) = robot.children()
+            (robot if victim == "robot" else engine).send_signal(sent)
+            errors = robot.communicate(timeout=120)[1]  # the engine shares this pipe, so it has ended too
+        finally:
+            if robot.poll() is None:
+                robot.kill()
+    assert robot.returncode == status
+    if message is not None:
+        assert not engine.is_running()
+        assert message in errors
+        assert "Traceback" not in errors
+        report = json.loads(Path("run/report.json").read_text())
+        assert report["episodes"] >= 1
+        assert report["complete"] is False
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("rollout --policy nope", "Unknown policy 'nope'"),
+        ("rollout --clock virtual --policy .", "no vla_policy.json"),
+        ("rollout --clock virtual --policy nowhere:make", "Cannot import"),
+        ("rollout --clock virtual --policy toys:Rail", "not a policy"),
+        ("rollout --clock virtual --policy toys:Clockwork", "does not fit this robot"),
+        ("rollout --env nope", "Unknown env 'nope'"),
+        ("rollout --env toys:Clockwork", "not a simulator"),
+        ("rollout --env toys:Nothing", "no function or class"),
+        ("rollout --task=", "1 to 2000 characters"),
+        ("rollout --task red,banana,left", "never learnt 'banana'"),
+        ("rollout --task red", "one colour"),
+        ("rollout --episodes 0", "episodes must be"),
+        ("rollout --episodes many", "invalid int"),
+        ("rollout --seed -1", "seed must be"),
+        ("rollout --latency-ms nan", "latency-ms must be"),
+        ("rollout --clock virtual --latency-ms 600", "every chunk would come too late"),
+        ("rollout --speculation 999", "speculation must be"),
+        ("rollout --clock virtual --device cuda:99", "'cuda:99' is not present"),
+        ("rollout --clock virtual --dtype int3", "Unknown dtype"),
+        ("rollout --out ..", "not empty"),
+        (f"rollout --out {os.devnull}/run", "Cannot write"),
+        ("generate hi --model ./no/such/model", "is not a folder"),
+        ("generate hi --temperature -1", "temperature must be"),
+        ("generate hi --max-tokens 0", "max-tokens must be"),
+        ("train --effort 0", "effort must be"),
+        ("bench delay --episodes 0", "episodes must be"),
+        ("bench nope", "invalid choice"),
+    ],
+)
+def test_a_mistake_is_named_in_a_line_or_two(arguments, message, capfd):
+    try:
+        status = main(arguments.split())
+    except SystemExit as exit:
+        status = exit.code
+    out, errors = capfd.readouterr()
+    assert (status, out) == (2, "")
+    assert message in errors
+    assert len(errors.splitlines()) <= 2
+    assert not Path("outputs").exists()
+
+
+def test_generate_streams_the_text_that_json_reports(tmp_path, capsys):
+    arguments = ["generate", "hello", "--model", save_text_model(tmp_path), "--max-tokens", "12"]
+    capsys.readouterr()
+    assert main([*arguments, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result.keys() >= {"text", "token_ids", "finish_reason", "tokens_per_second", "tokens_per_pass"}
+    assert main(arguments) == 0
+    assert capsys.readouterr().out == result["text"] + "\n"
+
+
+@pytest.mark.parametrize(
+    ("modules", "unwanted"),
+    [
+        ("vla_runtime.cli.main, vla_runtime.rollout.run, vla_envs.conveyor.simulator", "torch"),
+        ("vla_runtime.text.generator", "vla_runtime.contracts"),
+    ],
+)
+def test_each_side_imports_only_its_own(modules, unwanted):
+    code = f"import sys, {modules}; sys.exit({unwanted!r} in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_bench_actions():
+    result = json.loads(vla("bench", "actions", "--episodes", "1", "--depths", "4", "--json"))
+    assert [row["identical_to_plain"] for row in result["exactness"]] == [1, 1]
+    plain, shallow, auto = (row["tokens_per_pass"] for row in result["latency"][:3])
+    assert plain == 1 < shallow < auto
+    assert result["machine"]["torch"]
+
+
+def test_bench_delay():
+    result = json.loads(vla("bench", "delay", "--episodes", "3", "--delays-ms", "200", "--json"))
+    success = {point["mode"]: point["success_rate"] for point in result["points"]}
+    assert success["async with prefix"] == 1 > success["sync"]
+    assert all(row["success_rate"] < 0.5 for row in result["spoilt_inputs"])
+    assert (Path(result["out"]) / "delay.png").is_file()
+
+
+def test_bench_text(tmp_path):
+    model = save_text_model(tmp_path / "model")
+    table = vla("bench", "text", "--model", model, "--draft", model, "--prompts", "1", "--max-tokens", "8", "--out", "run")
+    runs = json.loads(Path("run/text.json").read_text())["runs"]
+    assert [run["prompts_equal_to_fp32"] for run in runs if run["dtype"] != "bfloat16"] == [1] * 5
+    assert "prompt lookup" in table

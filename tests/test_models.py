@@ -1,0 +1,94 @@
+"""Each family runs exactly, or is refused by name."""
+
+import pytest
+import torch
+from tiny_models import Scripted, finish, greedy, tiny
+
+from vla_runtime.decode.decoder import Decoder
+from vla_runtime.decode.errors import DecodeError
+from vla_runtime.decode.fused import FusedForward
+from vla_runtime.decode.limits import PASS_THEIR_WINDOW
+from vla_runtime.decode.runner import Runner
+from vla_runtime.decode.sequence import Sequence
+
+WINDOW = {"sliding_window": 9}
+MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 8}
+EXPERTS = {"num_experts_per_tok": 2}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "initializer_range": 0.6},
+    "mistral": WINDOW,
+    "qwen2": MIXED | {"use_sliding_window": True},
+    "qwen3": MIXED | {"use_sliding_window": True},
+    "ministral": MIXED,
+    "mixtral": WINDOW | EXPERTS | {"num_local_experts": 4},
+    "qwen3_moe": WINDOW | EXPERTS | {"use_sliding_window": True, "num_experts": 4, "moe_intermediate_size": 16},
+    "phi3": WINDOW,
+    "starcoder2": WINDOW,
+    "gemma2": MIXED | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    "gemma3_text": MIXED,
+    "gpt_oss": MIXED | EXPERTS | {"num_local_experts": 4},
+    "olmo3": MIXED,
+    "cohere2": MIXED,
+    "gpt2": {},
+    "gpt_neox": {},
+}
+PROMPTS = [[5, 9, 2, 44, 17, 3, 3, 60, 21, 8, 30, 1], [7]]
+
+
+def test_every_family_trusted_with_its_window_is_tested_past_it():
+    assert all("sliding_window" in FAMILIES[family] for family in PASS_THEIR_WINDOW)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_ragged_speculation_equals_generate(family, portable):
+    model = tiny(family, **FAMILIES[family])
+    answers = [greedy(model, prompt, 30) for prompt in PROMPTS]
+    assert len(set(answers[0] + answers[1])) > 5
+    runner = Runner(model, portable=portable)
+    assert runner.path.startswith("fused" if family in ("llama", "mistral", "qwen2", "qwen3") else "hooked")
+    sequences = [
+        Sequence(prompt=prompt, max_tokens=30, drafter=Scripted(answer, wrong_at={2, 3, 11, 20}), depth=depth)
+        for prompt, answer, depth in zip(PROMPTS, answers, (12, 3), strict=True)
+    ]
+    finish(Decoder(runner), *sequences)
+    assert [sequence.output for sequence in sequences] == answers
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("bloom", {}), ("gptj", {"rotary_dim": 4}), ("mamba", {})],
+)
+def test_a_model_that_we_cannot_run_is_refused_by_name(family, changes):
+    with pytest.raises(DecodeError, match=f"{family} models are not supported"):
+        Runner(tiny(family, **changes))
+
+
+def test_a_wrong_fused_pass_falls_back_to_the_stock_layers(monkeypatch, caplog):
+    model = tiny()
+    answer = greedy(model, PROMPTS[0], 10)
+    monkeypatch.setattr(FusedForward, "_norm", lambda self, x, weight: x * weight)
+    runner = Runner(model)
+    assert runner.path.startswith("hooked")
+    assert "differs from the model's plain one" in caplog.text
+    assert finish(Decoder(runner), Sequence(prompt=PROMPTS[0], max_tokens=10)).output == answer
+
+
+def test_the_context_ends_where_a_cached_pass_would_go_wrong():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    assert Runner(tiny("phi3", rope_parameters=rope, original_max_position_embeddings=24)).context_tokens == 24
+    assert Runner(tiny("phimoe", num_local_experts=4, sliding_window=20)).context_tokens == 20
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_bfloat16_runs_on_the_portable_path(family):
+    runner = Runner(tiny(family, initializer_range=0.1), dtype=torch.bfloat16)
+    assert runner.path.endswith("portable")
+    assert len(finish(Decoder(runner), Sequence(prompt=[1, 2], max_tokens=5)).output) == 5
+
+
+def test_nan_weights_are_refused():
+    model = tiny()
+    model.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(DecodeError, match="NaN"):
+        Runner(model)
