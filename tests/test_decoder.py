@@ -21,9 +21,9 @@ STOCK = tiny()
 ANSWER = greedy(STOCK, PROMPT, 40)
 
 
-@pytest.fixture(scope="module")
-def decoder():
-    return Decoder(Runner(tiny()))
+@pytest.fixture(scope="module", params=[False, True], ids=["tuned", "portable"])
+def decoder(request):
+    return Decoder(Runner(tiny(), portable=request.param))
 
 
 @pytest.fixture(scope="module")
@@ -141,8 +141,9 @@ def test_a_forced_prefix_after_a_prompt_fed_in_pieces(decoder, twin, monkeypatch
     assert done.chosen_tokens == 17
 
 
-def test_scattered_blocks_are_read_in_order():
-    decoder = Decoder(Runner(tiny()))
+@pytest.mark.parametrize("portable", [False, True])
+def test_scattered_blocks_are_read_in_order(portable):
+    decoder = Decoder(Runner(tiny(), portable=portable))
     fillers = [Sequence(prompt=[1], max_tokens=15) for _ in range(6)]
     for filler in fillers:
         decoder.add(filler)
@@ -157,7 +158,7 @@ def test_scattered_blocks_are_read_in_order():
 
 
 def test_nan_fails_its_sequence_alone(decoder):
-    broken, healthy = Sequence(prompt=torch.full((3, 32), torch.nan), max_tokens=40), Sequence(prompt=PROMPT, max_tokens=40)
+    broken, healthy = Sequence(prompt=torch.full((3, 64), torch.nan), max_tokens=40), Sequence(prompt=PROMPT, max_tokens=40)
     finish(decoder, broken, healthy)
     assert (broken.finish_reason, broken.output, healthy.output) == ("error", [], ANSWER)
 

@@ -3,13 +3,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tiny_models import tiny
+
+from vla_runtime.decode import runner as runner_module
+from vla_runtime.decode.batch import Feed
+from vla_runtime.decode.cache import BlockTable
 from vla_runtime.decode.linears import packing_lanes
 
 LANES = packing_lanes(torch.device("cpu"), torch.float32)
 if LANES is None:
     pytest.skip("this machine takes the portable path", allow_module_level=True)
 
-from vla_runtime.decode.kernels.codegen import Layout  # noqa: E402
+from vla_runtime.decode.kernels.compile import Library  # noqa: E402
+from vla_runtime.decode.kernels.layer_ops import Sizes, layer_module  # noqa: E402
+from vla_runtime.decode.kernels.matmul import Layout  # noqa: E402
 from vla_runtime.decode.kernels.packed import PackedLinear, lossless_storage  # noqa: E402
 
 
@@ -51,3 +58,26 @@ def test_storage_is_narrowed_only_without_loss():
 def test_input_that_would_be_read_out_of_bounds_is_refused(x):
     with pytest.raises(TypeError):
         PackedLinear(torch.zeros(4, 8), None, Layout("float32", LANES)).multiply(x)
+
+
+@pytest.mark.parametrize("lanes", sorted({8, LANES}))
+def test_swiglu_equals_torch_out_to_the_extremes(lanes):
+    library = Library(layer_module(Sizes(16, 4096, 1, 1, 16, 1e-6)), lanes)
+    gate = torch.cat([torch.linspace(-30, 30, 4090), torch.tensor([-300, -100, 100, 1e30, 0, torch.nan])])
+    gate_up, out = torch.cat([gate, torch.full((4096,), 2.0)]), torch.empty(4096)
+    library.function("swiglu")(gate_up.data_ptr(), 1, out.data_ptr())
+    expected = 2 * torch.nn.functional.silu(gate.double()).float()
+    torch.testing.assert_close(out, expected, rtol=4e-7, atol=1e-30, equal_nan=True)
+
+
+@pytest.mark.parametrize("lanes", sorted({8, LANES}))
+@pytest.mark.parametrize("head_dim", [8, 16, 40, 128])
+def test_compiled_and_fused_passes_share_a_cache(monkeypatch, lanes, head_dim):
+    """The first pass has too many rows for the compiled step, and the second has not."""
+    monkeypatch.setattr(runner_module, "packing_lanes", lambda *_: lanes)
+    model, tokens = tiny(head_dim=head_dim, max_position_embeddings=400), [(7 * i * i + i) % 61 for i in range(300)]
+    expected = model(torch.tensor([tokens])).logits[0, 229:].detach()
+    runner, table = runner_module.Runner(model), BlockTable()
+    assert runner.path == "compiled, packed"
+    logits = runner.forward([Feed(table, tokens[:230], 1)]) + runner.forward([Feed(table, tokens[230:], 70)])
+    torch.testing.assert_close(torch.cat(logits), expected, atol=2e-4, rtol=1e-4)

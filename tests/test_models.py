@@ -12,10 +12,10 @@ from vla_runtime.decode.runner import Runner
 from vla_runtime.decode.sequence import Sequence
 
 WINDOW = {"sliding_window": 9}
-MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 8}
+MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
 EXPERTS = {"num_experts_per_tok": 2}
 FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "initializer_range": 0.6},
+    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "initializer_range": 0.4},
     "mistral": WINDOW,
     "qwen2": MIXED | {"use_sliding_window": True},
     "qwen3": MIXED | {"use_sliding_window": True},
@@ -46,7 +46,10 @@ def test_ragged_speculation_equals_generate(family, portable):
     answers = [greedy(model, prompt, 30) for prompt in PROMPTS]
     assert len(set(answers[0] + answers[1])) > 5
     runner = Runner(model, portable=portable)
-    assert runner.path.startswith("fused" if family in ("llama", "mistral", "qwen2", "qwen3") else "hooked")
+    packed = runner.path.endswith("packed")
+    plain_layers = "compiled" if packed else "fused"  # the others have output biases or normalised queries
+    expected = {"mistral": plain_layers, "qwen2": plain_layers, "llama": "fused", "qwen3": "fused"}
+    assert runner.path.startswith(expected.get(family, "hooked"))
     sequences = [
         Sequence(prompt=prompt, max_tokens=30, drafter=Scripted(answer, wrong_at={2, 3, 11, 20}), depth=depth)
         for prompt, answer, depth in zip(PROMPTS, answers, (12, 3), strict=True)
@@ -68,14 +71,14 @@ def test_a_wrong_fused_pass_falls_back_to_the_stock_layers(monkeypatch, caplog):
     model = tiny()
     answer = greedy(model, PROMPTS[0], 10)
     monkeypatch.setattr(FusedForward, "_norm", lambda self, x, weight: x * weight)
-    runner = Runner(model)
+    runner = Runner(model, portable=True)
     assert runner.path.startswith("hooked")
     assert "differs from the model's plain one" in caplog.text
     assert finish(Decoder(runner), Sequence(prompt=PROMPTS[0], max_tokens=10)).output == answer
 
 
 def test_the_context_ends_where_a_cached_pass_would_go_wrong():
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     assert Runner(tiny("phi3", rope_parameters=rope, original_max_position_embeddings=24)).context_tokens == 24
     assert Runner(tiny("phimoe", num_local_experts=4, sliding_window=20)).context_tokens == 20
 

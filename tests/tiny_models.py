@@ -6,13 +6,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 SIZES = {
     "vocab_size": 61,
-    "hidden_size": 32,
-    "intermediate_size": 48,
+    "hidden_size": 64,
+    "intermediate_size": 128,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 96,
-    "initializer_range": 0.3,  # with the usual 0.02 a model repeats two tokens, and equality proves nothing
+    "initializer_range": 0.2,  # with the usual 0.02 a model repeats two tokens, and equality proves nothing
     "bos_token_id": None,
     "eos_token_id": None,
     "pad_token_id": None,

@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vla_runtime.decode.cache import BlockTable, KVCache, Slots
+from vla_runtime.decode.cache import BlockTable, KVCache
+
+Slots = slice | Tensor  # a run of slots is read in place; scattered ones are gathered
 
 
 @dataclass(frozen=True)
@@ -28,24 +31,21 @@ class Feed:
 class Batch:
     def __init__(self, feeds: list[Feed], cache: KVCache, device: torch.device, dtype: torch.dtype) -> None:
         self.cache, self.device, self.dtype = cache, device, dtype
-        self._spans: list[tuple[slice, Slots]] = []  # each sequence's rows in the batch, and the slots it attends to
-        self._ranges = [(feed.table.length, feed.table.length + feed.rows) for feed in feeds]
+        self.tables = [feed.table for feed in feeds]
+        self.ranges = [range(feed.table.length, feed.table.length + feed.rows) for feed in feeds]  # positions
+        self.end_position = max(span.stop for span in self.ranges)
         self._masks: dict[int | None, list[Tensor | None]] = {}
-        positions: list[int] = []
-        logit_rows: list[int] = []
-        writes = []
-        for feed, (start, stop) in zip(feeds, self._ranges, strict=True):
-            cache.reserve(feed.table, stop)
-            rows = slice(len(positions), len(positions) + feed.rows)
-            positions += range(start, stop)
-            logit_rows += range(rows.stop - feed.logit_rows, rows.stop)
-            writes.append(feed.table.slots(start, stop))
-            self._spans.append((rows, self._on_device(feed.table.slots(0, stop))))
-        self.positions, self.end_position = self.indices(positions), max(positions) + 1
-        self.logit_rows = None if len(logit_rows) == len(positions) else self.indices(logit_rows)  # None: all
-        if len(writes) > 1:
-            writes = [[s for run in writes for s in (range(run.start, run.stop) if isinstance(run, slice) else run)]]
-        self._write_slots = self._on_device(writes[0])
+        wanted: list[int] = []
+        rows = 0
+        for feed, span in zip(feeds, self.ranges, strict=True):
+            cache.reserve(feed.table, span.stop)
+            rows += len(span)
+            wanted += range(rows - feed.logit_rows, rows)
+        self.logit_rows = None if len(wanted) == rows else self.indices(wanted)  # None: all
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return self.indices([position for span in self.ranges for position in span])
 
     def indices(self, values: list[int]) -> Tensor:
         return torch.from_numpy(np.array(values, dtype=np.int64)).to(self.device)
@@ -62,20 +62,31 @@ class Batch:
         sinks: Tensor | None = None,
     ) -> Tensor:
         """Caches the new keys and values, then attends. [1, heads, rows, dim] in; [1, rows, heads, dim] out."""
-        keys, values = self.cache.write(layer, self._write_slots, key, value)
+        keys, values = self.cache.layer(layer, key, value)
+        keys[:, :, self._write_slots], values[:, :, self._write_slots] = key, value
         if window not in self._masks:
-            self._masks[window] = [self._mask(start, stop, window) for start, stop in self._ranges]
+            self._masks[window] = [self._mask(span.start, span.stop, window) for span in self.ranges]
         outputs = []
-        for (rows, slots), mask in zip(self._spans, self._masks[window], strict=True):
-            q, k, v = query if len(self._spans) == 1 else query[:, :, rows], keys[:, :, slots], values[:, :, slots]
+        queries = query.split_with_sizes([len(span) for span in self.ranges], dim=2)
+        for q, slots, mask in zip(queries, self._read_slots, self._masks[window], strict=True):
+            k, v = keys[:, :, slots], values[:, :, slots]
             if softcap is None and sinks is None:
                 outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True))
             else:
                 outputs.append(_explicit_attention(q, k, v, mask, scale, softcap, sinks))
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)).transpose(1, 2)
 
-    def _on_device(self, slots: slice | list[int]) -> Slots:
-        return slots if isinstance(slots, slice) else self.indices(slots)
+    @cached_property
+    def _read_slots(self) -> list[Slots]:
+        return [self._selector(table.slots(range(span.stop))) for table, span in zip(self.tables, self.ranges, strict=True)]
+
+    @cached_property
+    def _write_slots(self) -> Slots:
+        return self._selector([s for table, span in zip(self.tables, self.ranges, strict=True) for s in table.slots(span)])
+
+    def _selector(self, slots: list[int]) -> Slots:
+        run = range(slots[0], slots[0] + len(slots))
+        return slice(run.start, run.stop) if slots == list(run) else self.indices(slots)
 
     def _mask(self, start: int, stop: int, window: int | None) -> Tensor | None:
         """[rows, stop], added to the scores. SDPA's own `is_causal` is wrong for queries that follow a cache."""

@@ -7,7 +7,6 @@ from torch import Tensor
 
 BLOCK_TOKENS = 16
 
-Slots = slice | Tensor  # a run of slots is read in place; scattered ones are gathered
 
 
 @dataclass(eq=False)
@@ -17,17 +16,12 @@ class BlockTable:
     blocks: list[int] = field(default_factory=list)
     length: int = 0  # tokens cached
 
-    def slots(self, start: int, stop: int) -> slice | list[int]:
-        used = self.blocks[start // BLOCK_TOKENS : (stop - 1) // BLOCK_TOKENS + 1]
-        skip = start % BLOCK_TOKENS
-        if used == list(range(used[0], used[0] + len(used))):
-            first = used[0] * BLOCK_TOKENS + skip
-            return slice(first, first + stop - start)
-        return [block * BLOCK_TOKENS + i for block in used for i in range(BLOCK_TOKENS)][skip : skip + stop - start]
+    def slots(self, positions: range) -> list[int]:
+        return [self.blocks[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in positions]
 
 
 class KVCache:
-    """Grows on demand. A layer's tensors, [1, heads, slots, dim], take their shape from its first write."""
+    """Grows on demand. A layer's tensors, [1, heads, slots, dim], take their shape from its first use."""
 
     def __init__(self) -> None:
         self.capacity_blocks = 0
@@ -58,14 +52,12 @@ class KVCache:
         self._free = sorted(self._free + table.blocks)
         table.blocks, table.length = [], 0
 
-    def write(self, layer: int, slots: Slots, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Stores [1, heads, rows, dim] keys and values, and returns the layer's whole tensors."""
-        stored = self._layers.get(layer)
+    def layer(self, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The layer's whole tensors, made or grown if need be to take rows shaped like `keys` and `values`."""
+        stored = self._layers.get(index)
         if stored is None or stored[0].shape[2] < self.capacity_blocks * BLOCK_TOKENS:
             old_keys, old_values = stored or (keys[:, :, :0], values[:, :, :0])
-            stored = self._layers[layer] = self._grown(old_keys), self._grown(old_values)
-        stored[0][:, :, slots] = keys
-        stored[1][:, :, slots] = values
+            stored = self._layers[index] = self._grown(old_keys), self._grown(old_values)
         return stored
 
     def _grown(self, old: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ class FusedForward:
     def __init__(self, model: Any, maker: LinearMaker) -> None:
         config, stock_layers = model.config, model.model.layers
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self._eps, self._eps_tensor = config.rms_norm_eps, torch.tensor(config.rms_norm_eps)
+        self.eps, self._eps_tensor = config.rms_norm_eps, torch.tensor(config.rms_norm_eps)
         self._context = context_tokens(config)
         joined = [
             (
@@ -71,7 +71,7 @@ class FusedForward:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         rows, heads, rotated = x.shape[0], self.heads, self.heads + self.kv_heads
-        cos, sin = self._turn_table(batch.end_position, x).index_select(0, batch.positions).unbind(1)
+        cos, sin = self.turn_table(batch.end_position, x).index_select(0, batch.positions).unbind(1)
         for index, layer in enumerate(self.layers):
             qkv = layer.qkv.multiply(self._norm(x, layer.attention_norm)).view(rows, rotated + self.kv_heads, 2, -1)
             qk = qkv[:, :rotated]
@@ -90,7 +90,7 @@ class FusedForward:
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         if not x.is_cpu or x.dtype != torch.float32:
-            return F.rms_norm(x, x.shape[-1:], eps=self._eps) * weight
+            return F.rms_norm(x, x.shape[-1:], eps=self.eps) * weight
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)  # on a CPU, F.rms_norm makes twice the calls
         return (x * weight).mul_(torch.addcmul(self._eps_tensor, length, length, value=1 / x.shape[-1]).rsqrt_())
 
@@ -101,7 +101,7 @@ class FusedForward:
             [attention.q_norm.weight.expand(self.heads, -1), attention.k_norm.weight.expand(self.kv_heads, -1)]
         )
 
-    def _turn_table(self, length: int, like: Tensor) -> Tensor:
+    def turn_table(self, length: int, like: Tensor) -> Tensor:
         if length > self._turns.shape[0]:
             positions = torch.arange(min(max(2 * length, 128), self._context), device=like.device)
             cos, sin = (t.view(len(positions), 1, 2, -1) for t in self._rotary(like, positions[None]))

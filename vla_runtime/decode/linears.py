@@ -62,7 +62,7 @@ class LinearMaker:
         if self.lanes is None:
             bias = None if bias is None else bias.to(self.device, self.dtype)
             return PortableLinear(weight.to(self.device, self.dtype), bias)
-        from vla_runtime.decode.kernels.codegen import Layout
+        from vla_runtime.decode.kernels.matmul import Layout
         from vla_runtime.decode.kernels.packed import PackedLinear, lossless_storage
 
         return PackedLinear(weight, bias, Layout("int8" if self.int8 else lossless_storage(weight), self.lanes))

@@ -1,6 +1,7 @@
 """A model made ready for ragged passes over our KV cache, and checked against its own plain forward pass."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
@@ -52,7 +53,7 @@ class Runner:
         for parameter in model.parameters():  # buffers keep their type: rotary frequencies need fp32
             parameter.data = parameter.data.to(self.device, self.dtype if parameter.is_floating_point() else None)
         model.to(self.device)
-        self._choose_forward(model, fused)
+        self._choose_forward(model, fused, packed=maker.lanes is not None)
         self.path = f"{self._forward.name}, {'portable' if maker.lanes is None else 'packed'}"
 
     @torch.inference_mode()
@@ -70,7 +71,7 @@ class Runner:
         return [logits] if len(feeds) == 1 else list(logits.split_with_sizes([feed.logit_rows for feed in feeds]))
 
     @torch.inference_mode()
-    def _choose_forward(self, model: Any, fused: Forward | None) -> None:
+    def _choose_forward(self, model: Any, fused: FusedForward | None, packed: bool) -> None:
         random = torch.Generator().manual_seed(0)
         probes = torch.randint(self.vocabulary, (2, min(CHECK_TOKENS, self.context_tokens)), generator=random)
         model.set_attn_implementation("eager")  # the one implementation that every model has in full
@@ -79,14 +80,13 @@ class Runner:
             raise DecodeError(
                 f"This {self._model_type} model gives NaN in {self.dtype}. Check its weights and the dtype."
             )
-        if fused is not None:
-            self._forward: Forward = fused
+        for candidate in _candidates(model, fused, packed):
+            self._forward: Forward = candidate
             if (problem := self._problem(probes.tolist(), plain)) is None:
                 return
-            logging.getLogger(__name__).warning("Using the stock layers, because the fused pass %s.", problem)
-        self._forward = HookedForward(model)
-        if (problem := self._problem(probes.tolist(), plain)) is not None:
-            raise DecodeError(f"{self._model_type} models are not supported: a cached, batched pass {problem}.")
+            if not isinstance(candidate, HookedForward):
+                logging.getLogger(__name__).warning("Taking a slower path: the %s pass %s.", candidate.name, problem)
+        raise DecodeError(f"{self._model_type} models are not supported: a cached, batched pass {problem}.")
 
     def _problem(self, probes: list[list[int]], plain: Tensor) -> str | None:
         """Feeds two sequences together, in pieces, with a wrong draft rolled back in between."""
@@ -107,3 +107,15 @@ class Runner:
         if not error_share <= (2e-4 if self.dtype == torch.float32 else 0.1):
             return f"differs from the model's plain one by {error_share:.2%}"
         return None
+
+
+def _candidates(model: Any, fused: FusedForward | None, packed: bool) -> Iterator[Forward]:
+    """The fastest first."""
+    if fused is not None and packed:
+        from vla_runtime.decode.compiled import CompiledForward  # needs llvmlite
+
+        if CompiledForward.supports(fused):
+            yield CompiledForward(fused)
+    if fused is not None:
+        yield fused
+    yield HookedForward(model)

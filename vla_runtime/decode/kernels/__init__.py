@@ -1,1 +1,1 @@
-"""Matrix products for x86 CPUs that cost about the same for one row as for several."""
+"""Kernels for x86 CPUs, with which a pass over several rows costs little more than a pass over one."""

@@ -1,47 +1,52 @@
-"""Compiles the matrix product in memory for this processor. LLVM comes inside llvmlite: no compiler is needed."""
+"""Compiles kernels in memory for this processor. LLVM comes inside llvmlite: no compiler is needed."""
 
 import ctypes
-from functools import cache
+from collections.abc import Callable
+from typing import Any
 
 import llvmlite.binding as llvm
 import torch
 
-from vla_runtime.decode.kernels.codegen import ARGUMENTS, Layout, matmul_ir
-
 # Sharing torch's threads matters: a second pool would fight the first for the same cores.
 OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+AVX512 = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+MIN_PRODUCTS_PER_THREAD = 100_000  # less work than this does not pay for waking a thread
 
 
 def vector_lanes() -> int | None:
-    """16 with AVX-512, 8 with AVX2, or None where the kernel cannot run."""
+    """16 with AVX-512, 8 with AVX2, or None where the kernels cannot run."""
     features, torch_library = llvm.get_host_cpu_features(), ctypes.CDLL(torch._C.__file__)
-    if not all(features.get(name) for name in ("avx2", "fma", "f16c")):
+    if not all(features.get(name) for name in ("avx2", "bmi2", "fma", "f16c")):
         return None
     if not all(hasattr(torch_library, name) for name in OPENMP_FUNCTIONS):
         return None
-    return 16 if features.get("avx512f") else 8
+    return 16 if all(map(features.get, AVX512)) else 8
 
 
-class Kernel:
-    def __init__(self, layout: Layout) -> None:
+def threads_for(products: int) -> int:
+    return 1 if products < 2 * MIN_PRODUCTS_PER_THREAD else min(torch.get_num_threads(), products // MIN_PRODUCTS_PER_THREAD)
+
+
+class Library:
+    """Owns the machine code, so it must outlive the functions taken from it. All their arguments are integers."""
+
+    def __init__(self, source: Any, lanes: int) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         torch_library = ctypes.CDLL(torch._C.__file__)
         for name in OPENMP_FUNCTIONS:
             llvm.add_symbol(name, ctypes.cast(getattr(torch_library, name), ctypes.c_void_p).value)
-        processor = "skylake-avx512" if layout.lanes == 16 else "haswell"
+        processor = "skylake-avx512" if lanes == 16 else "haswell"
         machine = llvm.Target.from_default_triple().create_target_machine(cpu=processor, jit=True)
-        module = llvm.parse_assembly(matmul_ir(layout))
+        module = llvm.parse_assembly(str(source))
         passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()  # moves the sums into registers
+        passes.add_sroa_pass()  # moves variables into registers
         passes.add_instruction_combine_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        self._code = llvm.create_mcjit_compiler(module, machine)  # owns the memory that `matmul` points to
+        self._code = llvm.create_mcjit_compiler(module, machine)
         self._code.finalize_object()
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(ARGUMENTS))
-        self.matmul = signature(self._code.get_function_address("matmul"))
+        self._argument_counts = {function.name: len(function.args) for function in source.functions}
 
-
-@cache
-def kernel_for(layout: Layout) -> Kernel:
-    return Kernel(layout)
+    def function(self, name: str) -> Callable[..., None]:
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * self._argument_counts[name])
+        return signature(self._code.get_function_address(name))

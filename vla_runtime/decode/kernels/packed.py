@@ -1,14 +1,20 @@
 """A linear layer whose weights are packed for the kernel."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vla_runtime.decode.kernels.codegen import Layout, Storage
-from vla_runtime.decode.kernels.compile import kernel_for
+from vla_runtime.decode.kernels.matmul import Layout, Storage, matmul_module
+from vla_runtime.decode.kernels.compile import Library, threads_for
 
 ROWS_PER_CALL = 84  # more rows than this no longer stay in the cache while the weights stream past
-MIN_PRODUCTS_PER_THREAD = 100_000  # less work than this does not pay for waking a thread
+
+
+@cache
+def _library(layout: Layout) -> Library:
+    return Library(matmul_module(layout), layout.lanes)
 
 
 def lossless_storage(weight: Tensor) -> Storage:
@@ -27,11 +33,11 @@ class PackedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, layout: Layout) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        self.layout, self._matmul = layout, kernel_for(layout).matmul
+        self.layout, self._matmul = layout, _library(layout).function("matmul")
         padding = -self.out_features % layout.width
         self._outputs = self.out_features + padding
         self._scale, self._bias = torch.ones(self._outputs), torch.zeros(self._outputs)
-        self._has_bias = bias is not None
+        self.has_bias, self.padded = bias is not None, padding > 0
         if bias is not None:
             self._bias[: self.out_features] = bias
         if padding:
@@ -39,9 +45,8 @@ class PackedLinear(nn.Module):
         if layout.storage == "int8":
             self._scale = weight.abs().amax(dim=1).float().clamp(min=1e-12) / 127
             weight = (weight / self._scale[:, None]).round_()
-        halves = 2 if layout.storage == "bfloat16" else 1  # interleaved, as the kernel unpacks them
-        panels = weight.reshape(-1, halves, layout.width // halves, self.in_features).permute(0, 3, 2, 1)
-        self._panels = _aligned_empty(panels.shape, getattr(torch, layout.storage)).copy_(panels)
+        self._panels = _pack(weight.to(getattr(torch, layout.storage)), layout)
+        self._fixed = self.in_features, self._panels.data_ptr(), len(self._panels), self._scale.data_ptr()
 
     @property
     def weight(self) -> Tensor:
@@ -58,32 +63,26 @@ class PackedLinear(nn.Module):
         # The kernel sees only addresses, so a wrong shape or type here would read out of bounds.
         if x.shape != (rows, inputs) or x.dtype != torch.float32 or not x.is_cpu:
             raise TypeError(f"expected float32 [rows, {inputs}] on the CPU, got {x.dtype} {list(x.shape)}")
-        add, add_stride = self._bias, 0
-        if residual is not None and not self._has_bias and residual.shape == (rows, outputs):
-            add, add_stride, residual = residual.float().contiguous(), outputs, None
         x, out = x.contiguous(), x.new_empty((rows, outputs))
-        threads = max(1, min(torch.get_num_threads(), rows * inputs * outputs // MIN_PRODUCTS_PER_THREAD))
         for first in range(0, rows, ROWS_PER_CALL):
-            self._matmul(
-                x.data_ptr() + 4 * first * inputs,
-                min(ROWS_PER_CALL, rows - first),
-                inputs,
-                self._panels.data_ptr(),
-                outputs // self.layout.width,
-                self._scale.data_ptr(),
-                add.data_ptr() + 4 * first * add_stride,
-                add_stride,
-                out.data_ptr() + 4 * first * outputs,
-                threads,
-            )
-        if outputs != self.out_features:
+            count = min(ROWS_PER_CALL, rows - first)
+            self.run(x.data_ptr() + 4 * first * inputs, count, out.data_ptr() + 4 * first * outputs)
+        if self.padded:
             out = out[:, : self.out_features].contiguous()
         return out if residual is None else out.add_(residual)
 
+    def run(self, x: int, rows: int, out: int, residual: int = 0) -> None:
+        """On the addresses of contiguous fp32 rows, unchecked. A residual is added in place of the bias."""
+        add = (residual, self._outputs) if residual else (self._bias.data_ptr(), 0)
+        self._matmul(x, rows, *self._fixed, *add, out, threads_for(rows * self.in_features * self._outputs))
 
-def _aligned_empty(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    """Allocated through numpy, which asks Linux for huge pages."""
-    size = shape.numel() * dtype.itemsize
-    raw = torch.from_numpy(np.empty(size + 64, np.uint8))
-    start = -raw.data_ptr() % 64
-    return raw[start : start + size].view(dtype).view(shape)
+
+def _pack(weight: Tensor, layout: Layout) -> Tensor:
+    """[outputs, inputs] -> [panels, inputs, width / halves, halves]"""
+    halves = 2 if layout.storage == "bfloat16" else 1  # interleaved, as the kernel unpacks them
+    panels = weight.reshape(-1, halves, layout.width // halves, weight.shape[1]).permute(0, 3, 2, 1)
+    raw = torch.from_numpy(np.empty(weight.nbytes + 64, np.uint8))  # numpy asks Linux for huge pages
+    packed = raw[-raw.data_ptr() % 64 :][: weight.nbytes].view(weight.dtype).view(panels.shape)
+    for half in range(halves):  # apart, since torch is slow to copy an innermost run of two
+        packed[..., half] = panels[..., half]
+    return packed

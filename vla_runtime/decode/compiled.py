@@ -1,0 +1,75 @@
+"""The fused pass with no torch call inside a layer: each step is a kernel that works on fixed buffers."""
+
+from functools import cache
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vla_runtime.decode.batch import Batch
+from vla_runtime.decode.fused import FusedForward
+from vla_runtime.decode.kernels.compile import Library, threads_for
+from vla_runtime.decode.kernels.layer_ops import RUN, Sizes, layer_module
+from vla_runtime.decode.kernels.packed import ROWS_PER_CALL, PackedLinear
+
+
+@cache
+def _library(sizes: Sizes, lanes: int) -> Library:
+    return Library(layer_module(sizes), lanes)
+
+
+class CompiledForward:
+    name = "compiled"
+
+    @staticmethod
+    def supports(fused: FusedForward) -> bool:
+        """The buffers have no room for padded outputs, and a product adds either a bias or the residual."""
+        return all(
+            layer.qk_norm is None
+            and all(isinstance(p, PackedLinear) and not p.padded for p in (layer.qkv, layer.gate_up))
+            and all(isinstance(p, PackedLinear) and not (p.padded or p.has_bias) for p in (layer.output, layer.down))
+            and cast(PackedLinear, layer.down).in_features % RUN == 0
+            for layer in fused.layers
+        )
+
+    def __init__(self, fused: FusedForward) -> None:
+        self._fused = fused
+        self._products = [
+            cast(tuple[PackedLinear, ...], (layer.qkv, layer.output, layer.gate_up, layer.down)) for layer in fused.layers
+        ]
+        _, output, _, down = self._products[0]
+        head_dim = output.in_features // fused.heads
+        self._sizes = Sizes(down.out_features, down.in_features, fused.heads, fused.kv_heads, head_dim, fused.eps)
+        library = _library(self._sizes, down.layout.lanes)
+        self._norm, self._attend, self._swiglu = map(library.function, ("norm", "attend", "swiglu"))
+        widest = max(self._sizes.hidden, self._sizes.qkv, 2 * self._sizes.intermediate)
+        self._buffers = torch.empty(2, ROWS_PER_CALL, widest, dtype=torch.float32)
+        self._head_shaped = torch.empty(1, fused.kv_heads, 0, head_dim, dtype=torch.float32)
+
+    def __call__(self, embeddings: Tensor, batch: Batch) -> Tensor:
+        rows, fused, end = embeddings.shape[0], self._fused, batch.end_position
+        if rows > ROWS_PER_CALL:  # a long prompt: calls cost nothing beside it, and torch's attention is the faster
+            return fused(embeddings, batch)
+        if embeddings.shape[1] != self._sizes.hidden:
+            raise ValueError(f"embeddings of width {embeddings.shape[1]} do not fit a model of {self._sizes.hidden}")
+        stream = embeddings.clone(memory_format=torch.contiguous_format)
+        x, a = stream.data_ptr(), self._buffers.data_ptr()
+        b = a + 4 * self._buffers.stride(0)
+        blocks = [np.array(table.blocks, dtype=np.int64) for table in batch.tables]
+        addresses = [own.ctypes.data for own in blocks]
+        places = np.array([(p, at) for at, span in zip(addresses, batch.ranges, strict=True) for p in span], np.int64)
+        shared = rows, places.ctypes.data, fused.turn_table(end, stream).data_ptr()
+        threads = threads_for(4 * rows * end * self._sizes.hidden)
+        for index, (layer, (qkv, output, gate_up, down)) in enumerate(zip(fused.layers, self._products, strict=True)):
+            keys, values = batch.cache.layer(index, self._head_shaped, self._head_shaped)
+            self._norm(x, rows, layer.attention_norm.data_ptr(), a)
+            qkv.run(a, rows, b)
+            self._attend(b, *shared, keys.data_ptr(), values.data_ptr(), keys.shape[2], layer.window or end, end, a, threads)
+            output.run(a, rows, x, residual=x)
+            self._norm(x, rows, layer.mlp_norm.data_ptr(), a)
+            gate_up.run(a, rows, b)
+            self._swiglu(b, rows, a)
+            down.run(a, rows, x, residual=x)
+        self._norm(x, rows, fused.final_norm.data_ptr(), x)
+        return fused.head.multiply(stream if batch.logit_rows is None else stream.index_select(0, batch.logit_rows))
