@@ -43,7 +43,9 @@ def test_the_main_job_on_the_wall_clock():
 
 
 def test_added_latency_and_a_policy_that_prints():
-    report = json.loads(vla("rollout", *TOYS, "--policy", "toys:Chatty", "--episodes", "2", "--latency-ms", "70", "--json"))
+    report = json.loads(
+        vla("rollout", *TOYS, "--policy", "toys:Chatty", "--episodes", "2", "--latency-ms", "70", "--json")
+    )
     assert report["chunk_latency_ms"]["p50"] >= 70
     assert report["tokens_per_pass"] is None
 
@@ -176,7 +178,9 @@ def test_bench_delay():
 
 def test_bench_text(tmp_path):
     model = save_text_model(tmp_path / "model")
-    table = vla("bench", "text", "--model", model, "--draft", model, "--prompts", "1", "--max-tokens", "8", "--out", "run")
+    table = vla(
+        "bench", "text", "--model", model, "--draft", model, "--prompts", "1", "--max-tokens", "8", "--out", "run"
+    )
     runs = json.loads(Path("run/text.json").read_text())["runs"]
     assert [run["prompts_equal_to_fp32"] for run in runs if run["dtype"] != "bfloat16"] == [1] * 5
     assert "prompt lookup" in table

@@ -2,12 +2,12 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
-
 from vla_envs.conveyor import env, scene
 from vla_envs.conveyor.demonstrations import demonstrate
 from vla_envs.conveyor.expert import expert_action
 from vla_envs.conveyor.simulator import Conveyor
 from vla_envs.conveyor.tasks import Task
+
 from vla_runtime import InputError
 
 

@@ -158,7 +158,10 @@ def test_scattered_blocks_are_read_in_order(portable):
 
 
 def test_nan_fails_its_sequence_alone(decoder):
-    broken, healthy = Sequence(prompt=torch.full((3, 64), torch.nan), max_tokens=40), Sequence(prompt=PROMPT, max_tokens=40)
+    broken, healthy = (
+        Sequence(prompt=torch.full((3, 64), torch.nan), max_tokens=40),
+        Sequence(prompt=PROMPT, max_tokens=40),
+    )
     finish(decoder, broken, healthy)
     assert (broken.finish_reason, broken.output, healthy.output) == ("error", [], ANSWER)
 

@@ -2,7 +2,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-
 from tiny_models import tiny
 
 from vla_runtime.decode import runner as runner_module
@@ -67,7 +66,7 @@ def test_swiglu_equals_torch_out_to_the_extremes(lanes):
     gate_up, out = torch.cat([gate, torch.full((4096,), 2.0)]), torch.empty(4096)
     library.function("swiglu")(gate_up.data_ptr(), 1, out.data_ptr())
     expected = 2 * torch.nn.functional.silu(gate.double()).float()
-    torch.testing.assert_close(out, expected, rtol=4e-7, atol=1e-30, equal_nan=True)
+    torch.testing.assert_close(out, expected, rtol=4e-7, atol=1e-18, equal_nan=True)
 
 
 @pytest.mark.parametrize("lanes", sorted({8, LANES}))

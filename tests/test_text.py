@@ -45,7 +45,9 @@ def test_the_reported_seed_repeats_a_sample(folder):
     assert again.token_ids == first.token_ids
 
 
-@pytest.mark.parametrize(("prompt", "message"), [(" \n", "empty"), ("a" * 200, "context holds 96"), ("\udcff", "UTF-8")])
+@pytest.mark.parametrize(
+    ("prompt", "message"), [(" \n", "empty"), ("a" * 200, "context holds 96"), ("\udcff", "UTF-8")]
+)
 def test_a_bad_prompt_is_named(folder, prompt, message):
     with pytest.raises(DecodeError, match=message):
         TextGenerator(folder).generate(prompt)

@@ -1,10 +1,10 @@
 import pytest
 import torch
-
 from vla_envs.conveyor.tasks import BINS, COLOURS
 from vla_policies.reference.losses import ChunkLoss
 from vla_policies.reference.policy import load
 from vla_policies.reference.train import train
+
 from vla_runtime import InputError, run_rollout
 
 

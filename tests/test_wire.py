@@ -18,7 +18,9 @@ from vla_runtime.net.server import Server
 def ask(session="s", image=None):
     images = {"top": np.arange(6, dtype=np.uint8).reshape(1, 2, 3) if image is None else image}
     observation = Observation(images=images, state=np.array([0, 7], np.float32), task="gö")
-    return wire.Ask(session, ChunkRequest(request_id=3, episode=1, tick=7, observation=observation, prefix=np.empty((0, 2))))
+    return wire.Ask(
+        session, ChunkRequest(request_id=3, episode=1, tick=7, observation=observation, prefix=np.empty((0, 2)))
+    )
 
 
 def test_version_1_is_spelt_like_this():
@@ -43,7 +45,12 @@ def test_the_other_messages_round_trip():
 
 
 values = st.recursive(
-    st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.floats() | st.text(max_size=5) | st.binary(max_size=9),
+    st.none()
+    | st.booleans()
+    | st.integers(-(2**63), 2**63)
+    | st.floats()
+    | st.text(max_size=5)
+    | st.binary(max_size=9),
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
 )
 

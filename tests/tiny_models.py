@@ -22,7 +22,9 @@ SIZES = {
 
 def tiny(family="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | changes), attn_implementation="eager")
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **SIZES | changes), attn_implementation="eager"
+    )
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms and biases start as ones and zeros, which would hide their misuse

@@ -38,7 +38,7 @@ def measure(
     report: Report,
     env: str = "conveyor",
     episodes: int = 20,
-    depths: tuple[int, ...] = (8, 16, 24, 48),
+    depths: tuple[int, ...] = (4, 8, 24, 48),
     **engine_options: Any,
 ) -> dict[str, Any]:
     torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # as beside a control loop

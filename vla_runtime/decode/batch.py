@@ -78,11 +78,15 @@ class Batch:
 
     @cached_property
     def _read_slots(self) -> list[Slots]:
-        return [self._selector(table.slots(range(span.stop))) for table, span in zip(self.tables, self.ranges, strict=True)]
+        return [
+            self._selector(table.slots(range(span.stop))) for table, span in zip(self.tables, self.ranges, strict=True)
+        ]
 
     @cached_property
     def _write_slots(self) -> Slots:
-        return self._selector([s for table, span in zip(self.tables, self.ranges, strict=True) for s in table.slots(span)])
+        return self._selector(
+            [s for table, span in zip(self.tables, self.ranges, strict=True) for s in table.slots(span)]
+        )
 
     def _selector(self, slots: list[int]) -> Slots:
         run = range(slots[0], slots[0] + len(slots))

@@ -8,7 +8,6 @@ from torch import Tensor
 BLOCK_TOKENS = 16
 
 
-
 @dataclass(eq=False)
 class BlockTable:
     """Where one sequence's keys and values lie. To roll back, lower `length`."""

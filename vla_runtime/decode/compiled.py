@@ -36,7 +36,8 @@ class CompiledForward:
     def __init__(self, fused: FusedForward) -> None:
         self._fused = fused
         self._products = [
-            cast(tuple[PackedLinear, ...], (layer.qkv, layer.output, layer.gate_up, layer.down)) for layer in fused.layers
+            cast(tuple[PackedLinear, ...], (layer.qkv, layer.output, layer.gate_up, layer.down))
+            for layer in fused.layers
         ]
         _, output, _, down = self._products[0]
         head_dim = output.in_features // fused.heads
@@ -65,7 +66,9 @@ class CompiledForward:
             keys, values = batch.cache.layer(index, self._head_shaped, self._head_shaped)
             self._norm(x, rows, layer.attention_norm.data_ptr(), a)
             qkv.run(a, rows, b)
-            self._attend(b, *shared, keys.data_ptr(), values.data_ptr(), keys.shape[2], layer.window or end, end, a, threads)
+            self._attend(
+                b, *shared, keys.data_ptr(), values.data_ptr(), keys.shape[2], layer.window or end, end, a, threads
+            )
             output.run(a, rows, x, residual=x)
             self._norm(x, rows, layer.mlp_norm.data_ptr(), a)
             gate_up.run(a, rows, b)

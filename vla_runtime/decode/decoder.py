@@ -1,8 +1,8 @@
 """The draft-verify step, for text and actions alike. At depth 0 it is plain decoding."""
 
 from collections import defaultdict
-
-from torch import Tensor
+from collections.abc import Collection
+from typing import NamedTuple
 
 from vla_runtime.decode.batch import Feed
 from vla_runtime.decode.errors import DecodeError
@@ -11,6 +11,11 @@ from vla_runtime.decode.sampling import NO_TOKEN
 from vla_runtime.decode.sequence import Drafter, Sequence
 
 PREFILL_ROWS = 504  # a longer prompt goes in pieces, which bounds a pass's memory
+
+
+class Draft(NamedTuple):
+    tokens: list[int]
+    allowed: list[Collection[int]] | None  # what the grammar allows before each token, and after the last
 
 
 class Decoder:
@@ -35,35 +40,40 @@ class Decoder:
         """Drafts, checks all drafts in one pass, and commits what the target itself would have chosen."""
         if not self.running:
             return
-        drafts = self._draft()
-        feeds = [_feed(sequence, drafts[sequence]) for sequence in self.running]
-        for sequence, feed, logits in zip(self.running, feeds, self.runner.forward(feeds), strict=True):
-            if feed.logit_rows:
-                _verify(sequence, drafts[sequence], logits)
+        guesses = self._guess()
+        drafts = [self._usable(sequence, guesses.get(sequence, [])) for sequence in self.running]
+        feeds = [_feed(sequence, draft.tokens) for sequence, draft in zip(self.running, drafts, strict=True)]
+        for sequence, draft, logits in zip(self.running, drafts, self.runner.forward(feeds), strict=True):
+            if logits.shape[0]:  # none while a long prompt is still going in
+                _verify(sequence, draft.tokens, sequence.choices(logits, draft.allowed))
         self._retire()
 
-    def _draft(self) -> dict[Sequence, list[int]]:
+    def _guess(self) -> dict[Sequence, list[int]]:
         groups: dict[Drafter, dict[Sequence, int]] = defaultdict(dict)
         for sequence in self.running:
             # The pass adds one token of its own after the last accepted draft.
             depth = min(sequence.depth, sequence.max_tokens - len(sequence.output) - 1)
             if sequence.drafter is not None and depth > 0 and _uncached(sequence) <= PREFILL_ROWS:
                 groups[sequence.drafter][sequence] = depth
-        drafts: dict[Sequence, list[int]] = defaultdict(list)
-        for drafter, depths in groups.items():
-            for sequence, draft in zip(depths, drafter.propose(list(depths), list(depths.values())), strict=True):
-                drafts[sequence] = self._usable(sequence, draft[: depths[sequence]])
-        return drafts
+        return {
+            sequence: guess[: depths[sequence]]
+            for drafter, depths in groups.items()
+            for sequence, guess in zip(depths, drafter.propose(list(depths), list(depths.values())), strict=True)
+        }
 
-    def _usable(self, sequence: Sequence, draft: list[int]) -> list[int]:
+    def _usable(self, sequence: Sequence, guess: list[int]) -> Draft:
         """Cut before the first token that the target could not say, or that nothing could follow."""
-        grammar, output = sequence.grammar, sequence.output
-        for j, token in enumerate(draft):
+        grammar = sequence.grammar
+        tokens, allowed = list[int](), [grammar(sequence.output)] if grammar else []
+        for token in guess:
             if not 0 <= token < self.runner.vocabulary or token in sequence.stop_tokens:
-                return draft[:j]
-            if grammar and not (token in grammar(output + draft[:j]) and grammar(output + draft[: j + 1])):
-                return draft[:j]
-        return draft
+                break
+            if grammar:
+                if token not in allowed[-1] or not (following := grammar([*sequence.output, *tokens, token])):
+                    break
+                allowed.append(following)
+            tokens.append(token)
+        return Draft(tokens, allowed or None)
 
     def _retire(self) -> None:
         for sequence in self.running:
@@ -102,9 +112,9 @@ def _feed(sequence: Sequence, draft: list[int]) -> Feed:
     return Feed(sequence.table, tokens, logit_rows, prompt[start:stop] if start < prompt.shape[0] else None)
 
 
-def _verify(sequence: Sequence, draft: list[int], logits: Tensor) -> None:
-    """Row j of the logits follows draft[:j], so it counts only while the output still agrees with the draft."""
-    start, choices = len(sequence.output), sequence.choices(logits, draft)
+def _verify(sequence: Sequence, draft: list[int], choices: list[int]) -> None:
+    """Choice j follows draft[:j], so it counts only while the output still agrees with the draft."""
+    start = len(sequence.output)
     sequence.passes += 1
     agreed = 0
     for row, choice in enumerate(choices):

@@ -64,7 +64,8 @@ class ModelDrafter:
         """Adds a token, and those that the grammar then fixes. Says whether another could follow."""
         if logits.shape[1] != self.target_vocabulary:
             logits = F.pad(logits, (0, self.target_vocabulary - logits.shape[1]), value=-1e30)
-        (token,) = sequence.choices(logits, draft, first_row=len(draft))
+        permitted = [sequence.grammar(sequence.output + draft)] if sequence.grammar else None
+        (token,) = sequence.choices(logits, permitted, ahead=len(draft))
         if token == NO_TOKEN or token in sequence.stop_tokens:
             return False
         draft.append(token)

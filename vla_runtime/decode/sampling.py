@@ -38,6 +38,11 @@ class Sampling:
 def choose(logits: Tensor, sampling: Sampling, first_position: int, allowed: list[Collection[int]] | None) -> list[int]:
     """One token for each row of [rows, vocabulary]; row j is position `first_position + j`, held to `allowed[j]`."""
     scores = logits.float()
+    if sampling.temperature == 0 and scores.is_cpu:  # numpy's argmax is over ten times faster than torch's
+        rows = scores.numpy()
+        return [
+            _best(row, tokens) for row, tokens in zip(rows, allowed or [range(len(rows[0]))] * len(rows), strict=True)
+        ]
     if allowed is not None:
         scores = scores + _grammar_bias(allowed, scores.shape[1]).to(scores.device)
     if sampling.temperature > 0:
@@ -49,10 +54,20 @@ def choose(logits: Tensor, sampling: Sampling, first_position: int, allowed: lis
     return [t if math.isfinite(score) else NO_TOKEN for score, t in zip(best.tolist(), tokens.tolist(), strict=True)]
 
 
+def _best(scores: np.ndarray, allowed: Collection[int]) -> int:
+    """Of equal scores the lowest token wins, as it does in torch."""
+    if isinstance(allowed, range) and allowed.step == 1:
+        token = allowed.start + int(scores[allowed.start : allowed.stop].argmax())
+    else:
+        tokens = sorted(allowed)
+        token = tokens[scores[tokens].argmax()]
+    return token if math.isfinite(scores[token]) else NO_TOKEN
+
+
 def _grammar_bias(allowed: list[Collection[int]], vocabulary: int) -> Tensor:
     bias = np.full((len(allowed), vocabulary), -np.inf, dtype=np.float32)
     for row, tokens in enumerate(allowed):
-        bias[row, slice(tokens.start, tokens.stop, tokens.step) if isinstance(tokens, range) else list(tokens)] = 0
+        bias[row, list(tokens)] = 0
     return torch.from_numpy(bias)
 
 

@@ -54,12 +54,9 @@ class Sequence:
         """All that a drafter can read: an embedded prompt has no ids."""
         return self.prompt + self.output if isinstance(self.prompt, list) else list(self.output)
 
-    def choices(self, logits: Tensor, draft: list[int], first_row: int = 0) -> list[int]:
-        """The token that each row of logits chooses, where row j follows `draft[: first_row + j]`."""
-        allowed = None
-        if self.grammar is not None:
-            allowed = [self.grammar(self.output + draft[: first_row + j]) for j in range(logits.shape[0])]
-        return choose(logits, self.sampling, len(self.output) + first_row, allowed)
+    def choices(self, logits: Tensor, allowed: list[Collection[int]] | None, ahead: int = 0) -> list[int]:
+        """The token that each row of logits chooses. The first row is for `ahead` tokens past the output's end."""
+        return choose(logits, self.sampling, len(self.output) + ahead, allowed)
 
     def commit(self, token: int) -> None:
         """Every chosen token passes through here, one at a time, so that none runs past an end."""

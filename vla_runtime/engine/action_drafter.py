@@ -1,55 +1,57 @@
-"""Drafts a chunk's tokens with no training, for codecs with one token for each value."""
+"""Drafts a chunk's tokens with no training, for codecs with one token for each value and bins numbered in order."""
 
 import numpy as np
 
-from vla_runtime.contracts import ActionCodec, Floats
+from vla_runtime.contracts import ActionCodec
 from vla_runtime.decode.sequence import Sequence
+
+FAR = 1e6  # beyond any axis's range
 
 
 class ActionDrafter:
-    """Guesses how far each axis moves in each step, and adds that to its last verified value.
+    """Guesses how many bins each axis moves in each step, and adds that to its last verified bin.
 
     Increments survive a miss, where absolute values would all be off by it. They come from the previous chunk at
     first, then from what the target predicted past its last rejection. Where neither says, an axis keeps its pace.
     One drafter serves one chunk.
     """
 
-    def __init__(self, codec: ActionCodec, shape: tuple[int, int], previous: Floats) -> None:
-        self._codec = codec
-        self._increments = np.full(shape, np.nan)  # [steps, axes]; the first step's is its whole value
-        self._increments[: len(previous)] = previous - _step_before(previous)
-        self._steps, self._axes = np.indices(shape)
-        self._guess = codec.encode(np.zeros(shape))  # the last whole chunk guessed; it fills out a partial step
+    def __init__(self, bounds: list[tuple[int, int]], previous: list[int]) -> None:
+        """`previous` is what the last chunk planned for this one's ticks, as tokens."""
+        self._bounds, self._axes = bounds, len(bounds)
+        self._increments: dict[int, int] = {}  # by position; in the first step, the whole token
+        self._shown = previous  # the output and the draft that the target last saw
+        self._learn(0, previous)
 
     def propose(self, sequences: list[Sequence], depths: list[int]) -> list[list[int]]:
-        output = sequences[0].output
-        values = self._values(output)
-        increments = self._increments.copy()
-        increments.flat[: len(output)] = (values - _step_before(values)).flat[: len(output)]
-        last_known = np.maximum.accumulate(np.where(np.isnan(increments), 0, self._steps))
-        pace = np.where(last_known > 0, increments[last_known, self._axes], 0)
-        self._guess = self._codec.encode(np.where(np.isnan(increments), pace, increments).cumsum(axis=0))
-        return [self._guess[len(output) :]]
+        output, axes = sequences[0].output, self._axes
+        tokens = self._shown = list(output)
+        for position in range(len(output), len(output) + depths[0]):
+            increment = self._increments.get(position)
+            if increment is None:
+                increment = tokens[-axes] - tokens[-2 * axes] if position >= 2 * axes else 0
+            lowest, highest = self._bounds[position % axes]
+            tokens.append(min(max(self._step_before(position) + increment, lowest), highest))
+        return [tokens[len(output) :]]
 
     def observe(self, sequence: Sequence, predicted: list[int]) -> None:
-        # Each prediction is measured from the guess that the target was shown, not from its own previous prediction.
-        shown, said = self._values([]), self._values(sequence.output + predicted)
-        fresh = slice(len(sequence.output), len(sequence.output) + len(predicted))
-        self._increments.flat[fresh] = (said - _step_before(shown)).flat[fresh]
+        self._learn(len(sequence.output), predicted)
 
     def release(self, sequence: Sequence) -> None:
         pass
 
-    def _values(self, tokens: list[int]) -> Floats:
-        return self._codec.decode(tokens + self._guess[len(tokens) :])
+    def _learn(self, first_position: int, tokens: list[int]) -> None:
+        """A prediction is measured from the guess that the target was shown, not from its own previous prediction."""
+        for position, token in enumerate(tokens, first_position):
+            self._increments[position] = token - self._step_before(position)
+
+    def _step_before(self, position: int) -> int:
+        return self._shown[position - self._axes] if position >= self._axes else 0
 
 
-def has_one_token_per_value(codec: ActionCodec, axes: int) -> bool:
-    """Tried on two unlike steps, since a codec that spells digits is short for some values."""
-    return all(len(codec.encode(np.full((1, axes), value))) == axes for value in (-1e6, 1e6))
-
-
-def _step_before(values: Floats) -> Floats:
-    before = np.zeros_like(values)
-    before[1:] = values[:-1]
-    return before
+def bin_bounds(codec: ActionCodec, axes: int) -> list[tuple[int, int]] | None:
+    """Each axis's lowest and highest token; None if the codec does not spend one token on each value."""
+    bottom, top = (codec.encode(np.full((1, axes), value)) for value in (-FAR, FAR))
+    if not len(bottom) == len(top) == axes:
+        return None
+    return [(min(pair), max(pair)) for pair in zip(bottom, top, strict=True)]

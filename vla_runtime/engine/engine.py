@@ -12,7 +12,7 @@ from vla_runtime.engine.jobs import CallJob, Job, TokenJob
 from vla_runtime.engine.loading import load_policy
 from vla_runtime.engine.options import EngineOptions
 
-AUTO_DEPTH = 24  # measured: see docs/benchmarks.md
+AUTO_DEPTH = 12  # measured: see docs/benchmarks.md
 
 
 @dataclass(eq=False)

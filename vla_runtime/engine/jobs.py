@@ -10,7 +10,7 @@ from vla_runtime.contracts import ActionChunk, ChunkRequest, Floats, Policy, Pol
 from vla_runtime.decode.decoder import Decoder
 from vla_runtime.decode.lookup import LookupDrafter
 from vla_runtime.decode.sequence import Drafter, Sequence
-from vla_runtime.engine.action_drafter import ActionDrafter, has_one_token_per_value
+from vla_runtime.engine.action_drafter import ActionDrafter, bin_bounds
 
 
 class Job(ABC):
@@ -107,8 +107,9 @@ class TokenJob(Job):
         self._sequence = sequence
 
     def _drafter(self) -> Drafter:
-        if has_one_token_per_value(self._policy.codec, self.shape[1]):
-            return ActionDrafter(self._policy.codec, self.shape, self._previous)
+        codec = self._policy.codec
+        if (bounds := bin_bounds(codec, self.shape[1])) is not None:
+            return ActionDrafter(bounds, codec.encode(self._previous))
         return LookupDrafter()
 
     def _new_steps(self) -> ActionChunk | None:

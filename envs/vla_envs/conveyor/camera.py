@@ -12,6 +12,7 @@ from vla_runtime.contracts import Floats, Image
 
 LIGHT = (-0.9, -0.7, 2.2)
 STRIPE_M = 0.06
+CORNERS = np.indices((2, 2, 2)).reshape(3, 8).T * 2.0 - 1
 
 
 class Camera:
@@ -40,8 +41,11 @@ class Camera:
 
         geoms, self.still_distance = self._cast(np.arange(len(self.rays)), group=0)
         self.still_points = self.eye + self.rays * self.still_distance[:, None]
-        self.still_colours = self._shade(geoms, self.still_points)
+        colours = self._shade(geoms, self.still_points)
+        self.still_colours = _as_bytes(colours)
         self.belt_pixels = np.flatnonzero(geoms == model.geom("belt_skin").id)
+        self.belt_x = self.still_points[self.belt_pixels, 0] / STRIPE_M
+        self.stripe_colour = _as_bytes(1.3 * colours[self.belt_pixels].max(axis=0, initial=0))
 
     def project(self, points: Floats) -> Floats:
         """World points [..., 3] -> pixel coordinates (x, y), from the image's top left corner."""
@@ -51,16 +55,17 @@ class Camera:
     def capture(self, light: "Camera | None" = None) -> Image:
         """With `light`, a camera placed at the lamp, whatever that one cannot see is in shadow."""
         colours = self.still_colours.copy()
-        travelled = self.still_points[self.belt_pixels, 0] - BELT_SPEED * self.data.time
-        colours[self.belt_pixels[travelled % STRIPE_M < STRIPE_M / 5]] *= 1.3
+        stripes = self.belt_x - BELT_SPEED * self.data.time / STRIPE_M
+        colours[self.belt_pixels[stripes - np.floor(stripes) < 0.2]] = self.stripe_colour
         pixels, geoms, distance = self._moving_hits()
-        moving_points = self.eye + self.rays[pixels] * distance[:, None]
-        colours[pixels] = self._shade(geoms, moving_points)
+        moving_points = self.eye + self.rays.take(pixels, 0) * distance[:, None]
+        colours[pixels] = _as_bytes(self._shade(geoms, moving_points))
         if light is not None:
             points = self.still_points.copy()
             points[pixels] = moving_points
-            colours[light.hides(points)] *= 0.78
-        return (colours.clip(0, 1) * 255).astype(np.uint8).reshape(*self.shape, 3)
+            shadow = light.hides(points)
+            colours[shadow] = colours[shadow] * 0.78
+        return colours.reshape(*self.shape, 3)
 
     def hides(self, points: Floats) -> NDArray[np.bool_]:
         depth = self.still_distance.copy()
@@ -79,8 +84,7 @@ class Camera:
         half = np.einsum(
             "gij,gj->gi", abs(self.data.geom_xmat[moving].reshape(-1, 3, 3)), self.model.geom_aabb[moving, 3:]
         )
-        signs = np.indices((2, 2, 2)).reshape(3, 8).T * 2 - 1
-        corners = self.project(centres[:, None] + half[:, None] * signs)  # [geoms, 8, 2]
+        corners = self.project(centres[:, None] + half[:, None] * CORNERS)  # [geoms, 8, 2]
         boxes = np.concatenate([corners.min(axis=1), corners.max(axis=1) + 1], axis=1).clip(0, max(self.shape))
         covered = np.zeros(self.shape, dtype=bool)
         for left, top, right, bottom in boxes.astype(int).tolist():
@@ -95,33 +99,37 @@ class Camera:
         groups = (np.arange(6) == group).astype(np.uint8)
         # Newer MuJoCo has one more argument here, for normals.
         normals = [None] if "normal:" in mujoco.mj_multiRay.__doc__ else []
-        rays = self.rays[pixels].ravel()
+        rays = self.rays.take(pixels, 0).ravel()
         mujoco.mj_multiRay(
             self.model, self.data, self.eye, rays, groups, True, -1, geoms, distance, *normals, len(pixels), 100.0
         )
         return geoms, distance
 
     def _shade(self, geoms: NDArray[np.int32], points: Floats) -> Floats:
-        rotation = self.data.geom_xmat[geoms].reshape(-1, 3, 3)
-        local = np.einsum("pij,pi->pj", rotation, points - self.data.geom_xpos[geoms])
+        rotation = self.data.geom_xmat.take(geoms, 0).reshape(-1, 3, 3)
+        local = np.einsum("pij,pi->pj", rotation, points - self.data.geom_xpos.take(geoms, 0))
         normals = np.einsum("pij,pj->pi", rotation, _normals(self.model, geoms, local))
         lit = (normals @ _unit(np.array(LIGHT))).clip(0)
         facing = (normals @ -self.axes[2]).clip(0)
-        return np.asarray(self.model.geom_rgba[geoms, :3] * (0.48 + 0.42 * lit + 0.2 * facing)[:, None])
+        return np.asarray(self.model.geom_rgba.take(geoms, 0)[:, :3] * (0.48 + 0.42 * lit + 0.2 * facing)[:, None])
 
 
 def _normals(model: Any, geoms: NDArray[np.int32], local: Floats) -> Floats:
     """Surface normals at points given in each geom's own frame."""
-    kind, size = model.geom_type[geoms], model.geom_size[geoms]
-    normals = local.copy()
-    normals[:, 2] -= local[:, 2].clip(-size[:, 1], size[:, 1])  # round shapes: away from the axis
-    cap = (kind == int(mujoco.mjtGeom.mjGEOM_CYLINDER)) & (abs(local[:, 2]) > size[:, 1] - 1e-6)
-    normals[cap] = local[cap] * [0, 0, 1]
-    box = kind == int(mujoco.mjtGeom.mjGEOM_BOX)
-    normals[box] = local[box] * (abs(local[box]) > size[box] - 1e-6)
-    normals[kind == int(mujoco.mjtGeom.mjGEOM_PLANE)] = [0, 0, 1]
+    kind, size = model.geom_type[geoms], model.geom_size.take(geoms, 0)
+    normals = local * (abs(local) > size - 1e-6)  # a box: the face that the point lies on
+    x, y, z = local.T
+    past_end = z - np.minimum(np.maximum(z, -size[:, 1]), size[:, 1])
+    cap = (kind == int(mujoco.mjtGeom.mjGEOM_CYLINDER)) & (abs(z) > size[:, 1] - 1e-6)
+    flat = cap | (kind == int(mujoco.mjtGeom.mjGEOM_PLANE))
+    rounded = np.stack([x * ~flat, y * ~flat, np.where(flat, np.where(cap, z, 1), past_end)], axis=1)
+    normals = np.where((kind == int(mujoco.mjtGeom.mjGEOM_BOX))[:, None], normals, rounded)
     return _unit(normals)
 
 
+def _as_bytes(colours: Floats) -> Image:
+    return np.asarray(np.minimum(colours, 1) * 255, dtype=np.uint8)
+
+
 def _unit(vectors: Floats) -> Floats:
-    return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12))
+    return np.asarray(vectors / np.sqrt(np.einsum("...i,...i", vectors, vectors) + 1e-24)[..., None])

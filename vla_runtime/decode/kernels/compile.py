@@ -24,7 +24,11 @@ def vector_lanes() -> int | None:
 
 
 def threads_for(products: int) -> int:
-    return 1 if products < 2 * MIN_PRODUCTS_PER_THREAD else min(torch.get_num_threads(), products // MIN_PRODUCTS_PER_THREAD)
+    return (
+        1
+        if products < 2 * MIN_PRODUCTS_PER_THREAD
+        else min(torch.get_num_threads(), products // MIN_PRODUCTS_PER_THREAD)
+    )
 
 
 class Library:

@@ -82,7 +82,9 @@ def _attend(module: Any, sizes: Sizes, worker: Any) -> None:
         with b.loop(I64(0), I64(sizes.heads + sizes.kv_heads)) as head:
             address = b.offset(own, head, head_bytes)
             value = b.read(head_type, address)
-            b.write(b.multiply_add(b.shuffle_vector(value, value, swap_halves), signed_sin, b.fmul(value, cos)), address)
+            b.write(
+                b.multiply_add(b.shuffle_vector(value, value, swap_halves), signed_sin, b.fmul(value, cos)), address
+            )
         with b.loop(I64(0), I64(sizes.kv_heads)) as head:
             slot = b.offset(_slot(b, blocks, position), head, slots)
             for cache, first_head in ((keys, sizes.heads), (values, sizes.heads + sizes.kv_heads)):
@@ -151,8 +153,9 @@ def _all(value: float) -> Any:
 
 
 def _exp(b: Body, x: Any) -> Any:
-    """2^n * e^r with x = n ln 2 + r, good to fp32's last digit. x is clamped to +-80, and NaN stays NaN."""
-    for comparison, limit in (("<", -80), (">", 80)):
+    """2^n * e^r with x = n ln 2 + r, good to fp32's last digit. NaN stays NaN."""
+    # Beyond the clamp the result no longer matters, and its products would be denormals, which are very slow.
+    for comparison, limit in (("<", -50), (">", 50)):
         x = b.select(b.fcmp_ordered(comparison, x, _all(limit)), _all(limit), x)
     rounder = _all(1.5 * 2**23 + 127)  # adding it leaves n + 127, the exponent field of 2^n, in the low bits
     shifted = b.multiply_add(x, _all(1 / math.log(2)), rounder)

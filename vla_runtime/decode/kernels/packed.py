@@ -1,13 +1,15 @@
 """A linear layer whose weights are packed for the kernel."""
 
+import contextlib
+import ctypes
+import mmap
 from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vla_runtime.decode.kernels.matmul import Layout, Storage, matmul_module
 from vla_runtime.decode.kernels.compile import Library, threads_for
+from vla_runtime.decode.kernels.matmul import Layout, Storage, matmul_module
 
 ROWS_PER_CALL = 84  # more rows than this no longer stay in the cache while the weights stream past
 
@@ -81,8 +83,12 @@ def _pack(weight: Tensor, layout: Layout) -> Tensor:
     """[outputs, inputs] -> [panels, inputs, width / halves, halves]"""
     halves = 2 if layout.storage == "bfloat16" else 1  # interleaved, as the kernel unpacks them
     panels = weight.reshape(-1, halves, layout.width // halves, weight.shape[1]).permute(0, 3, 2, 1)
-    raw = torch.from_numpy(np.empty(weight.nbytes + 64, np.uint8))  # numpy asks Linux for huge pages
-    packed = raw[-raw.data_ptr() % 64 :][: weight.nbytes].view(weight.dtype).view(panels.shape)
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)  # or the layers already packed and freed would stay resident
+    memory = mmap.mmap(-1, weight.nbytes, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # with small pages, address translation costs a third of the bandwidth
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    packed = torch.frombuffer(memory, dtype=weight.dtype).view(panels.shape)
     for half in range(halves):  # apart, since torch is slow to copy an innermost run of two
         packed[..., half] = panels[..., half]
     return packed
