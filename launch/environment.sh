@@ -2,17 +2,25 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
+# From outside the checkout: there, pyenv would insist on the Python that .python-version names.
+run_pip() { (cd / && "$(command -v python3 || command -v python)" -m pip --disable-pip-version-check "$@"); }
+
 find_uv() {
     uv=$(command -v uv || echo "$root/.uv/bin/uv")
     [ -x "$uv" ] && return
-    local python
-    python=$(command -v python3 || command -v python) || {
-        echo "error: this needs uv, or Python with pip to fetch it. Install either." >&2
+    echo "Fetching uv into $root/.uv" >&2
+    run_pip install --quiet --upgrade --target "$root/.uv" uv >&2 || {
+        echo "error: could not fetch uv with pip. Install uv, or Python with pip." >&2
         exit 1
     }
-    echo "Fetching uv into $root/.uv" >&2
-    # From outside the checkout: there, pyenv would insist on the Python that .python-version names.
-    (cd / && "$python" -m pip install --quiet --disable-pip-version-check --upgrade --target "$root/.uv" uv >&2)
+}
+
+# uv reads none of pip's settings, and a machine may reach only its own mirror.
+adopt_pip_settings() {
+    local index=${PIP_INDEX_URL:-$(run_pip config get global.index-url 2>/dev/null || true)}
+    local certificates=${PIP_CERT:-$(run_pip config get global.cert 2>/dev/null || true)}
+    [ -z "$index" ] || export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-${UV_INDEX_URL:-$index}}
+    [ -z "$certificates" ] || export SSL_CERT_FILE=${SSL_CERT_FILE:-$certificates}
 }
 
 # Arguments go to `uv sync`. It only ever adds packages, and is skipped while pyproject.toml is unchanged.
@@ -22,6 +30,14 @@ prepare() {
     [ -e "$stamp" ] && [ -x "$venv/bin/python" ] && return
     find_uv
     echo "Preparing $venv" >&2
-    (cd "$root" && env -u VIRTUAL_ENV UV_PROJECT_ENVIRONMENT="$venv" "$uv" sync --inexact "$@" >&2)
+    (
+        adopt_pip_settings
+        cd "$root"
+        unset VIRTUAL_ENV
+        export UV_PROJECT_ENVIRONMENT=$venv
+        # Where 3.12 is neither present nor to be had, any Python that the project supports will do.
+        "$uv" python find >/dev/null 2>&1 || "$uv" python install --no-bin || export UV_PYTHON=">=3.11"
+        "$uv" sync --inexact "$@"
+    ) >&2
     touch "$stamp"
 }

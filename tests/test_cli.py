@@ -30,6 +30,12 @@ def vla(*arguments):
     return done.stdout
 
 
+def heed_signals():
+    """A background job inherits these as ignored."""
+    for ending in signal.SIGINT, signal.SIGHUP:
+        signal.signal(ending, signal.SIG_DFL)
+
+
 def test_the_main_job_on_the_wall_clock():
     report = json.loads(vla("rollout", "--episodes", "1", "--task", "Put the RED block in the left bin.", "--json"))
     assert (report["episodes"], report["faults"], report["complete"]) == (1, 0, True)
@@ -67,15 +73,15 @@ def test_a_delay_too_long_for_the_chunk_is_pointed_out(caplog):
     [
         ("robot", signal.SIGINT, 130, "Interrupted"),
         ("robot", signal.SIGTERM, 130, "Interrupted"),
+        ("robot", signal.SIGHUP, 130, "Interrupted"),
         ("robot", signal.SIGKILL, -9, None),
         ("engine", signal.SIGKILL, 1, "engine process died"),
         ("engine", signal.SIGSTOP, 1, "has not answered"),
     ],
 )
 def test_however_a_run_ends_no_child_is_left(victim, sent, status, message):
-    command = [*COMMAND, "rollout", *TOYS, "--env", "toys:Rail", "--episodes", "500", "--out", "run"]
-    restore_ctrl_c = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  (a background job ignores it)
-    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT, preexec_fn=restore_ctrl_c) as robot:
+    command = [*COMMAND, "rollout", *TOYS, "--episodes", "500", "--out", "run"]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT, preexec_fn=heed_signals) as robot:
         try:
             assert "episode 1" in robot.stderr.readline()
             (engine,) = robot.children()
@@ -83,7 +89,8 @@ def test_however_a_run_ends_no_child_is_left(victim, sent, status, message):
             errors = robot.communicate(timeout=120)[1]  # the engine shares this pipe, so it has ended too
         finally:
             if robot.poll() is None:
-                robot.kill()
+                for process in (*robot.children(), robot):
+                    process.kill()
     assert robot.returncode == status
     if message is not None:
         assert not engine.is_running()
@@ -102,6 +109,8 @@ def test_however_a_run_ends_no_child_is_left(victim, sent, status, message):
         ("rollout --clock virtual --policy nowhere:make", "Cannot import"),
         ("rollout --clock virtual --policy toys:Rail", "not a policy"),
         ("rollout --clock virtual --policy toys:Clockwork", "does not fit this robot"),
+        ("rollout --env json:loads", "Cannot call"),
+        ("rollout --clock virtual --policy ~nobody-at-all/x", "Unknown policy"),
         ("rollout --env nope", "Unknown env 'nope'"),
         ("rollout --env toys:Clockwork", "not a simulator"),
         ("rollout --env toys:Nothing", "no function or class"),

@@ -12,7 +12,7 @@ from vla_runtime import EngineError, InputError
 from vla_runtime.contracts import Axis, RobotSpec
 from vla_runtime.control.clock import VirtualClock, ticks_covering, ticks_to_ns
 from vla_runtime.control.link import Arrival
-from vla_runtime.control.loop import Pacing
+from vla_runtime.control.loop import ControlLoop, Pacing
 from vla_runtime.control.safety import Limits
 from vla_runtime.engine.engine import Engine
 from vla_runtime.rollout.episodes import play
@@ -24,7 +24,8 @@ def run(delay_ticks, policy=None, link_type=VirtualLink, rail=None, **pacing):
     rail, clock, delay_ns = rail or Rail(), VirtualClock(), ticks_to_ns(delay_ticks, 30)
     link = link_type(Engine(policy or Clockwork()), "go", clock, delay_ns)
     (episode,) = play(rail, link, clock, Pacing(**{"expected_delay_ns": delay_ns} | pacing), [0])
-    return rail.sent, episode.trace, summarise([episode])
+    assert rail.sent[-1] == [rail.sent[-2][0], 0]  # the closing hold
+    return rail.sent[:-1], episode.trace, summarise([episode])
 
 
 def altering(change):
@@ -148,12 +149,24 @@ def test_the_robot_holds_at_once_when_the_engine_is_gone():
     assert rail.sent[-2:] == [[9, 0.5], [9, 0]]
 
 
-def test_a_silent_engine_ends_the_run_with_the_robot_held():
-    rail = Rail()
-    rail.length_ticks = 1000
-    with pytest.raises(EngineError, match=r"not answered for 5\.0 s"):
-        run(0, link_type=altering(lambda a: [] if a.piece.request_id else [a]), rail=rail)
-    assert rail.sent[16:] == [[15, 0]] * 144
+def test_ticks_missed_in_a_stall_are_holds_and_not_a_burst_of_old_actions():
+    rail, clock = Rail(), VirtualClock()
+    loop = ControlLoop(rail, VirtualLink(Engine(Clockwork()), "go", clock, 0), clock, Pacing(), 0, 0)
+    for tick in range(40):
+        if tick == 3:
+            clock.sleep_until(ticks_to_ns(33, 30))
+        loop.tick()
+    assert rail.sent[2:35] == [[2, 0.5]] + [[2, 0]] * 30 + [[33, 0.5], [34, 0.5]]
+    assert sum(tick.request_id is None for tick in loop.trace.ticks) == 30
+
+
+def test_one_slow_reply_starves_the_robot_only_while_it_is_awaited():
+    class OnceSlow(VirtualLink):
+        def submit(self, request):
+            self._delay_ns = ticks_to_ns(15 if request.request_id == 3 else 1, 30)
+            super().submit(request)
+
+    assert run(1, link_type=OnceSlow)[2]["starved_ticks"] == 7
 
 
 AXES = (

@@ -168,7 +168,15 @@ def test_nan_fails_its_sequence_alone(decoder):
 
 @pytest.mark.parametrize(
     ("prompt", "max_tokens", "message"),
-    [([], 5, "empty"), ([1] * 96, 5, "96 tokens"), ([61], 5, "outside"), ([1], 0, "at least 1")],
+    [
+        ([], 5, "empty"),
+        ([1] * 96, 5, "96 tokens"),
+        ([61], 5, "outside"),
+        ([1], 0, "at least 1"),
+        (torch.tensor([1, 2]), 5, "list of token ids"),
+        (torch.zeros(1, 3, 64), 5, "list of token ids"),
+        ([[1]], 5, "list of token ids"),
+    ],
 )
 def test_a_bad_sequence_is_refused(decoder, prompt, max_tokens, message):
     with pytest.raises(DecodeError, match=message):

@@ -7,12 +7,14 @@ from tiny_models import tiny
 from vla_runtime.decode import runner as runner_module
 from vla_runtime.decode.batch import Feed
 from vla_runtime.decode.cache import BlockTable
+from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.linears import packing_lanes
 
 LANES = packing_lanes(torch.device("cpu"), torch.float32)
 if LANES is None:
     pytest.skip("this machine takes the portable path", allow_module_level=True)
 
+from vla_runtime.decode.kernels import packed  # noqa: E402
 from vla_runtime.decode.kernels.compile import Library  # noqa: E402
 from vla_runtime.decode.kernels.layer_ops import Sizes, layer_module  # noqa: E402
 from vla_runtime.decode.kernels.matmul import Layout  # noqa: E402
@@ -80,3 +82,19 @@ def test_compiled_and_fused_passes_share_a_cache(monkeypatch, lanes, head_dim):
     assert runner.path == "compiled, packed"
     logits = runner.forward([Feed(table, tokens[:230], 1)]) + runner.forward([Feed(table, tokens[230:], 70)])
     torch.testing.assert_close(torch.cat(logits), expected, atol=2e-4, rtol=1e-4)
+
+
+def test_a_kernel_that_disagrees_with_torch_is_caught_at_load(monkeypatch):
+    honest = packed._pack
+    monkeypatch.setattr(packed, "_pack", lambda weight, layout: honest(weight.flip(0), layout))
+    with pytest.raises(DecodeError, match="disagrees with torch"):
+        runner_module.Runner(tiny())
+
+
+def test_the_default_dtype_does_not_reach_the_kernel():
+    weight, x = torch.eye(32), torch.arange(32.0)[None]
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert torch.equal(PackedLinear(weight, None, Layout("float32", LANES))(x), x)
+    finally:
+        torch.set_default_dtype(torch.float32)

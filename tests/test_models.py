@@ -2,14 +2,18 @@
 
 import pytest
 import torch
-from tiny_models import Scripted, finish, greedy, tiny
+from tiny_models import Scripted, byte_tokenizer, finish, greedy, tiny
+from transformers import AutoModelForCausalLM
 
+from vla_runtime.decode.batch import Feed
+from vla_runtime.decode.cache import BlockTable
 from vla_runtime.decode.decoder import Decoder
 from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.fused import FusedForward
 from vla_runtime.decode.limits import PASS_THEIR_WINDOW
 from vla_runtime.decode.runner import Runner
 from vla_runtime.decode.sequence import Sequence
+from vla_runtime.text.checkpoint import Checkpoint
 
 WINDOW = {"sliding_window": 9}
 MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
@@ -95,3 +99,26 @@ def test_nan_weights_are_refused():
     model.model.norm.weight.data[0] = torch.nan
     with pytest.raises(DecodeError, match="NaN"):
         Runner(model)
+
+
+def test_layers_of_different_sizes_stay_off_the_compiled_path():
+    model = tiny()
+    model.model.layers[1].mlp = tiny(intermediate_size=512).model.layers[1].mlp
+    answer, runner = greedy(model, PROMPTS[0], 10), Runner(model)
+    assert runner.path.startswith("fused")
+    assert finish(Decoder(runner), Sequence(prompt=PROMPTS[0], max_tokens=10)).output == answer
+
+
+def test_a_pass_beyond_the_context_is_refused():
+    with pytest.raises(DecodeError, match="past the model's context"):
+        Runner(tiny(max_position_embeddings=64)).forward([Feed(BlockTable(), [1] * 80, 1)])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_bfloat16_checkpoint_gives_the_logits_of_transformers_in_fp32(tmp_path, family):
+    tiny(family, hidden_size=96).bfloat16().save_pretrained(tmp_path)  # the root of 96 is not a bfloat16
+    byte_tokenizer().save_pretrained(tmp_path)
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="eager")
+    runner = Runner(Checkpoint(str(tmp_path)).load_model(torch.float32), dtype=torch.float32)
+    (ours,), theirs = runner.forward([Feed(BlockTable(), PROMPTS[0], 12)]), stock(torch.tensor(PROMPTS[:1])).logits[0]
+    assert (ours - theirs).norm() < 2e-5 * theirs.norm()

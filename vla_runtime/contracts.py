@@ -117,7 +117,7 @@ class TokenPolicy(Protocol):
         """Raises InputError if the policy cannot follow this instruction."""
 
     def prompt(self, observation: Observation) -> Any:
-        """Token ids, or a tensor of embeddings, [length, hidden]."""
+        """A list of token ids, or a tensor of embeddings, [length, hidden]."""
 
 
 class Robot(Protocol):

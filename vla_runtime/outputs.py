@@ -12,7 +12,7 @@ ROOT = Path("outputs")
 
 def check_folder(out: str | Path | None) -> None:
     """Before any long work, and without making anything."""
-    folder = ROOT if out is None else Path(out).expanduser()
+    folder = ROOT if out is None else Path(os.path.expanduser(out))
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(f"Cannot write to {folder}: {existing} is not a writable folder. Choose another --out.")
@@ -23,7 +23,7 @@ def check_folder(out: str | Path | None) -> None:
 def make_folder(out: str | Path | None, name: str) -> Path:
     """`out`, or a new folder under outputs/."""
     if out is not None:
-        folder = Path(out).expanduser()
+        folder = Path(os.path.expanduser(out))
         folder.mkdir(parents=True, exist_ok=True)
         return folder
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"

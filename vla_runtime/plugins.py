@@ -1,12 +1,13 @@
 """Finds policies, simulators and trainers: by entry point name, or as `module:factory`."""
 
 import importlib
+import inspect
 import re
 import sys
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from vla_runtime.errors import InputError
 
@@ -37,5 +38,16 @@ def find(kind: Kind, ref: str) -> Callable[..., Any]:
         raise InputError(f"Cannot import the {kind} {ref!r}: {error}.") from error
     if not callable(found):
         raise InputError(f"Cannot load the {kind} {ref!r}: {module} has no function or class {name!r}.")
-    factory = found
-    return factory
+    return cast(Callable[..., Any], found)
+
+
+def make(kind: Kind, ref: str, *arguments: Any, **offered: Any) -> Any:
+    """Calls the factory with `arguments`, and with those of `offered` that it names."""
+    factory = find(kind, ref)
+    try:
+        signature = inspect.signature(factory)
+        wanted = {name: value for name, value in offered.items() if name in signature.parameters}
+        signature.bind(*arguments, **wanted)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Cannot call the {kind} {ref!r} ({error}). Give its arguments defaults.") from error
+    return factory(*arguments, **wanted)

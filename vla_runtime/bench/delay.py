@@ -1,7 +1,5 @@
 """Success against delay for each way of executing chunks, on the virtual clock."""
 
-import multiprocessing
-import signal
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -12,7 +10,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from vla_runtime.bench.machine import Report, usable_cores
+from vla_runtime.bench.machine import Report
 from vla_runtime.compatibility import check_robot
 from vla_runtime.contracts import ChunkRequest, Observation
 from vla_runtime.control.clock import MILLISECOND_NS, VirtualClock
@@ -20,10 +18,11 @@ from vla_runtime.control.loop import Pacing
 from vla_runtime.engine.engine import Engine
 from vla_runtime.engine.options import EngineOptions
 from vla_runtime.errors import InputError
-from vla_runtime.rollout.episodes import make_simulator, play
+from vla_runtime.rollout.episodes import Episode, make_simulator, play
 from vla_runtime.rollout.report import summarise
 from vla_runtime.rollout.run import MAX_LATENCY_MS
 from vla_runtime.rollout.virtual_link import VirtualLink
+from vla_runtime.workers import worker_pool
 
 MODES = {"async with prefix": Pacing(), "async": Pacing(prefix=False), "sync": Pacing(execution="sync")}
 SPOILT_INPUTS = ("image blanked", "instruction swapped")
@@ -68,9 +67,8 @@ def measure(
     seeds = range(FIRST_SEED, FIRST_SEED + episodes)
     tasks = [(point, seeds[i : i + SEEDS_PER_TASK]) for point in points for i in range(0, episodes, SEEDS_PER_TASK)]
     totals: dict[Point, Counter[str]] = {point: Counter() for point in points}
-    ignore_interrupt = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
-    with multiprocessing.get_context("spawn").Pool(min(usable_cores(), 8), ignore_interrupt) as pool:
-        results = pool.imap(partial(_play, EngineOptions(**engine_options), env), tasks)
+    with worker_pool() as pool:
+        results = pool.map(partial(_play, EngineOptions(**engine_options), env), tasks)
         for done, ((point, _), counts) in enumerate(zip(tasks, results, strict=True), 1):
             totals[point].update(counts)
             report("episode groups", done, len(tasks))
@@ -101,7 +99,7 @@ def _play(options: EngineOptions, env: str, task: tuple[Point, range]) -> dict[s
     engine, simulator, clock = _engine_of_this_worker(options), make_simulator(env), VirtualClock()
     check_robot(engine.spec, simulator.spec)
     pacing = replace(MODES[point.mode], expected_delay_ns=point.delay_ms * MILLISECOND_NS)
-    played = []
+    played: list[Episode] = []
     for seed in seeds:
         simulator.reset(seed + FIRST_SEED)  # the swapped instruction is another episode's
         link = SpoilingLink(engine, simulator.observe().task, clock, pacing.expected_delay_ns)

@@ -1,6 +1,5 @@
 """The hardware and versions behind a measurement."""
 
-import os
 import platform
 import re
 import sys
@@ -8,6 +7,8 @@ from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
+
+from vla_runtime.workers import usable_cores
 
 Report = Callable[[str, int, int], None]  # stage, done, total
 
@@ -30,10 +31,6 @@ def describe_machine() -> dict[str, Any]:
         except PackageNotFoundError:
             machine[package] = None
     return machine
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def peak_memory_gb() -> float:

@@ -1,17 +1,16 @@
 """Greedy text, prompt included, against transformers in each of its modes and dtypes."""
 
-import multiprocessing
-import signal
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from vla_runtime.bench.machine import Report, peak_memory_gb
 from vla_runtime.decode.depth import resolve_depth
+from vla_runtime.workers import worker_pool
 
 OURS = "vla-runtime"
 PROMPTS = (
@@ -60,16 +59,14 @@ def measure(
     results: dict[tuple[Contender, str], list[dict[str, Any]]] = defaultdict(list)
     chosen = PROMPTS[:prompts]
     with ExitStack() as stack:
-        ignore_interrupt = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
-        workers = {}
-        for contender in (ours, *peers):
-            workers[contender] = stack.enter_context(multiprocessing.get_context("spawn").Pool(1, ignore_interrupt))
-            workers[contender].apply(
-                _time, (contender, "auto" if contender is ours else "plain", "Hello", 2)
-            )  # warm-up
+        workers = {contender: stack.enter_context(worker_pool(1)) for contender in (ours, *peers)}
+        for contender, worker in workers.items():  # loads and warms up
+            worker.submit(_time, contender, "auto" if contender is ours else "plain", "Hello", 2).result()
         for prompt in chosen:  # all take each prompt in turn, so that the machine's noise falls on all alike
             for contender, mode in runs:
-                results[contender, mode].append(workers[contender].apply(_time, (contender, mode, prompt, max_tokens)))
+                results[contender, mode].append(
+                    workers[contender].submit(_time, contender, mode, prompt, max_tokens).result()
+                )
                 report("generations", sum(map(len, results.values())), len(runs) * len(chosen))
     rows = [_row(contender, mode, own, results[peers[0], "plain"]) for (contender, mode), own in results.items()]
     best_peer = max(row["tokens_per_second"] for row in rows if row["runtime"] != OURS)

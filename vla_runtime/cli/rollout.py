@@ -46,7 +46,7 @@ def show(report: Result) -> str:
         "tokens per pass": report["tokens_per_pass"] and f"{report['tokens_per_pass']:.1f}",
         "starved ticks": f"{report['starved_tick_rate'] or 0:.1%}",
         "tick lateness": report["settings"]["clock"] == "wall" and _milliseconds(report["tick_lateness_ms"]),
-        "faults": report["faults"] and f"{report['faults']}, the first: {report['first_fault']}",
+        "faults": report["faults"],
         "engine": report["settings"]["engine"],
         "files": report["out"],
     }

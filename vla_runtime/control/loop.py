@@ -2,22 +2,21 @@
 
 from collections import deque
 from dataclasses import dataclass
+from statistics import median_high
 from typing import Literal
 
 import numpy as np
 
 from vla_runtime.contracts import ChunkRequest, Floats, Robot
-from vla_runtime.control.clock import SECOND_NS, Clock, ticks_covering, ticks_to_ns
+from vla_runtime.control.clock import Clock, ticks_covering, ticks_to_ns
 from vla_runtime.control.link import Arrival, Link
 from vla_runtime.control.safety import Limits
 from vla_runtime.control.timeline import Timeline
 from vla_runtime.control.trace import RequestRecord, TickRecord, Trace
-from vla_runtime.errors import EngineError
 
 REPLAN_TICKS = 8
 MARGIN_TICKS = 2  # ask this much earlier than the measured delay demands
 DELAYS_REMEMBERED = 6
-SILENCE_LIMIT_NS = 5 * SECOND_NS  # beyond twice the expected delay
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +27,7 @@ class Pacing:
 
 
 class ControlLoop:
-    """Runs one episode, with one request in flight at most. Call `tick` for as long as the robot should run."""
+    """Runs one episode, with one request in flight at most. Call `tick` while the robot should run, then `stop`."""
 
     def __init__(
         self, robot: Robot, link: Link, clock: Clock, pacing: Pacing, episode: int, first_request_id: int
@@ -45,20 +44,22 @@ class ControlLoop:
         self._start_ns = clock.now_ns()
 
     def tick(self) -> None:
-        """If anything fails, the robot is told to hold before the error is raised."""
         now = len(self.trace.ticks)
         deadline_ns = self._start_ns + ticks_to_ns(now, self._rate_hz)
-        try:
-            self._clock.sleep_until(deadline_ns)
+        self._clock.sleep_until(deadline_ns)
+        if self._clock.now_ns() >= self._start_ns + ticks_to_ns(now + 1, self._rate_hz):
+            # The process stalled past this tick. Catching up with its actions would send them in a burst.
+            self._timeline.take(now)
+        else:
             self._receive(now)
             if self._request_is_due(now):
                 self._request(now)
                 self._receive(now)  # a link with no delay answers at once
-        except BaseException:
-            self._timeline.clear()
-            raise
-        finally:
-            self._act(now, deadline_ns)
+        self._act(now, deadline_ns)
+
+    def stop(self) -> None:
+        """Tells the robot to hold. A velocity would otherwise stay in force."""
+        self._robot.send_action(self._limits.hold(self._last_command))
 
     def _act(self, now: int, deadline_ns: int) -> None:
         request_id, action = self._timeline.take(now)
@@ -99,7 +100,8 @@ class ControlLoop:
     def _committed(self, now: int) -> Floats:
         """The commands that will have gone out before an answer can come, holds included."""
         wanted = self._pacing.execution == "async" and self._pacing.prefix
-        steps = min(max(self._delays_ticks), self._chunk_steps - 1) if wanted else 0
+        # The usual delay: by the longest, one slow reply would force needless holds into several chunks.
+        steps = min(median_high(self._delays_ticks), self._chunk_steps - 1) if wanted else 0
         commands, command = np.empty((steps, len(self._last_command))), self._last_command
         for step in range(steps):
             command = commands[step] = self._limits.command(self._timeline.peek(now + step), command)
@@ -109,10 +111,6 @@ class ControlLoop:
         for arrival in self._link.poll():
             if self._in_flight is not None and arrival.piece.request_id == self._in_flight.request_id:
                 self._accept(self._in_flight, arrival, now)
-        if self._in_flight is not None:
-            waited_ns = self._clock.now_ns() - self._start_ns - self._in_flight.observed_ns
-            if waited_ns > 2 * self._pacing.expected_delay_ns + SILENCE_LIMIT_NS:
-                raise EngineError(f"The engine has not answered for {waited_ns / SECOND_NS:.1f} s.")
 
     def _accept(self, record: RequestRecord, arrival: Arrival, now: int) -> None:
         piece, at_ns = arrival.piece, arrival.at_ns - self._start_ns

@@ -19,26 +19,28 @@ def _library(sizes: Sizes, lanes: int) -> Library:
     return Library(layer_module(sizes), lanes)
 
 
+def _products(fused: FusedForward) -> list[tuple[PackedLinear, ...]]:
+    layers = [(layer.qkv, layer.output, layer.gate_up, layer.down) for layer in fused.layers]
+    return cast(list[tuple[PackedLinear, ...]], layers)
+
+
 class CompiledForward:
     name = "compiled"
 
     @staticmethod
     def supports(fused: FusedForward) -> bool:
-        """The buffers have no room for padded outputs, and a product adds either a bias or the residual."""
-        return all(
-            layer.qk_norm is None
-            and all(isinstance(p, PackedLinear) and not p.padded for p in (layer.qkv, layer.gate_up))
-            and all(isinstance(p, PackedLinear) and not (p.padded or p.has_bias) for p in (layer.output, layer.down))
-            and cast(PackedLinear, layer.down).in_features % RUN == 0
-            for layer in fused.layers
+        """The kernels are for one set of sizes, with no padded outputs; a product adds a bias or the residual."""
+        if any(layer.qk_norm is not None for layer in fused.layers):
+            return False
+        products = _products(fused)
+        return len({tuple((p.in_features, p.out_features) for p in layer) for layer in products}) == 1 and not any(
+            qkv.padded or gate_up.padded or output.padded or output.has_bias or down.has_bias or down.in_features % RUN
+            for qkv, output, gate_up, down in products
         )
 
     def __init__(self, fused: FusedForward) -> None:
         self._fused = fused
-        self._products = [
-            cast(tuple[PackedLinear, ...], (layer.qkv, layer.output, layer.gate_up, layer.down))
-            for layer in fused.layers
-        ]
+        self._products = _products(fused)
         _, output, _, down = self._products[0]
         head_dim = output.in_features // fused.heads
         self._sizes = Sizes(down.out_features, down.in_features, fused.heads, fused.kv_heads, head_dim, fused.eps)

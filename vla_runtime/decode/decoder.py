@@ -2,7 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from numbers import Integral
 from typing import NamedTuple
+
+from torch import Tensor
 
 from vla_runtime.decode.batch import Feed
 from vla_runtime.decode.errors import DecodeError
@@ -84,7 +87,14 @@ class Decoder:
         self.running = [sequence for sequence in self.running if sequence.finish_reason is None]
 
     def _check(self, sequence: Sequence) -> None:
-        if len(sequence.prompt) == 0:
+        prompt, width = sequence.prompt, self.runner.embedding_width
+        if isinstance(prompt, Tensor):
+            well_formed = prompt.is_floating_point() and prompt.shape[1:] == (width,)
+        else:
+            well_formed = isinstance(prompt, list) and all(isinstance(token, Integral) for token in prompt)
+        if not well_formed:
+            raise DecodeError(f"A prompt is a list of token ids, or a tensor of embeddings, [length, {width}].")
+        if len(prompt) == 0:
             raise DecodeError("The prompt is empty. Give the model something to continue.")
         if sequence.length >= self.runner.context_tokens:
             raise DecodeError(

@@ -55,7 +55,7 @@ class FusedForward:
             Layer(
                 layer.input_layernorm.weight,
                 qkv,
-                self._qk_norm(layer.self_attn),
+                self._qk_norm(layer.self_attn, maker),
                 layer.self_attn.o_proj,
                 layer.post_attention_layernorm.weight,
                 gate_up,
@@ -94,12 +94,11 @@ class FusedForward:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)  # on a CPU, F.rms_norm makes twice the calls
         return (x * weight).mul_(torch.addcmul(self._eps_tensor, length, length, value=1 / x.shape[-1]).rsqrt_())
 
-    def _qk_norm(self, attention: Any) -> Tensor | None:
+    def _qk_norm(self, attention: Any, maker: LinearMaker) -> Tensor | None:
         if not hasattr(attention, "q_norm"):
             return None
-        return torch.cat(
-            [attention.q_norm.weight.expand(self.heads, -1), attention.k_norm.weight.expand(self.kv_heads, -1)]
-        )
+        weights = attention.q_norm.weight.expand(self.heads, -1), attention.k_norm.weight.expand(self.kv_heads, -1)
+        return torch.cat(weights).to(maker.device, maker.dtype)
 
     def turn_table(self, length: int, like: Tensor) -> Tensor:
         if length > self._turns.shape[0]:

@@ -9,6 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from vla_runtime.decode.errors import DecodeError
+
+CHECK_EVERY_OUTPUTS = 13  # coprime with a panel's width, so that every lane is tried
+
 
 class Linear(Protocol):
     def multiply(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -65,7 +69,15 @@ class LinearMaker:
         from vla_runtime.decode.kernels.matmul import Layout
         from vla_runtime.decode.kernels.packed import PackedLinear, lossless_storage
 
-        return PackedLinear(weight, bias, Layout("int8" if self.int8 else lossless_storage(weight), self.lanes))
+        packed = PackedLinear(weight, bias, Layout("int8" if self.int8 else lossless_storage(weight), self.lanes))
+        # The check of the whole model has these layers on both sides, so each is tried against torch here.
+        x = torch.randn(2, weight.shape[1], dtype=torch.float32, generator=torch.Generator().manual_seed(0))
+        some = slice(None, None, CHECK_EVERY_OUTPUTS)
+        expected = F.linear(x, weight[some].float(), None if bias is None else bias[some].float())
+        scale = expected.norm() + weight[some].float().norm()  # the second term, in case the few sums cancel
+        if (packed(x)[:, some] - expected).norm() > (0.05 if self.int8 else 1e-4) * scale:
+            raise DecodeError("The packed kernel disagrees with torch on this machine. Choose the portable path.")
+        return packed
 
     def join(self, parent: nn.Module, names: tuple[str, ...]) -> Any:
         """One product for sibling layers that read the same input."""

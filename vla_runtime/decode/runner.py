@@ -44,7 +44,7 @@ class Runner:
         self.cache = KVCache()
         self._model_type, self._layer_count = config.model_type, config.num_hidden_layers
         self._embed = model.get_input_embeddings()
-        self.vocabulary: int = self._embed.weight.shape[0]
+        self.vocabulary, self.embedding_width = map(int, self._embed.weight.shape)
 
         maker = LinearMaker(self.device, self.dtype, None if portable else packing_lanes(self.device, self.dtype), int8)
         model.eval().requires_grad_(False)
@@ -60,6 +60,8 @@ class Runner:
     def forward(self, feeds: list[Feed]) -> list[Tensor]:
         """Runs one pass, caches every row, and returns each feed's logits, [logit_rows, vocabulary]."""
         batch = Batch(feeds, self.cache, self.device, self.dtype)
+        if batch.end_position > self.context_tokens:
+            raise DecodeError(f"Position {batch.end_position} is past the model's context of {self.context_tokens}.")
         rows = self._embed(batch.indices([token for feed in feeds for token in feed.tokens]))
         if any(feed.embeddings is not None for feed in feeds):
             embedded = rows.split_with_sizes([len(feed.tokens) for feed in feeds])

@@ -1,7 +1,7 @@
 """Turns a policy's name, folder or `module:factory` into a policy."""
 
-import inspect
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,9 @@ MANIFEST = "vla_policy.json"
 
 def load_policy(ref: str, **placement: Any) -> Policy | TokenPolicy:
     """A factory gets those of `placement` (device, dtype) that it names; a family's also gets the folder."""
-    folder = Path(ref).expanduser()
+    folder = Path(os.path.expanduser(ref))
     arguments = [folder] if ref and folder.is_dir() and not plugins.is_named("policy", ref) else []
-    factory = plugins.find("policy", _family(folder) if arguments else ref)
-    named = inspect.signature(factory).parameters
-    policy = factory(*arguments, **{name: value for name, value in placement.items() if name in named})
+    policy = plugins.make("policy", _family(folder) if arguments else ref, *arguments, **placement)
     if not isinstance(policy, Policy | TokenPolicy):
         raise InputError(
             f"{ref} gave a {type(policy).__name__}, which is not a policy. "

@@ -12,21 +12,22 @@ from typing import Self
 import zmq
 
 from vla_runtime.contracts import ActionChunk, ChunkRequest
+from vla_runtime.control.clock import SECOND_NS
 from vla_runtime.control.link import Arrival
 from vla_runtime.errors import EngineError, InputError
 from vla_runtime.net import wire
 
 HANDSHAKE_TIMEOUT_MS = 10_000
 WATCH_EVERY_MS = 20
+FIRST_SILENCE_LIMIT_NS = 120 * SECOND_NS  # a policy's first chunks may compile or page in its weights
 
 
 class RemoteLink:
     """`watch` is called on the I/O thread, and raises EngineError once the engine is known to be gone."""
 
-    def __init__(
-        self, endpoint: str, task: str, added_delay_ns: int = 0, watch: Callable[[], None] = lambda: None
-    ) -> None:
-        self._added_delay_ns, self._watch = added_delay_ns, watch
+    def __init__(self, endpoint: str, task: str, watch: Callable[[], None] = lambda: None) -> None:
+        self._watch = watch
+        self.added_delay_ns = 0  # replies are held back this long, to model a slow link
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.linger, self._socket.maxmsgsize = 0, wire.MAX_MESSAGE_BYTES
@@ -40,6 +41,8 @@ class RemoteLink:
         self.spec, self.path, self._session = welcome.policy, welcome.path, welcome.session
         self._outbox: deque[ChunkRequest] = deque(maxlen=1)  # only the newest observation is worth sending
         self._inbox: deque[Arrival] = deque()
+        self.silence_limit_ns = FIRST_SILENCE_LIMIT_NS
+        self._silent_since_ns: int | None = None  # None while no answer is owed
         self._failure: EngineError | None = None
         self._bell, self._ear = socket.socketpair()  # wakes the I/O thread; closing it ends the thread
         self._bell.setblocking(False)
@@ -47,6 +50,7 @@ class RemoteLink:
         self._thread.start()
 
     def submit(self, request: ChunkRequest) -> None:
+        self._silent_since_ns = self._silent_since_ns or time.monotonic_ns()
         self._outbox.append(copy.deepcopy(request))  # a camera may reuse its buffer
         with contextlib.suppress(BlockingIOError):
             self._bell.send(b"!")
@@ -93,6 +97,8 @@ class RemoteLink:
                         self._socket.send(wire.encode(wire.Ask(self._session, self._outbox.popleft())), zmq.NOBLOCK)
                 if self._socket in ready:
                     self._take(wire.decode(self._socket.recv()))
+                elif (since_ns := self._silent_since_ns) and time.monotonic_ns() - since_ns > self.silence_limit_ns:
+                    raise EngineError(f"The engine has not answered for {self.silence_limit_ns / SECOND_NS:.0f} s.")
                 self._watch()
         except Exception as error:
             self._failure = error if isinstance(error, EngineError) else EngineError(f"The link failed: {error}")
@@ -101,4 +107,5 @@ class RemoteLink:
         if isinstance(message, wire.Refusal):
             raise EngineError(f"The engine refused a request: {message.reason}")
         if isinstance(message, ActionChunk):
-            self._inbox.append(Arrival(message, time.monotonic_ns() + self._added_delay_ns))
+            self._silent_since_ns = None if message.final else time.monotonic_ns()
+            self._inbox.append(Arrival(message, time.monotonic_ns() + self.added_delay_ns))

@@ -14,12 +14,12 @@ from vla_runtime.contracts import ChunkRequest, PolicySpec, Robot
 from vla_runtime.control.clock import MILLISECOND_NS, SECOND_NS, Clock, VirtualClock, WallClock, ticks_covering
 from vla_runtime.control.link import Link
 from vla_runtime.engine.options import EngineOptions
-from vla_runtime.errors import EngineError, InputError
+from vla_runtime.errors import InputError
 from vla_runtime.net.child import ChildEngine
 from vla_runtime.net.client import RemoteLink
 
 WARM_UP_CHUNKS = 3
-WARM_UP_LIMIT_S = 120
+SILENCE_LIMIT_NS = 5 * SECOND_NS  # beyond twice the engine's own time for a first step
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,15 @@ def in_process(options: EngineOptions, robot: Robot, latency_ns: int) -> Iterato
 def in_child(options: EngineOptions, robot: Robot, latency_ns: int) -> Iterator[Connection]:
     with (
         ChildEngine(options) as child,
-        RemoteLink(child.endpoint(), robot.observe().task, latency_ns, child.check_alive) as link,
+        RemoteLink(child.endpoint(), robot.observe().task, child.check_alive) as link,
     ):
         check_robot(link.spec, robot.spec)
         delays_ns = [_time_one_chunk(link, robot, request_id) for request_id in range(-WARM_UP_CHUNKS, 0)]
+        link.silence_limit_ns = SILENCE_LIMIT_NS + 2 * delays_ns[-1]
+        link.added_delay_ns = latency_ns
         gc.freeze()  # keeps a full collection, tens of milliseconds, out of the ticks
         try:
-            yield Connection(link, WallClock(), link.path, delays_ns[-1])
+            yield Connection(link, WallClock(), link.path, delays_ns[-1] + latency_ns)
         finally:
             gc.unfreeze()
 
@@ -77,10 +79,9 @@ def _time_one_chunk(link: Link, robot: Robot, request_id: int) -> int:
     link.submit(
         ChunkRequest(request_id=request_id, episode=request_id, tick=0, observation=robot.observe(), prefix=prefix)
     )
-    while time.monotonic_ns() - started_ns < WARM_UP_LIMIT_S * SECOND_NS:
+    while True:
         for piece, at_ns in link.poll():
             first_step_ns = first_step_ns or at_ns
             if piece.final:
                 return first_step_ns - started_ns
         time.sleep(0.002)
-    raise EngineError(f"The engine gave no chunk in {WARM_UP_LIMIT_S} s.")

@@ -21,7 +21,7 @@ class Episode:
 
 
 def make_simulator(env: str) -> Simulator:
-    simulator = plugins.find("env", env)()
+    simulator = plugins.make("env", env)
     if not isinstance(simulator, Simulator):
         raise InputError(
             f"{env} gave a {type(simulator).__name__}, which is not a simulator. "
@@ -39,7 +39,10 @@ def play(
         simulator.reset(seed, task)
         instruction = simulator.observe().task
         loop = ControlLoop(simulator, link, clock, pacing, episode=index, first_request_id=next_request_id)
-        while (outcome := simulator.outcome()) is None:
-            loop.tick()
+        try:
+            while (outcome := simulator.outcome()) is None:
+                loop.tick()
+        finally:
+            loop.stop()
         next_request_id += len(loop.trace.requests)
         yield Episode(seed, instruction, outcome, loop.trace)

@@ -1,6 +1,7 @@
 """A whole rollout: start the engine, play the episodes, write the report and the pictures."""
 
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -74,6 +75,10 @@ def run_rollout(
             raise
         finally:
             report = _write_report(folder, played, settings, complete=len(played) == episodes)
+    if report["faults"]:
+        logging.getLogger(__name__).warning(
+            "%d chunks failed, and the robot held. The first: %s", report["faults"], report["first_fault"]
+        )
     if pictures:
         _write_pictures(folder, simulator, played[0], task)
     return report

@@ -1,11 +1,13 @@
 """Finds a Hugging Face causal model and reads it: safetensors only, and none of its own code."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
@@ -42,8 +44,15 @@ class Checkpoint:
                 ends.append(json.loads(generation.read_bytes()).get("eos_token_id"))
         self.stop_tokens = {t for end in ends if end is not None for t in (end if isinstance(end, list) else [end])}
 
-    def load_model(self) -> Any:
-        """On the CPU, in the checkpoint's own dtype."""
+    def load_model(self, run_dtype: torch.dtype) -> Any:
+        """On the CPU, and where that changes nothing in the checkpoint's own dtype, which takes less memory."""
+        model = self._read("auto")
+        if any(b.is_floating_point() and b.dtype not in (torch.float32, run_dtype) for b in model.buffers()):
+            del model  # a constant, such as Gemma's embedding scale, was rounded to the checkpoint's dtype
+            return self._read(run_dtype)
+        return model
+
+    def _read(self, dtype: torch.dtype | str) -> Any:
         folder = self._fetch(SMALL_FILES + WEIGHT_FILES)
         files = sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern))
         if not files:
@@ -51,8 +60,9 @@ class Checkpoint:
         with self._reading("weights"):
             # Read, not mapped: a mapped file would stay resident beside the packed copy of its weights.
             weights = {name: t for path in files for name, t in load_file(path, backend="pread").items()}
-            model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)].from_pretrained(
-                None, config=self.config, state_dict=weights, dtype="auto", output_loading_info=True
+            model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+            model, report = model_class.from_pretrained(
+                None, config=self.config, state_dict=weights, dtype=dtype, output_loading_info=True
             )
         if missing := sorted(report["missing_keys"]):
             raise DecodeError(f"{self.ref} lacks {len(missing)} of its weights, such as {missing[0]}. Fetch it again.")
@@ -80,7 +90,7 @@ class Checkpoint:
             )
 
     def _fetch(self, patterns: list[str]) -> Path:
-        if (folder := Path(self.ref).expanduser()).is_dir():
+        if (folder := Path(os.path.expanduser(self.ref))).is_dir():
             return folder
         try:
             return Path(snapshot_download(self.ref, allow_patterns=patterns))

@@ -49,11 +49,11 @@ class TextGenerator:
         small = None if draft == "lookup" else Checkpoint(draft)
         if small is not None:
             small.require_same_tokenizer(self._checkpoint)
-        runner = Runner(self._checkpoint.load_model(), place, precision, portable=portable)
+        runner = Runner(self._checkpoint.load_model(precision), place, precision, portable=portable)
         self._decoder = Decoder(runner)
         self._drafter: Drafter = LookupDrafter()
         if small is not None:
-            small_runner = Runner(small.load_model(), place, precision, portable=portable, int8=True)
+            small_runner = Runner(small.load_model(precision), place, precision, portable=portable, int8=True)
             self._drafter = ModelDrafter(small_runner, runner.vocabulary)
 
     def generate(

@@ -48,7 +48,7 @@ class ConveyorEnv(gymnasium.Env[dict[str, Any], Floats]):
         info = {"outcome": outcome, "is_success": success}
         return self._observation(), float(success), outcome is not None and not truncated, truncated, info
 
-    def render(self) -> Image | None:  # type: ignore[override]
+    def render(self) -> Image | None:
         return self.world.render() if self.render_mode == "rgb_array" else None
 
     def _observation(self) -> dict[str, Any]:

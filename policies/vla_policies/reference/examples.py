@@ -1,16 +1,13 @@
 """Collects the conveyor's demonstrations in worker processes, and lays them out as training tensors."""
 
-import multiprocessing
-import os
-import signal
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import numpy as np
 from vla_envs.conveyor.demonstrations import Demonstration, demonstrate
 from vla_envs.conveyor.simulator import SPEC, Conveyor
 
 from vla_policies.reference.config import ReferenceConfig, split_words
+from vla_runtime.workers import worker_pool
 
 FIRST_SEED = 1_000_000  # smaller seeds are never trained on
 SEEDS_PER_TASK = 20
@@ -19,9 +16,8 @@ SEEDS_PER_TASK = 20
 def collect(seeds: range) -> Iterator[list[Demonstration]]:
     """Yields the successful episodes among each SEEDS_PER_TASK seeds, in order."""
     groups = [seeds[start : start + SEEDS_PER_TASK] for start in range(0, len(seeds), SEEDS_PER_TASK)]
-    ignore_interrupt = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
-    with multiprocessing.get_context("spawn").Pool(min(len(groups), os.cpu_count() or 1, 8), ignore_interrupt) as pool:
-        yield from pool.imap(_demonstrate_all, groups)
+    with worker_pool() as pool:
+        yield from pool.map(_demonstrate_all, groups)
 
 
 def _demonstrate_all(seeds: range) -> list[Demonstration]:

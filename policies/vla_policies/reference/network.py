@@ -8,6 +8,7 @@ from vla_policies.reference.config import ReferenceConfig
 
 HEATMAP_STRIDE_PX = 4
 CONTEXT_WIDTH = 384
+WORD_MAXIMUM_MEAN = 1.5  # of the largest among a sentence's unit normal embeddings; subtracted to centre it
 
 
 def fourier(values: Tensor, octaves: int) -> Tensor:
@@ -34,7 +35,8 @@ class Locator(nn.Module):
     def heatmap(self, images: Tensor, words: Tensor) -> Tensor:
         """uint8 [batch, height, width, 3] and ids [batch, words] -> logits [batch, rows, columns]."""
         pixels = images.permute(0, 3, 1, 2).float() / 64 - 2
-        return (self.features(pixels) * (self.filter(words) - 1.5)[:, :, None, None]).sum(dim=1)
+        weights = self.filter(words) - WORD_MAXIMUM_MEAN
+        return torch.sum(self.features(pixels) * weights[:, :, None, None], dim=1)
 
     @staticmethod
     def keypoint(heatmap: Tensor) -> Tensor:
@@ -66,7 +68,7 @@ class Prompter(nn.Module):
         """`pose` [batch, axes, hidden] is the measured pose embedded as action tokens: the step before the first."""
         senses = [
             2 * fourier(keypoint, 4).flatten(1),
-            self.words(words) - 1.5,
+            self.words(words) - WORD_MAXIMUM_MEAN,
             (state - self.state_mean) / self.state_std,
         ]
         context = self.fuse(torch.cat(senses, dim=1)).unflatten(1, (-1, self.hidden)).to(pose.dtype)

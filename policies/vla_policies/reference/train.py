@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -38,11 +39,21 @@ class Recipe:
         return replace(self, **sizes)
 
 
+@contextmanager
+def _without_denormals() -> Iterator[None]:
+    """A sharp softmax makes denormal numbers, which slow a CPU several times over."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@_without_denormals()
 def train(out: Path, *, seed: int, effort: float, device: str, report: Report) -> None:
     """Writes a checkpoint to `out`. Run again with the same arguments, it carries on from its last save."""
     recipe = Recipe(seed).scaled(effort)
     work = _work_folder(out, recipe)
-    torch.set_flush_denormal(True)  # a sharp softmax makes denormals, which slow a CPU several times over
     torch.manual_seed(seed)
     if not (work / "examples.safetensors").exists():
         _prepare(recipe, work, device, report)
@@ -141,4 +152,5 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
     """Whole or not at all."""
     partial = path.with_suffix(".partial")
     save_file({name: tensor.contiguous().cpu() for name, tensor in tensors.items()}, partial)
+    partial.chmod(0o644)  # safetensors leaves it readable by its owner alone
     partial.replace(path)

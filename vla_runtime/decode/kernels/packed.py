@@ -38,7 +38,8 @@ class PackedLinear(nn.Module):
         self.layout, self._matmul = layout, _library(layout).function("matmul")
         padding = -self.out_features % layout.width
         self._outputs = self.out_features + padding
-        self._scale, self._bias = torch.ones(self._outputs), torch.zeros(self._outputs)
+        self._scale, self._bias = torch.zeros(2, self._outputs, dtype=torch.float32, device="cpu")
+        self._scale += 1
         self.has_bias, self.padded = bias is not None, padding > 0
         if bias is not None:
             self._bias[: self.out_features] = bias
@@ -54,7 +55,7 @@ class PackedLinear(nn.Module):
     def weight(self) -> Tensor:
         """Unpacked anew each time. A few stock models look at their layers' weights."""
         rows = self._panels.permute(0, 3, 2, 1).reshape(self._outputs, self.in_features)
-        return (rows * self._scale[:, None])[: self.out_features]
+        return torch.mul(rows, self._scale[:, None])[: self.out_features]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.multiply(x.reshape(-1, self.in_features)).view(*x.shape[:-1], self.out_features)
