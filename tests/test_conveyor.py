@@ -76,3 +76,10 @@ def test_a_task_needs_one_colour_and_one_bin(world, task):
 def test_a_bad_action_is_refused(world, action):
     with pytest.raises(InputError, match="5 finite numbers"):
         world.send_action(np.array(action))
+
+
+def test_the_camera_sees_the_whole_belt(world):
+    world.reset(0)
+    near_edge = np.array([[x, -0.085, scene.BELT_TOP] for x in np.linspace(-0.05, 0.55, 13)])
+    x, y = world.camera.project(near_edge).astype(int).T
+    assert (world.observe().images["front"][y, x] < 90).all()

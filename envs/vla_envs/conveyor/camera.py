@@ -39,7 +39,7 @@ class Camera:
         rays = np.stack([x - width / 2, y - height / 2, np.full(shape, self.focal_px)], axis=-1)
         self.rays = _unit(rays.reshape(-1, 3) @ self.axes)
 
-        geoms, self.still_distance = self._cast(np.arange(len(self.rays)), group=0)
+        geoms, self.still_distance = self._cast_still()
         self.still_points = self.eye + self.rays * self.still_distance[:, None]
         colours = self._shade(geoms, self.still_points)
         self.still_colours = _as_bytes(colours)
@@ -93,6 +93,20 @@ class Camera:
         geoms, distance = self._cast(pixels, MOVING_GROUP)
         seen = (geoms >= 0) & (distance < self.still_distance[pixels])
         return pixels[seen], geoms[seen], distance[seen]
+
+    def _cast_still(self) -> tuple[NDArray[np.int32], Floats]:
+        """MuJoCo 3.3's batched cast misses parts of a long box. Where a sample shows that, rays go one by one."""
+        geoms, distance = self._cast(np.arange(len(self.rays)), group=0)
+        groups, hit = (np.arange(6) == 0).astype(np.uint8), np.zeros(1, np.int32)
+
+        def alone(pixel: int) -> tuple[int, float]:
+            length = mujoco.mj_ray(self.model, self.data, self.eye, self.rays[pixel], groups, True, -1, hit)
+            return int(hit[0]), length
+
+        if any(alone(pixel)[0] != geoms[pixel] for pixel in range(0, len(geoms), len(geoms) // 500 | 1)):
+            for pixel in range(len(geoms)):
+                geoms[pixel], distance[pixel] = alone(pixel)
+        return geoms, distance
 
     def _cast(self, pixels: NDArray[np.intp], group: int) -> tuple[NDArray[np.int32], Floats]:
         geoms, distance = np.empty(len(pixels), np.int32), np.empty(len(pixels))
