@@ -45,5 +45,6 @@ def run(options: Options, stream: TextIO | None) -> Result:
         return asdict(generator.generate(**options))
     done = generator.generate(**options, on_text=lambda piece: print(piece, end="", file=stream, flush=True))
     speed = f"{done.tokens_per_second:.1f} tokens/s, {done.tokens_per_pass:.2f} per pass"
-    print(f"\n[{len(done.token_ids)} tokens, {speed}, finished by {done.finish_reason}]", end="", file=sys.stderr)
+    print(file=stream, flush=True)
+    print(f"[{len(done.token_ids)} tokens, {speed}, finished by {done.finish_reason}]", file=sys.stderr)
     return asdict(done)

@@ -42,7 +42,8 @@ def main(argv: list[str] | None = None) -> int:
         # Standard output carries the result alone, whatever a user's policy or simulator prints.
         with contextlib.redirect_stdout(sys.stderr):
             result = run(options, None if as_json else stdout)
-        print(json.dumps(result) if as_json else show(result), flush=True)
+        if text := json.dumps(result) if as_json else show(result):
+            print(text, flush=True)
     except (InputError, DecodeError) as error:
         return _fail(f"error: {error}", error, 2)
     except BrokenPipeError:

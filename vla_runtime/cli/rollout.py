@@ -34,6 +34,8 @@ def run(options: Options, stream: TextIO | None) -> Result:
     def announce(episode: Result) -> None:
         print(f"episode {next(numbers)}: {episode['outcome']:<11} {episode['task']}", file=sys.stderr, flush=True)
 
+    if sys.stderr.isatty():
+        print("Starting the engine...", file=sys.stderr)
     return run_rollout(**options, on_episode=announce)
 
 
