@@ -8,7 +8,9 @@ from vla_runtime.errors import InputError
 
 def check_robot(policy: PolicySpec, robot: RobotSpec) -> None:
     """The robot may have more cameras than the policy reads."""
-    cameras = {name: shape for name, shape in robot.cameras.items() if name in policy.cameras} or robot.cameras
+    cameras = robot.cameras
+    if cameras.keys() >= policy.cameras.keys():
+        cameras = {name: cameras[name] for name in policy.cameras}
     sides = {
         "rate in Hz": (policy.rate_hz, robot.rate_hz),
         "axes": (list(policy.action_names), [axis.name for axis in robot.axes]),
