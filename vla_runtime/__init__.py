@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from vla_runtime.decode.errors import DecodeError
     from vla_runtime.errors import EngineError, InputError
     from vla_runtime.rollout.run import run_rollout
+    from vla_runtime.serving.run import serve
     from vla_runtime.text.generator import Completion, TextGenerator
 
-__all__ = ["Completion", "DecodeError", "EngineError", "InputError", "TextGenerator", "run_rollout"]
+__all__ = ["Completion", "DecodeError", "EngineError", "InputError", "TextGenerator", "run_rollout", "serve"]
 
 _HOMES = {
     "Completion": "text.generator",
@@ -22,6 +23,7 @@ _HOMES = {
     "InputError": "errors",
     "TextGenerator": "text.generator",
     "run_rollout": "rollout.run",
+    "serve": "serving.run",
 }
 
 

@@ -4,7 +4,10 @@ from importlib.util import find_spec
 
 from vla_runtime.errors import InputError
 
-MODULES = {"engine": ("torch", "transformers"), "sim": ("mujoco", "gymnasium", "matplotlib")}
+MODULES = {
+    "engine": ("torch", "transformers", "psutil", "pydantic", "starlette", "uvicorn", "prometheus_client"),
+    "sim": ("mujoco", "gymnasium", "matplotlib"),
+}
 
 
 def require(*extras: str) -> None:

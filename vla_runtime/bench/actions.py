@@ -13,7 +13,7 @@ from vla_runtime.contracts import ChunkRequest, Simulator, TokenPolicy
 from vla_runtime.control.clock import MILLISECOND_NS, VirtualClock
 from vla_runtime.control.loop import Pacing
 from vla_runtime.decode.depth import resolve_depth
-from vla_runtime.engine.engine import AUTO_DEPTH, Engine
+from vla_runtime.engine.engine import Engine
 from vla_runtime.engine.options import EngineOptions
 from vla_runtime.errors import InputError
 from vla_runtime.rollout.episodes import make_simulator, play
@@ -38,22 +38,23 @@ def measure(
     report: Report,
     env: str = "conveyor",
     episodes: int = 20,
-    depths: tuple[int, ...] = (4, 8, 24, 48),
+    depths: tuple[int, ...] = (4, 8, 12, 24, 48),
     **engine_options: Any,
 ) -> dict[str, Any]:
     torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # as beside a control loop
-    tried = sorted({0, AUTO_DEPTH, *(resolve_depth(depth, AUTO_DEPTH) for depth in depths)})
+    tried = [*map(resolve_depth, sorted({0, *depths})), None]
     engine, simulator = Engine.load(EngineOptions(**engine_options)), make_simulator(env)
     check_robot(engine.spec, simulator.spec)
     if not isinstance(engine.policy, TokenPolicy):
         raise InputError("This policy has no tokens, so there is no speculation to measure.")
+    timed = Engine.load(EngineOptions(**engine_options))  # the virtual clock gives the other a fixed cost table
     latency, exactness = [], []
     for delay_ms in DELAYS_MS:
         requests, plain = _closed_loop(engine, simulator, 0, delay_ms, episodes)
-        _, speculated = _closed_loop(engine, simulator, AUTO_DEPTH, delay_ms, episodes)
+        _, speculated = _closed_loop(engine, simulator, None, delay_ms, episodes)
         same = sum(a == b for a, b in zip(plain, speculated, strict=True))
         exactness.append({"delay_ms": delay_ms, "episodes": episodes, "identical_to_plain": same})
-        latency += [{"delay_ms": delay_ms, **row} for row in _replay(engine, requests, tried, f"{delay_ms} ms", report)]
+        latency += [{"delay_ms": delay_ms, **row} for row in _replay(timed, requests, tried, f"{delay_ms} ms", report)]
     with tempfile.TemporaryDirectory() as out:
         wall = run_rollout(env=env, episodes=episodes, pictures=False, out=out, **engine_options)
     return {
@@ -66,7 +67,7 @@ def measure(
 
 
 def _closed_loop(
-    engine: Engine, simulator: Simulator, depth: int, delay_ms: int, episodes: int
+    engine: Engine, simulator: Simulator, depth: int | None, delay_ms: int, episodes: int
 ) -> tuple[list[ChunkRequest], list[str]]:
     """The requests that the loop made, and a hash of each episode's executed actions."""
     clock, pacing = VirtualClock(), Pacing(expected_delay_ns=delay_ms * MILLISECOND_NS)
@@ -78,7 +79,7 @@ def _closed_loop(
 
 
 def _replay(
-    engine: Engine, requests: list[ChunkRequest], depths: list[int], stage: str, report: Report
+    engine: Engine, requests: list[ChunkRequest], depths: list[int | None], stage: str, report: Report
 ) -> list[dict[str, Any]]:
     """Each request is timed at every depth in turn, so that the machine's noise falls on all alike."""
     sessions = {depth: engine.open_session(requests[0].observation.task) for depth in depths}
@@ -96,8 +97,7 @@ def _replay(
         report(f"chunks at {stage}", index + 1, len(requests))
     return [
         {
-            "depth": depth,
-            "auto": depth == AUTO_DEPTH,
+            "depth": "auto" if depth is None else depth,
             "chunks": len(requests),
             "tokens_per_pass": tokens[depth] / passes[depth],
             **{f"{rank}_ms": value for rank, value in percentiles_ms(times_ns[depth]).items()},

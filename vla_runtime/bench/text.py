@@ -9,18 +9,11 @@ from functools import cache
 from typing import Any
 
 from vla_runtime.bench.machine import Report, peak_memory_gb
+from vla_runtime.bench.prompts import CHAT
 from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.workers import worker_pool
 
 OURS = "vla-runtime"
-PROMPTS = (
-    "Explain how a suction gripper picks up a box.",
-    "Write a Python function that returns the n-th Fibonacci number, and explain it.",
-    "Write a short story about a lighthouse keeper.",
-    "A train covers 180 km in 2.5 hours. What is its average speed? Show your steps.",
-    "Write an email asking a supplier when our order of motors will arrive.",
-    "What are the main differences between Mars and Earth?",
-)
 
 Generate = Callable[[str, str, int], tuple[list[int], float | None]]  # prompt, mode, limit -> ids, tokens per pass
 
@@ -43,7 +36,7 @@ def measure(
     model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     draft: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     max_tokens: int = 64,
-    prompts: int = len(PROMPTS),
+    prompts: int = 6,
     depths: tuple[int, ...] = (),
     device: str = "auto",
     dtype: str = "auto",
@@ -52,12 +45,10 @@ def measure(
     ours = Contender(OURS, dtype, model, draft, device, portable)
     peers = [Contender("transformers", name, model, draft, device) for name in ("float32", "bfloat16")]
     peer_modes = ["plain", "prompt lookup", *(["assisted"] if draft != "lookup" else [])]
-    runs = [
-        (ours, mode) for mode in ("auto", "off", *(str(resolve_depth(depth, 0)) for depth in dict.fromkeys(depths)))
-    ]
+    runs = [(ours, mode) for mode in ("auto", "off", *(str(resolve_depth(depth)) for depth in dict.fromkeys(depths)))]
     runs += [(peer, mode) for peer in peers for mode in peer_modes]
     results: dict[tuple[Contender, str], list[dict[str, Any]]] = defaultdict(list)
-    chosen = PROMPTS[:prompts]
+    chosen = CHAT[:prompts]
     with ExitStack() as stack:
         workers = {contender: stack.enter_context(worker_pool(1)) for contender in (ours, *peers)}
         for contender, worker in workers.items():  # loads and warms up
@@ -72,6 +63,14 @@ def measure(
     best_peer = max(row["tokens_per_second"] for row in rows if row["runtime"] != OURS)
     settings = {"model": model, "draft": draft, "prompts": len(chosen), "max_tokens": max_tokens}
     return settings | {"runs": rows, "auto_over_best_transformers": rows[0]["tokens_per_second"] / best_peer}
+
+
+def encode(checkpoint: Any, prompt: str) -> list[int]:
+    """As transformers' own users do."""
+    tokenizer, turn = checkpoint.tokenizer, [{"role": "user", "content": prompt}]
+    if not tokenizer.chat_template:
+        return list(tokenizer.encode(prompt))
+    return list(tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"])
 
 
 def _row(contender: Contender, mode: str, own: list[dict[str, Any]], reference: list[dict[str, Any]]) -> dict[str, Any]:
@@ -129,7 +128,7 @@ def _load_transformers(who: Contender) -> Generate:
         modes["assisted"] = {"assistant_model": load(who.draft)}
 
     def generate(prompt: str, mode: str, max_tokens: int) -> tuple[list[int], float | None]:
-        ids = torch.tensor([checkpoint.encode(prompt)], device=device)
+        ids = torch.tensor([encode(checkpoint, prompt)], device=device)
         greedy = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": sorted(checkpoint.stop_tokens) or None}
         out = target.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, **greedy, **modes[mode]

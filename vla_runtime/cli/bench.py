@@ -41,12 +41,30 @@ def register(commands: Any) -> None:
     text.add_argument("--model", metavar="REF", help="default: SmolLM2-1.7B-Instruct")
     text.add_argument("--draft", metavar="REF", help="default: SmolLM2-135M-Instruct")
     text.add_argument("--max-tokens", type=int, metavar="N", help="default: 64")
-    text.add_argument("--prompts", type=int, metavar="N", help="how many of the built-in prompts (default: all 6)")
+    text.add_argument("--prompts", type=int, metavar="N", help="how many of the built-in prompts (default: 6 of 12)")
     text.add_argument("--depths", type=int, nargs="+", metavar="D", help="beside off and auto")
+
+    load = add(
+        "load", "The planner against fixed depths under load, and batches against transformers.", "engine", "sim"
+    )
+    load.add_argument("--model", metavar="REF", help="default: SmolLM2-360M-Instruct")
+    load.add_argument("--draft", metavar="REF", help="default: SmolLM2-135M-Instruct")
+    load.add_argument("--spec-bench", metavar="FILE", help="a question.jsonl, in place of the built-in chat prompts")
+    load.add_argument("--loads", type=int, nargs="+", metavar="N", help="concurrent requests (default: 1 2 4 8 16 32)")
+    load.add_argument("--mix-loads", type=int, nargs="*", metavar="N", help="for easy and hard prompts (default: 2 8)")
+    load.add_argument("--depths", type=int, nargs="+", metavar="D", help="for each drafter (default: 1 2 4)")
+    load.add_argument("--requests", type=int, metavar="N", help="the fewest at one load (default: 8)")
+    load.add_argument("--max-tokens", type=int, metavar="N", help="default: 48")
+    load.add_argument("--no-peer", dest="peer", action="store_false", help="skip transformers")
+
+    soak = add("soak", "Cache and memory of a real server over many requests, a third of them abandoned.", "engine")
+    soak.add_argument("--model", metavar="REF", help="default: SmolLM2-135M-Instruct")
+    shared.add_draft(soak)
+    soak.add_argument("--requests", type=int, metavar="N", help="default: 1000")
 
 
 def run(name: str, needs: tuple[str, ...], options: Options, stream: TextIO | None) -> Result:
-    for count in ("episodes", "max_tokens", "prompts"):
+    for count in ("episodes", "max_tokens", "prompts", "requests"):
         if options.get(count, 1) < 1:
             raise InputError(f"{count.replace('_', '-')} must be at least 1, not {options[count]}.")
     extras.require(*needs)

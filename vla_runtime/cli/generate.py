@@ -7,21 +7,26 @@ from typing import Any, TextIO
 from vla_runtime import extras
 from vla_runtime.cli import options as shared
 from vla_runtime.cli.options import Options, Result
-from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.errors import InputError
 
 
 def register(commands: Any) -> None:
     parser = shared.add_command(commands, "generate", "Write text with a language model.", run, show=lambda _: "")
     parser.add_argument("prompt", metavar="PROMPT")
-    parser.add_argument("--model", metavar="REF", help="a folder or Hugging Face id (default: SmolLM2-360M-Instruct)")
-    parser.add_argument("--draft", metavar="REF", help="a small model with the same tokenizer (default: lookup)")
+    parser.add_argument(
+        "--model",
+        metavar="REF",
+        help="a folder or Hugging Face id (default: SmolLM2-360M-Instruct; with an image, SmolVLM2-256M)",
+    )
+    shared.add_draft(parser)
+    parser.add_argument("--image", dest="images", action="append", metavar="FILE", help="may be given several times")
     shared.add_speculation(parser)
     parser.add_argument("--max-tokens", type=int, metavar="N", help="default: 256")
     parser.add_argument("--temperature", type=float, metavar="T", help="default: 0, greedy")
     parser.add_argument("--top-k", type=int, metavar="K", help="default: 0, off")
     parser.add_argument("--top-p", type=float, metavar="P", help="default: 1, off")
     parser.add_argument("--seed", type=int, metavar="S", help="default: a random one, which --json reports")
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this; may be given several times")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     shared.add_model_options(parser)
 
@@ -30,19 +35,21 @@ def run(options: Options, stream: TextIO | None) -> Result:
     # Mistakes that need no model are named before one is downloaded.
     if not options["prompt"].strip():
         raise InputError("The prompt is empty. Give the model something to answer.")
-    if options.get("max_tokens", 1) < 1:
-        raise InputError(f"max-tokens must be at least 1, not {options['max_tokens']}.")
-    resolve_depth(options.get("speculation", "auto"), auto=0)
     extras.require("engine")
-    from vla_runtime.decode.sampling import Sampling
+    from vla_runtime.text.pictures import Picture
+    from vla_runtime.text.settings import Keywords, Settings
 
-    Sampling(**{name: options[name] for name in ("temperature", "top_k", "top_p", "seed") if name in options})
+    Settings(**{name: value for name, value in options.items() if name in Keywords.__annotations__})
+    pictures = [Picture.read(file) for file in options.get("images", ())]
     from vla_runtime.text.generator import TextGenerator
+    from vla_runtime.text.model import DEFAULT_VISION_MODEL
 
+    if pictures:
+        options = {"model": DEFAULT_VISION_MODEL} | options | {"images": [picture.data for picture in pictures]}
     loading = {name: options.pop(name) for name in ("model", "draft", "device", "dtype", "portable") if name in options}
     generator = TextGenerator(**loading)
     if stream is None:
-        return asdict(generator.generate(**options))
+        return asdict(generator.generate(**options)) | {"speculation": generator.stats()}
     done = generator.generate(**options, on_text=lambda piece: print(piece, end="", file=stream, flush=True))
     speed = f"{done.tokens_per_second:.1f} tokens/s, {done.tokens_per_pass:.2f} per pass"
     print(file=stream, flush=True)

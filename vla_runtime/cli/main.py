@@ -9,7 +9,7 @@ import signal
 import sys
 from typing import Any, NoReturn
 
-from vla_runtime.cli import bench, generate, rollout, train
+from vla_runtime.cli import bench, generate, rollout, serve, train
 from vla_runtime.decode.errors import DecodeError
 from vla_runtime.errors import EngineError, InputError
 
@@ -25,7 +25,7 @@ class Parser(argparse.ArgumentParser):
 def main(argv: list[str] | None = None) -> int:
     parser = Parser(prog="vla", description="Run vision-language-action policies in real time.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (rollout, generate, train, bench):
+    for command in (rollout, generate, serve, train, bench):
         command.register(commands)
     options = vars(parser.parse_args(argv))
     run, show, as_json = options.pop("run"), options.pop("show"), options.pop("json")
@@ -42,7 +42,7 @@ def main(argv: list[str] | None = None) -> int:
         # Standard output carries the result alone, whatever a user's policy or simulator prints.
         with contextlib.redirect_stdout(sys.stderr):
             result = run(options, None if as_json else stdout)
-        if text := json.dumps(result) if as_json else show(result):
+        if result is not None and (text := json.dumps(result) if as_json else show(result)):
             print(text, flush=True)
     except (InputError, DecodeError) as error:
         return _fail(f"error: {error}", error, 2)

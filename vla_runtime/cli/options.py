@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 Options = dict[str, Any]
 Result = dict[str, Any]
-Run = Callable[[Options, TextIO | None], Result]  # the stream is where text may go as it comes; None with --json
+Run = Callable[[Options, TextIO | None], Result | None]  # the stream is where text may go as it comes; None with --json
 
 
 def add_command(
@@ -30,6 +30,10 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--portable", action="store_true", help="use torch's own matrix products, not the packed kernel"
     )
+
+
+def add_draft(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--draft", metavar="REF", help="a small model with the same tokenizer (default: lookup)")
 
 
 def add_speculation(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vla_runtime.decode.cache import BlockTable, KVCache
+from vla_runtime.decode.blocks import BLOCK_TOKENS, BlockTable
+from vla_runtime.decode.cache import KVCache
+from vla_runtime.decode.costs import Load
+from vla_runtime.decode.errors import DecodeError
 
 Slots = slice | Tensor  # a run of slots is read in place; scattered ones are gathered
 
@@ -28,6 +31,16 @@ class Feed:
         return len(self.tokens) + (0 if self.embeddings is None else self.embeddings.shape[0])
 
 
+def load_of(feeds: list[Feed]) -> Load:
+    """Before the pass, which moves the tables on."""
+    rows = logit_rows = context = attended = 0
+    for feed in feeds:
+        own, cached = feed.rows, feed.table.length
+        rows, logit_rows = rows + own, logit_rows + feed.logit_rows
+        context, attended = context + cached, attended + own * (cached + own // 2)
+    return Load(rows, rows - logit_rows, len(feeds), context, attended)
+
+
 class Batch:
     def __init__(self, feeds: list[Feed], cache: KVCache, device: torch.device, dtype: torch.dtype) -> None:
         self.cache, self.device, self.dtype = cache, device, dtype
@@ -38,7 +51,8 @@ class Batch:
         wanted: list[int] = []
         rows = 0
         for feed, span in zip(feeds, self.ranges, strict=True):
-            cache.reserve(feed.table, span.stop)
+            if not cache.pool.reserve(feed.table, span.stop):
+                raise DecodeError("The KV cache is full.")
             rows += len(span)
             wanted += range(rows - feed.logit_rows, rows)
         self.logit_rows = None if len(wanted) == rows else self.indices(wanted)  # None: all
@@ -77,20 +91,28 @@ class Batch:
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)).transpose(1, 2)
 
     @cached_property
-    def _read_slots(self) -> list[Slots]:
+    def _slots(self) -> list[np.ndarray]:
+        """For each sequence, where each of its positions lies in the cache."""
+        within = np.arange(BLOCK_TOKENS)
         return [
-            self._selector(table.slots(range(span.stop))) for table, span in zip(self.tables, self.ranges, strict=True)
+            (np.array(table.blocks)[:, None] * BLOCK_TOKENS + within).ravel()[: span.stop]
+            for table, span in zip(self.tables, self.ranges, strict=True)
         ]
+
+    @cached_property
+    def _read_slots(self) -> list[Slots]:
+        return [self._selector(slots) for slots in self._slots]
 
     @cached_property
     def _write_slots(self) -> Slots:
         return self._selector(
-            [s for table, span in zip(self.tables, self.ranges, strict=True) for s in table.slots(span)]
+            np.concatenate([slots[span.start :] for slots, span in zip(self._slots, self.ranges, strict=True)])
         )
 
-    def _selector(self, slots: list[int]) -> Slots:
-        run = range(slots[0], slots[0] + len(slots))
-        return slice(run.start, run.stop) if slots == list(run) else self.indices(slots)
+    def _selector(self, slots: np.ndarray) -> Slots:
+        if (np.diff(slots) == 1).all():
+            return slice(int(slots[0]), int(slots[-1]) + 1)
+        return torch.from_numpy(slots).to(self.device)
 
     def _mask(self, start: int, stop: int, window: int | None) -> Tensor | None:
         """[rows, stop], added to the scores. SDPA's own `is_causal` is wrong for queries that follow a cache."""

@@ -52,8 +52,10 @@ class CompiledForward:
 
     def __call__(self, embeddings: Tensor, batch: Batch) -> Tensor:
         rows, fused, end = embeddings.shape[0], self._fused, batch.end_position
-        if rows > ROWS_PER_CALL:  # a long prompt: calls cost nothing beside it, and torch's attention is the faster
-            return fused(embeddings, batch)
+        if max(map(len, batch.ranges)) > max(ROWS_PER_CALL, 8 * len(batch.ranges)):
+            return fused(embeddings, batch)  # mostly a long prompt, for which torch's attention is the faster
+        if rows > self._buffers.shape[1]:
+            self._buffers = self._buffers.new_empty(2, 2 * rows, self._buffers.shape[2])
         if embeddings.shape[1] != self._sizes.hidden:
             raise ValueError(f"embeddings of width {embeddings.shape[1]} do not fit a model of {self._sizes.hidden}")
         stream = embeddings.clone(memory_format=torch.contiguous_format)

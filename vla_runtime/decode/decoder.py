@@ -1,90 +1,170 @@
 """The draft-verify step, for text and actions alike. At depth 0 it is plain decoding."""
 
-from collections import defaultdict
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from numbers import Integral
 from typing import NamedTuple
 
 from torch import Tensor
 
-from vla_runtime.decode.batch import Feed
-from vla_runtime.decode.errors import DecodeError
-from vla_runtime.decode.runner import Runner
-from vla_runtime.decode.sampling import NO_TOKEN
-from vla_runtime.decode.sequence import Drafter, Sequence
+from vla_runtime.decode.acceptance import Guess
+from vla_runtime.decode.batch import Feed, load_of
+from vla_runtime.decode.blocks import BLOCK_TOKENS
+from vla_runtime.decode.costs import CostCurve, Load
+from vla_runtime.decode.draft_model import ModelDrafter
+from vla_runtime.decode.errors import DecodeError, PromptTooLong
+from vla_runtime.decode.options import Batching
+from vla_runtime.decode.runner import PREFILL_ROWS, Runner
+from vla_runtime.decode.sampling import NO_TOKEN, logprobs_of
+from vla_runtime.decode.scheduler import SHORT_ROWS, Scheduler, share_rows
+from vla_runtime.decode.sequence import Sequence
+from vla_runtime.decode.speculator import Speculator
+from vla_runtime.decode.stats import Stats
 
-PREFILL_ROWS = 504  # a longer prompt goes in pieces, which bounds a pass's memory
+STALL_PASSES = 3  # a step with a piece of a prompt in it may take as long as this many without
+LONGEST_PIECE_S = 2.0  # with nobody decoding; newcomers and cancellations wait this long
+SHORTEST_PIECE_ROWS = 16
 
 
 class Draft(NamedTuple):
+    drafter: str
     tokens: list[int]
     allowed: list[Collection[int]] | None  # what the grammar allows before each token, and after the last
 
 
 class Decoder:
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
-        self.running: list[Sequence] = []
+    def __init__(
+        self,
+        runner: Runner,
+        draft_model: ModelDrafter | None = None,
+        batching: Batching | None = None,
+        costs: CostCurve | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.runner, self.batching, self.stats, self._clock = runner, batching or Batching(), Stats(), clock
+        self._last_pass_ended: float | None = None  # less the draft model's time so far; None after a rest
+        self.pool = runner.cache.pool
+        self.context_tokens = min(runner.context_tokens, self.pool.limit_blocks * BLOCK_TOKENS)
+        self.speculator = Speculator(costs or runner.measure_costs(), draft_model)
+        self._scheduler = Scheduler(
+            self.pool, self.batching.max_batch, self.stats, lambda sequence: self.speculator.release(sequence)
+        )
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        """The unfinished ones, whether they run or wait."""
+        return self._scheduler.sequences
 
     def add(self, sequence: Sequence) -> None:
         """Sequences may join between any two steps. One that needs no pass at all is finished on return."""
         self._check(sequence)
-        sequence.max_tokens = min(sequence.max_tokens, self.runner.context_tokens - len(sequence.prompt))
-        self.runner.cache.reserve(sequence.table, len(sequence.prompt) + sequence.max_tokens)
-        self.running.append(sequence)
+        sequence.max_tokens = min(sequence.max_tokens, self.context_tokens - sequence.prompt_length)
         sequence.follow_grammar()
-        self._retire()
+        self.stats.prompt_tokens += sequence.prompt_length
+        if not self.sequences:
+            self._last_pass_ended = None
+        if sequence.finish_reason is None:
+            self.sequences.append(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
         sequence.finish_reason = sequence.finish_reason or "cancelled"
-        self._retire()
+        self._scheduler.retire()
 
     def step(self) -> None:
         """Drafts, checks all drafts in one pass, and commits what the target itself would have chosen."""
-        if not self.running:
+        if not (batch := self._scheduler.admit()):
             return
-        guesses = self._guess()
-        drafts = [self._usable(sequence, guesses.get(sequence, [])) for sequence in self.running]
-        feeds = [_feed(sequence, draft.tokens) for sequence, draft in zip(self.running, drafts, strict=True)]
-        for sequence, draft, logits in zip(self.running, drafts, self.runner.forward(feeds), strict=True):
+        piece_rows = self._piece_rows(batch)
+        rows = share_rows(batch, piece_rows)
+        guesses = self._guess(batch, rows, piece_rows)
+        drafts = {sequence: self._usable(sequence, guesses.get(sequence, Guess(""))) for sequence in rows}
+        feeds = {s: _feed(s, rows[s], draft.tokens) for s, draft in drafts.items() if s.finish_reason is None}
+        load, started = load_of(list(feeds.values())), self._clock()
+        for sequence, logits in self._forward(feeds).items():
             if logits.shape[0]:  # none while a long prompt is still going in
-                _verify(sequence, draft.tokens, sequence.choices(logits, draft.allowed))
-        self._retire()
+                try:
+                    self._verify(sequence, drafts[sequence], logits)
+                except Exception as error:  # from its own grammar or drafter
+                    sequence.fail(error)
+        if feeds:
+            self._record(load, started)
+        self._scheduler.retire()
 
-    def _guess(self) -> dict[Sequence, list[int]]:
-        groups: dict[Drafter, dict[Sequence, int]] = defaultdict(dict)
-        for sequence in self.running:
-            # The pass adds one token of its own after the last accepted draft.
-            depth = min(sequence.depth, sequence.max_tokens - len(sequence.output) - 1)
-            if sequence.drafter is not None and depth > 0 and _uncached(sequence) <= PREFILL_ROWS:
-                groups[sequence.drafter][sequence] = depth
-        return {
-            sequence: guess[: depths[sequence]]
-            for drafter, depths in groups.items()
-            for sequence, guess in zip(depths, drafter.propose(list(depths), list(depths.values())), strict=True)
-        }
-
-    def _usable(self, sequence: Sequence, guess: list[int]) -> Draft:
-        """Cut before the first token that the target could not say, or that nothing could follow."""
-        grammar = sequence.grammar
-        tokens, allowed = list[int](), [grammar(sequence.output)] if grammar else []
-        for token in guess:
-            if not 0 <= token < self.runner.vocabulary or token in sequence.stop_tokens:
+    def _verify(self, sequence: Sequence, draft: Draft, logits: Tensor) -> None:
+        """Choice j follows draft[:j], so it counts only while the output still agrees with the draft."""
+        choices = sequence.choices(logits, draft.allowed, draft.tokens)
+        start, chosen_before, agreed = len(sequence.output), sequence.chosen_tokens, 0
+        for row, choice in enumerate(choices):
+            if len(sequence.output) == start + row:  # otherwise the grammar has already fixed this token
+                sequence.commit(choice)
+                if sequence.top_logprobs is not None and choice != NO_TOKEN:
+                    sequence.logprobs.append(logprobs_of(logits[row], choice, sequence.top_logprobs))
+            if sequence.finish_reason or row == len(draft.tokens) or sequence.output[start + row] != draft.tokens[row]:
                 break
-            if grammar:
-                if token not in allowed[-1] or not (following := grammar([*sequence.output, *tokens, token])):
-                    break
-                allowed.append(following)
-            tokens.append(token)
-        return Draft(tokens, allowed or None)
+            agreed += 1
+        sequence.table.length = sequence.prompt_length + start + agreed  # the rollback
+        sequence.passes += 1
+        self.stats.tokens += sequence.chosen_tokens - chosen_before
+        self.stats.count_draft(draft.drafter, len(draft.tokens), agreed)
+        self.speculator.learn(sequence, sequence.output[start:])
+        predicted = choices[len(sequence.output) - start :]
+        if sequence.drafter is not None and predicted and NO_TOKEN not in predicted and sequence.finish_reason is None:
+            sequence.drafter.observe(sequence, predicted)
 
-    def _retire(self) -> None:
-        for sequence in self.running:
-            if sequence.finish_reason is not None:
-                self.runner.cache.release(sequence.table)
-                if sequence.drafter is not None:
-                    sequence.drafter.release(sequence)
-        self.running = [sequence for sequence in self.running if sequence.finish_reason is None]
+    def _record(self, load: Load, started: float) -> None:
+        costs, now = self.speculator.costs, self._clock()
+        costs.observe(load, now - started)
+        if self._last_pass_ended is not None:
+            costs.observe_overhead(started - self.speculator.model_s - self._last_pass_ended)
+        self._last_pass_ended = now - self.speculator.model_s
+        self.stats.steps["compute" if costs.is_compute_bound(load.rows) else "memory"] += 1
+
+    def _piece_rows(self, batch: list[Sequence]) -> int:
+        """How many rows of prompts this step may take on."""
+        costs, decoding = self.speculator.costs, sum(sequence.uncached <= SHORT_ROWS for sequence in batch)
+        if decoding == len(batch) == 1:
+            return PREFILL_ROWS
+        limit_s = STALL_PASSES * costs.seconds(Load(decoding)) if decoding else LONGEST_PIECE_S
+        return min(max(costs.rows_within(limit_s) - decoding, SHORTEST_PIECE_ROWS), PREFILL_ROWS)
+
+    def _guess(self, batch: list[Sequence], rows: dict[Sequence, int], piece_rows: int) -> dict[Sequence, Guess]:
+        emitting = [sequence for sequence, count in rows.items() if count == sequence.uncached]
+        above = self.batching.disable_speculation_above
+        if all(sequence.depth == 0 for sequence in emitting) or (above is not None and len(emitting) > above):
+            return {}
+        context = sum(sequence.length for sequence in batch)
+        plain = Load(len(batch), 0, len(batch), context, context)
+        # A draft model is several times smaller, so it may take on more of its backlog than the target of a prompt.
+        return self.speculator.draft(emitting, plain, sum(rows.values()), min(4 * piece_rows, PREFILL_ROWS))
+
+    def _usable(self, sequence: Sequence, guess: Guess) -> Draft:
+        """Cut where memory ends, and before the first token that the target could not say or that ends the output."""
+        self.pool.reserve(sequence.table, sequence.length + len(guess.tokens))
+        grammar, tokens = sequence.grammar, list[int]()
+        try:
+            allowed = [grammar(sequence.output)] if grammar else []
+            for token in guess.tokens[: len(sequence.table.blocks) * BLOCK_TOKENS - sequence.length]:
+                if not 0 <= token < self.runner.vocabulary or token in sequence.stop_tokens:
+                    break
+                if grammar:
+                    if token not in allowed[-1] or not (following := grammar([*sequence.output, *tokens, token])):
+                        break
+                    allowed.append(following)
+                tokens.append(token)
+        except Exception as error:
+            sequence.fail(error)
+            allowed = []
+        return Draft(guess.drafter, tokens, allowed or None)
+
+    def _forward(self, feeds: dict[Sequence, Feed]) -> dict[Sequence, Tensor]:
+        """If the pass fails, each sequence is tried alone, so that only the guilty fail."""
+        try:
+            return dict(zip(feeds, self.runner.forward(list(feeds.values())), strict=True)) if feeds else {}
+        except Exception as error:
+            if len(feeds) == 1:
+                next(iter(feeds)).fail(error)
+                return {}
+        return {s: logits for sequence in feeds for s, logits in self._forward({sequence: feeds[sequence]}).items()}
 
     def _check(self, sequence: Sequence) -> None:
         prompt, width = sequence.prompt, self.runner.embedding_width
@@ -94,46 +174,32 @@ class Decoder:
             well_formed = isinstance(prompt, list) and all(isinstance(token, Integral) for token in prompt)
         if not well_formed:
             raise DecodeError(f"A prompt is a list of token ids, or a tensor of embeddings, [length, {width}].")
-        if len(prompt) == 0:
-            raise DecodeError("The prompt is empty. Give the model something to continue.")
-        if sequence.length >= self.runner.context_tokens:
-            raise DecodeError(
-                f"The prompt has {sequence.length} tokens, and this model's context holds "
-                f"{self.runner.context_tokens}, the answer included. Shorten the prompt."
-            )
+        self.check_length(sequence.length if len(prompt) else 0)
         if sequence.max_tokens < 1:
             raise DecodeError(f"max_tokens must be at least 1, not {sequence.max_tokens}.")
-        if outside := [token for token in sequence.tokens if not 0 <= token < self.runner.vocabulary]:
+        self.check_tokens([*(prompt if isinstance(prompt, list) else ()), *sequence.output])
+
+    def check_length(self, tokens: int) -> None:
+        if tokens == 0:
+            raise DecodeError("The prompt is empty. Give the model something to continue.")
+        if tokens >= self.context_tokens:
+            holder = "this model's context" if self.context_tokens == self.runner.context_tokens else "the KV cache"
+            raise PromptTooLong(
+                f"The prompt has {tokens} tokens, and {holder} holds {self.context_tokens}, the answer included. "
+                "Shorten the prompt."
+            )
+
+    def check_tokens(self, tokens: Collection[int]) -> None:
+        if outside := [token for token in tokens if not 0 <= token < self.runner.vocabulary]:
             raise DecodeError(f"Token {outside[0]} is outside the model's vocabulary of {self.runner.vocabulary}.")
 
 
-def _uncached(sequence: Sequence) -> int:
-    return sequence.length - sequence.table.length
-
-
-def _feed(sequence: Sequence, draft: list[int]) -> Feed:
-    """Whatever the cache lacks, then the draft."""
+def _feed(sequence: Sequence, rows: int, draft: list[int]) -> Feed:
+    """The next `rows` of what the cache lacks, then the draft."""
     start, prompt = sequence.table.length, sequence.prompt
-    stop = min(sequence.length, start + PREFILL_ROWS)
+    stop = start + rows
     logit_rows = 1 + len(draft) if stop == sequence.length else 0
-    tokens = sequence.output[max(start - len(prompt), 0) : max(stop - len(prompt), 0)] + draft
+    tokens = sequence.output[max(start - sequence.prompt_length, 0) : max(stop - sequence.prompt_length, 0)] + draft
     if isinstance(prompt, list):
         return Feed(sequence.table, prompt[start:stop] + tokens, logit_rows)
     return Feed(sequence.table, tokens, logit_rows, prompt[start:stop] if start < prompt.shape[0] else None)
-
-
-def _verify(sequence: Sequence, draft: list[int], choices: list[int]) -> None:
-    """Choice j follows draft[:j], so it counts only while the output still agrees with the draft."""
-    start = len(sequence.output)
-    sequence.passes += 1
-    agreed = 0
-    for row, choice in enumerate(choices):
-        if len(sequence.output) == start + row:  # otherwise the grammar has already fixed this token
-            sequence.commit(choice)
-        if sequence.finish_reason or row == len(draft) or sequence.output[start + row] != draft[row]:
-            break
-        agreed += 1
-    sequence.table.length = len(sequence.prompt) + start + agreed  # the rollback
-    predicted = choices[len(sequence.output) - start :]
-    if sequence.drafter is not None and predicted and NO_TOKEN not in predicted and sequence.finish_reason is None:
-        sequence.drafter.observe(sequence, predicted)

@@ -1,13 +1,13 @@
-"""How many tokens to draft."""
+"""The speculation option."""
 
 from vla_runtime.decode.errors import DecodeError
 
 MAX_DEPTH = 128
 
 
-def resolve_depth(speculation: str | int, auto: int) -> int:
-    """`speculation` is "auto", "off" or a depth; `auto` is the measured default for the drafter in use."""
-    named = {"auto": auto, "off": 0}
+def resolve_depth(speculation: str | int) -> int | None:
+    """`speculation` is "auto", "off" or a depth. None leaves the depth to the planner."""
+    named = {"auto": None, "off": 0}
     text = str(speculation).strip().lower()
     if text in named:
         return named[text]

@@ -1,76 +1,102 @@
 """Drafts with a small model that shares the target's tokenizer, its noise and its grammar."""
 
+import time
+from bisect import bisect
 from dataclasses import dataclass, field
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from vla_runtime.decode.batch import Feed
-from vla_runtime.decode.cache import BlockTable
-from vla_runtime.decode.decoder import PREFILL_ROWS
-from vla_runtime.decode.runner import Runner
+from vla_runtime.decode.acceptance import Guess
+from vla_runtime.decode.batch import Feed, load_of
+from vla_runtime.decode.blocks import BLOCK_TOKENS, BlockTable
+from vla_runtime.decode.runner import PREFILL_ROWS, Runner
 from vla_runtime.decode.sampling import NO_TOKEN
 from vla_runtime.decode.sequence import Sequence
+
+NAME = "model"
+CONFIDENCES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)  # a token's grade is where its probability falls among these
 
 
 @dataclass
 class Progress:
     table: BlockTable = field(default_factory=BlockTable)
     tokens: list[int] = field(default_factory=list)  # those in the table
+    verified: int = 0  # how many of them are known to be the sequence's own
 
 
 class ModelDrafter:
+    """Its cache catches up with a sequence only when it is asked to draft, however long ago it last did."""
+
     def __init__(self, runner: Runner, target_vocabulary: int) -> None:
         self.runner, self.target_vocabulary = runner, target_vocabulary
+        self.costs = runner.measure_costs()
         self._progress: dict[Sequence, Progress] = {}
 
-    def propose(self, sequences: list[Sequence], depths: list[int]) -> list[list[int]]:
-        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in sequences}
-        room = {s: min(d, self.runner.context_tokens - len(s.tokens)) for s, d in zip(sequences, depths, strict=True)}
-        active = [sequence for sequence in sequences if room[sequence] > 0 and sequence.tokens]
-        while active:
-            feeds = [self._feed(sequence, drafts[sequence]) for sequence in active]
-            results = zip(active, feeds, self.runner.forward(feeds), strict=True)
-            active = [
-                sequence
-                for sequence, feed, logits in results
-                if not feed.logit_rows
-                or (self._extend(sequence, drafts[sequence], logits) and len(drafts[sequence]) < room[sequence])
-            ]
-        return list(drafts.values())
+    def room(self, sequence: Sequence) -> int:
+        """The longest draft that its context allows."""
+        known = len(sequence.prompt_ids or ()) + len(sequence.output)
+        return self.runner.context_tokens - known if known else 0
 
-    def observe(self, sequence: Sequence, predicted: list[int]) -> None:
-        pass
+    def backlog(self, sequence: Sequence) -> int:
+        """Rows that it would have to feed before the newest token."""
+        table = self._catch_up(sequence).table
+        return len(sequence.prompt_ids or ()) + len(sequence.output) - 1 - table.length
+
+    def extend(self, guesses: dict[Sequence, Guess], backlog_rows: int = PREFILL_ROWS) -> list[Sequence]:
+        """One pass, which adds a token to each guess. Returns the sequences for which another could follow.
+
+        It feeds at most `backlog_rows` of old tokens. A sequence that is further behind gets nearer, and no token.
+        """
+        started, feeds = time.perf_counter(), {}
+        for sequence, guess in guesses.items():
+            progress = self._progress[sequence] if guess.tokens else self._catch_up(sequence)
+            wanted = (sequence.tokens + guess.tokens)[progress.table.length :]
+            rows = wanted[: 2 + max(backlog_rows, 0)]
+            backlog_rows -= max(len(rows) - 2, 0)
+            if self.runner.cache.pool.reserve(progress.table, progress.table.length + len(rows)):
+                # The target's vocabulary may be padded further than ours, and an image's rows have no token.
+                known = [min(max(token, 0), self.runner.vocabulary - 1) for token in rows]
+                feeds[sequence] = Feed(progress.table, known, logit_rows=int(len(rows) == len(wanted)))
+                progress.tokens += rows
+        if not feeds:
+            return []
+        load = load_of(list(feeds.values()))
+        results = zip(feeds, self.runner.forward(list(feeds.values())), strict=True)
+        going = [s for s, logits in results if logits.shape[0] and self._add_token(s, guesses[s], logits)]
+        self.costs.observe(load, time.perf_counter() - started)
+        return going
 
     def release(self, sequence: Sequence) -> None:
-        if (progress := self._progress.pop(sequence, None)) is not None:
-            self.runner.cache.release(progress.table)
+        if sequence in self._progress:
+            self.runner.cache.pool.release(self._catch_up(sequence).table)
+            del self._progress[sequence]
 
-    def _feed(self, sequence: Sequence, draft: list[int]) -> Feed:
-        """Rolls the cache back to where it agrees with the sequence, however long ago that was, and feeds the rest."""
-        progress, tokens = self._progress.setdefault(sequence, Progress()), sequence.tokens + draft
-        self.runner.cache.reserve(
-            progress.table, min(len(sequence.prompt) + sequence.max_tokens, self.runner.context_tokens)
-        )
-        kept = min(len(progress.tokens), len(tokens) - 1)
-        while progress.tokens[:kept] != tokens[:kept]:
-            kept -= 1
-        progress.table.length, progress.tokens = kept, tokens[: kept + PREFILL_ROWS]
-        # The target's vocabulary may be padded further than ours.
-        rows = [min(token, self.runner.vocabulary - 1) for token in progress.tokens[kept:]]
-        return Feed(progress.table, rows, logit_rows=int(len(progress.tokens) == len(tokens)))
+    def _catch_up(self, sequence: Sequence) -> Progress:
+        """Rolls back to where the cache agrees with the sequence, and takes over what others have cached."""
+        progress, tokens = self._progress.setdefault(sequence, Progress()), sequence.tokens
+        kept, limit = progress.verified, min(progress.table.length, len(tokens) - 1)
+        while kept < limit and progress.tokens[kept] == tokens[kept]:
+            kept += 1
+        progress.table.length = kept
+        keys = sequence.block_keys()[: self.runner.context_tokens // BLOCK_TOKENS]
+        self.runner.cache.pool.share(progress.table, keys)
+        progress.tokens, progress.verified = tokens[: progress.table.length], progress.table.length
+        return progress
 
-    def _extend(self, sequence: Sequence, draft: list[int], logits: Tensor) -> bool:
-        """Adds a token, and those that the grammar then fixes. Says whether another could follow."""
+    def _add_token(self, sequence: Sequence, guess: Guess, logits: Tensor) -> bool:
+        """Also adds those that the grammar then fixes. Says whether another could follow."""
+        draft, grammar = guess.tokens, sequence.grammar
         if logits.shape[1] != self.target_vocabulary:
-            logits = F.pad(logits, (0, self.target_vocabulary - logits.shape[1]), value=-1e30)
-        permitted = [sequence.grammar(sequence.output + draft)] if sequence.grammar else None
-        (token,) = sequence.choices(logits, permitted, ahead=len(draft))
+            logits = F.pad(logits.float(), (0, self.target_vocabulary - logits.shape[1]), value=-1e30)
+        (token,) = sequence.choices(logits, [grammar(sequence.output + draft)] if grammar else None, draft)
         if token == NO_TOKEN or token in sequence.stop_tokens:
             return False
         draft.append(token)
-        while sequence.grammar and len(allowed := sequence.grammar(sequence.output + draft)) <= 1:
+        guess.grades.append(bisect(CONFIDENCES, float(logits[0].float().softmax(0)[token])))
+        while grammar and len(allowed := grammar(sequence.output + draft)) <= 1:
             if not allowed or len(draft) >= sequence.max_tokens:
                 return False
             draft += allowed
+            guess.grades.append("fixed")
         return True

@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from vla_runtime.decode.acceptance import Guess
 from vla_runtime.decode.sequence import Sequence
 
 LONGEST_MATCH = 8
 
 
-def continuation(tokens: list[int], depth: int, shortest_match: int) -> list[int]:
+def continuation(tokens: list[int], depth: int) -> Guess:
     """What followed the longest, then the latest, earlier match of the end. A longer match earns a longer draft."""
     history = np.array(tokens)
     ends, matched = np.arange(1, len(tokens)), 0  # a match covers tokens[end - matched : end]
@@ -17,20 +18,17 @@ def continuation(tokens: list[int], depth: int, shortest_match: int) -> list[int
         if not len(longer):
             break
         ends, matched = longer, matched + 1
-    if matched < shortest_match:
-        return []
-    following = tokens[ends[-1] :]  # repeated, in case the match is so recent that the text is looping
-    return [
-        following[j % len(following)] for j in range(depth if matched == LONGEST_MATCH else min(depth, 2 * matched))
-    ]
+    guess = Guess("lookup")
+    following = tokens[ends[-1] :] if matched else []  # repeated, in case the match is so recent that the text loops
+    for j in range(depth if matched == LONGEST_MATCH else min(depth, 2 * matched)):
+        guess.tokens.append(following[j % len(following)])
+        guess.grades.append(min(matched + j, LONGEST_MATCH))
+    return guess
 
 
 class LookupDrafter:
-    def propose(self, sequences: list[Sequence], depths: list[int]) -> list[list[int]]:
-        return [continuation(s.tokens, depth, shortest_match=1) for s, depth in zip(sequences, depths, strict=True)]
+    def propose(self, sequence: Sequence, depth: int) -> Guess:
+        return continuation(sequence.tokens, depth)
 
     def observe(self, sequence: Sequence, predicted: list[int]) -> None:
-        pass
-
-    def release(self, sequence: Sequence) -> None:
         pass

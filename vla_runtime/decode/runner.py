@@ -1,6 +1,7 @@
 """A model made ready for ragged passes over our KV cache, and checked against its own plain forward pass."""
 
 import logging
+import time
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 
 from vla_runtime.decode.batch import Batch, Feed
-from vla_runtime.decode.cache import BlockTable, KVCache
+from vla_runtime.decode.blocks import BlockTable
+from vla_runtime.decode.cache import KVCache
+from vla_runtime.decode.costs import CostCurve
 from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.fused import FusedForward
 from vla_runtime.decode.hooked import HookedForward
@@ -16,6 +19,9 @@ from vla_runtime.decode.limits import context_tokens, require_attention_only
 from vla_runtime.decode.linears import LinearMaker, packing_lanes
 
 CHECK_TOKENS = 7
+PREFILL_ROWS = 504  # a longer prompt goes in pieces, which bounds a pass's memory
+TIMED_ROWS = (1, 2, 4, 8, 16, 32)
+TIMING_S = 0.3  # sizes are timed again while this lasts
 
 
 class Forward(Protocol):
@@ -43,10 +49,11 @@ class Runner:
         self.context_tokens = context_tokens(config)
         self.cache = KVCache()
         self._model_type, self._layer_count = config.model_type, config.num_hidden_layers
-        self._embed = model.get_input_embeddings()
-        self.vocabulary, self.embedding_width = map(int, self._embed.weight.shape)
+        self.embed = model.get_input_embeddings()
+        self.vocabulary, self.embedding_width = map(int, self.embed.weight.shape)
 
-        maker = LinearMaker(self.device, self.dtype, None if portable else packing_lanes(self.device, self.dtype), int8)
+        lanes = None if portable else packing_lanes(self.device, self.dtype)
+        self.maker = maker = LinearMaker(self.device, self.dtype, lanes, int8)
         model.eval().requires_grad_(False)
         fused = FusedForward(model, maker) if FusedForward.supports(model) else None
         maker.convert(model)
@@ -62,7 +69,7 @@ class Runner:
         batch = Batch(feeds, self.cache, self.device, self.dtype)
         if batch.end_position > self.context_tokens:
             raise DecodeError(f"Position {batch.end_position} is past the model's context of {self.context_tokens}.")
-        rows = self._embed(batch.indices([token for feed in feeds for token in feed.tokens]))
+        rows = self.embed(batch.indices([token for feed in feeds for token in feed.tokens]))
         if any(feed.embeddings is not None for feed in feeds):
             embedded = rows.split_with_sizes([len(feed.tokens) for feed in feeds])
             parts = [part for feed, own in zip(feeds, embedded, strict=True) for part in (feed.embeddings, own)]
@@ -71,6 +78,23 @@ class Runner:
         for feed in feeds:
             feed.table.length += feed.rows
         return [logits] if len(feeds) == 1 else list(logits.split_with_sizes([feed.logit_rows for feed in feeds]))
+
+    def measure_costs(self) -> CostCurve:
+        """A first look at the cost of rows, on a cache of its own."""
+        cache, self.cache = self.cache, KVCache()
+        table, seconds, until = BlockTable(), dict[int, float](), time.perf_counter() + TIMING_S
+        try:
+            for _ in range(5):
+                for rows in reversed(TIMED_ROWS):
+                    table.length, rows = 0, min(rows, self.context_tokens)
+                    started = time.perf_counter()
+                    self.forward([Feed(table, [0] * rows, rows)])[0][:, 0].tolist()  # which waits for a GPU
+                    seconds[rows] = min(time.perf_counter() - started, seconds.get(rows, float("inf")))
+                if time.perf_counter() > until:
+                    break
+        finally:
+            self.cache = cache
+        return CostCurve(seconds)
 
     @torch.inference_mode()
     def _choose_forward(self, model: Any, fused: FusedForward | None, packed: bool) -> None:
@@ -100,7 +124,8 @@ class Runner:
             second = self.forward([Feed(tables[1], b[-1:], 1), Feed(tables[0], a[3:], len(a) - 3)])
         except Exception as error:  # whatever a model raises here, it means the same: we cannot run it
             return f"failed ({type(error).__name__}: {str(error).splitlines()[0][:120] if str(error) else ''})"
-        layers_cached, self.cache = self.cache.layer_count, KVCache()
+        layers_cached, self.token_bytes = self.cache.layer_count, self.cache.token_bytes
+        self.cache = KVCache()
         if layers_cached < self._layer_count:
             return f"reaches the attention of only {layers_cached} of its {self._layer_count} layers"
         ours = torch.cat([first[0][:3], second[1], first[1], second[0]]).float()

@@ -5,8 +5,9 @@ noise, and its guess is accepted only if it is that very token.
 """
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,9 @@ class Sampling:
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
     seed: int = 0
+    presence_penalty: float = 0.0  # taken off the logit of each token that the output holds
+    frequency_penalty: float = 0.0  # the same, once for each time
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature <= 100:
@@ -33,6 +37,37 @@ class Sampling:
             raise DecodeError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
         if not isinstance(self.seed, int) or self.seed < 0:
             raise DecodeError(f"seed must be a whole number, 0 or more, not {self.seed}.")
+        for name in ("presence_penalty", "frequency_penalty"):
+            if not -2 <= getattr(self, name) <= 2:
+                raise DecodeError(f"{name} must be from -2 to 2, not {getattr(self, name)}.")
+        if not all(isinstance(token, int) and -100 <= bias <= 100 for token, bias in self.logit_bias.items()):
+            raise DecodeError("logit_bias must map token ids to numbers from -100 to 100.")
+
+
+class Logprobs(NamedTuple):
+    """Under the model's own distribution: before bias, penalties, temperature and truncation."""
+
+    chosen: float
+    top: list[tuple[int, float]]  # the likeliest tokens, in order
+
+
+def logprobs_of(logits: Tensor, token: int, top: int) -> Logprobs:
+    scores = logits.float().log_softmax(dim=0)
+    best = scores.topk(min(top, len(scores)))
+    return Logprobs(float(scores[token]), list(zip(best.indices.tolist(), best.values.tolist(), strict=True)))
+
+
+def penalise(logits: Tensor, sampling: Sampling, output: list[int], draft: list[int]) -> Tensor:
+    """The last row follows the whole draft, and each row before it one token less."""
+    if not (sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias):
+        return logits
+    (rows, vocabulary), said = logits.shape, np.array(output + draft, dtype=np.int64)
+    shifts = np.empty((rows, vocabulary), dtype=np.float32)
+    for row in range(rows):
+        counts = np.bincount(said[: len(said) - (rows - 1 - row)], minlength=vocabulary)
+        shifts[row] = -sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+    shifts[:, list(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), dtype=np.float32)
+    return logits.float() + torch.from_numpy(shifts).to(logits.device)
 
 
 def choose(logits: Tensor, sampling: Sampling, first_position: int, allowed: list[Collection[int]] | None) -> list[int]:

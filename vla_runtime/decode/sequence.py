@@ -1,29 +1,30 @@
 """One sequence being decoded, and what its drafter must offer."""
 
+import hashlib
+from array import array
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from torch import Tensor
 
-from vla_runtime.decode.cache import BlockTable
-from vla_runtime.decode.sampling import NO_TOKEN, Sampling, choose
+from vla_runtime.decode.acceptance import Belief, Guess
+from vla_runtime.decode.blocks import BLOCK_TOKENS, BlockTable
+from vla_runtime.decode.sampling import NO_TOKEN, Logprobs, Sampling, choose, penalise
 
 Grammar = Callable[[list[int]], Collection[int]]  # the output so far -> the tokens that may follow; none ends it
 FinishReason = Literal["stop", "length", "error", "cancelled"]
 
 
 class Drafter(Protocol):
-    """Guesses what the target will say. A bad guess costs time, and changes nothing else."""
+    """Guesses what the target will say, at next to no cost. A bad guess costs time, and changes nothing else."""
 
-    def propose(self, sequences: list["Sequence"], depths: list[int]) -> list[list[int]]:
-        """For each sequence, at most its depth of tokens to follow its output."""
+    def propose(self, sequence: "Sequence", depth: int) -> Guess:
+        """At most `depth` tokens to follow the output."""
 
     def observe(self, sequence: "Sequence", predicted: list[int]) -> None:
         """After a miss: what the target chose for the positions after the output, though from a wrong draft."""
-
-    def release(self, sequence: "Sequence") -> None:
-        """The sequence has finished."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -31,43 +32,75 @@ class Sequence:
     """Between steps the cache holds at most `length - 1` tokens: the newest one is fed by the next pass."""
 
     prompt: list[int] | Tensor  # ids, or embeddings [length, hidden]
+    prompt_ids: list[int] | None = None  # for embeddings: equal ids, equal rows. Negative for a row that is no token
     max_tokens: int  # the longest output, a forced prefix included
     output: list[int] = field(default_factory=list)  # starts as the forced prefix
     sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: Collection[int] = ()
     grammar: Grammar | None = None
     drafter: Drafter | None = None
-    depth: int = 0
+    depth: int | None = 0  # None: the planner chooses at each step
+    weight: float = 1.0  # what its tokens are worth; the heavier go first
+    top_logprobs: int | None = None  # None: no log-probabilities
 
     finish_reason: FinishReason | None = None
+    error: str | None = None
+    logprobs: list[Logprobs] = field(default_factory=list)  # for each chosen token
     table: BlockTable = field(default_factory=BlockTable)
+    knacks: dict[str, Belief] = field(default_factory=lambda: defaultdict(Belief))  # by drafter
+    reused_tokens: int = 0  # of the prompt, that the cache already held
     passes: int = 0  # of the target, that gave this sequence a token
     chosen_tokens: int = 0
     grammar_tokens: int = 0
+    _block_keys: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.prompt)  # kept, since a tensor is slow to tell
+        if isinstance(self.prompt, list):
+            self.prompt_ids = self.prompt
 
     @property
     def length(self) -> int:
-        return len(self.prompt) + len(self.output)
+        return self.prompt_length + len(self.output)
+
+    @property
+    def uncached(self) -> int:
+        return self.length - self.table.length
 
     @property
     def tokens(self) -> list[int]:
-        """All that a drafter can read: an embedded prompt has no ids."""
-        return self.prompt + self.output if isinstance(self.prompt, list) else list(self.output)
+        """All that a drafter can read."""
+        return (self.prompt_ids or []) + self.output
 
-    def choices(self, logits: Tensor, allowed: list[Collection[int]] | None, ahead: int = 0) -> list[int]:
-        """The token that each row of logits chooses. The first row is for `ahead` tokens past the output's end."""
-        return choose(logits, self.sampling, len(self.output) + ahead, allowed)
+    def block_keys(self) -> list[bytes]:
+        """A key for each full block before the newest token. It stands for all tokens up to the block's end."""
+        keys, count = self._block_keys, (self.length - 1) // BLOCK_TOKENS
+        if self.prompt_ids is not None and len(keys) < count:
+            tokens = self.tokens
+            for start in range(len(keys) * BLOCK_TOKENS, count * BLOCK_TOKENS, BLOCK_TOKENS):
+                block = array("q", tokens[start : start + BLOCK_TOKENS]).tobytes()
+                keys.append(hashlib.blake2b(b"".join([*keys[-1:], block]), digest_size=16).digest())
+        return keys
+
+    def choices(self, logits: Tensor, allowed: list[Collection[int]] | None, draft: list[int]) -> list[int]:
+        """The token that each row of logits chooses. The last row follows the whole draft."""
+        scores = penalise(logits, self.sampling, self.output, draft)
+        return choose(scores, self.sampling, len(self.output) + len(draft) + 1 - logits.shape[0], allowed)
 
     def commit(self, token: int) -> None:
         """Every chosen token passes through here, one at a time, so that none runs past an end."""
         if token == NO_TOKEN:
-            self.finish_reason = "error"
+            self.fail(f"the model's logits hold NaN or infinity after {len(self.output)} tokens")
             return
         self.output.append(token)
         self.chosen_tokens += 1
         if token in self.stop_tokens:
             self.finish_reason = "stop"
         self.follow_grammar()
+
+    def fail(self, cause: str | Exception) -> None:
+        self.finish_reason = "error"
+        self.error = cause if isinstance(cause, str) else f"{type(cause).__name__}: {cause}"
 
     def follow_grammar(self) -> None:
         """Appends the tokens that the grammar fixes, which need no pass, and ends the sequence when it is due."""

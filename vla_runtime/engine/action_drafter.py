@@ -3,6 +3,7 @@
 import numpy as np
 
 from vla_runtime.contracts import ActionCodec
+from vla_runtime.decode.acceptance import Guess
 from vla_runtime.decode.sequence import Sequence
 
 FAR = 1e6  # beyond any axis's range
@@ -23,22 +24,20 @@ class ActionDrafter:
         self._shown = previous  # the output and the draft that the target last saw
         self._learn(0, previous)
 
-    def propose(self, sequences: list[Sequence], depths: list[int]) -> list[list[int]]:
-        output, axes = sequences[0].output, self._axes
+    def propose(self, sequence: Sequence, depth: int) -> Guess:
+        output, axes = sequence.output, self._axes
         tokens = self._shown = list(output)
-        for position in range(len(output), len(output) + depths[0]):
+        for position in range(len(output), len(output) + depth):
             increment = self._increments.get(position)
             if increment is None:
                 increment = tokens[-axes] - tokens[-2 * axes] if position >= 2 * axes else 0
             lowest, highest = self._bounds[position % axes]
             tokens.append(min(max(self._step_before(position) + increment, lowest), highest))
-        return [tokens[len(output) :]]
+        # One grade for all: a weak guess still earns its row, since the target's prediction there mends the next draft.
+        return Guess("action", tokens[len(output) :], [0] * depth)
 
     def observe(self, sequence: Sequence, predicted: list[int]) -> None:
         self._learn(len(sequence.output), predicted)
-
-    def release(self, sequence: Sequence) -> None:
-        pass
 
     def _learn(self, first_position: int, tokens: list[int]) -> None:
         """A prediction is measured from the guess that the target was shown, not from its own previous prediction."""

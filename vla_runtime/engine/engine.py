@@ -4,29 +4,32 @@ from dataclasses import dataclass
 from typing import cast
 
 from vla_runtime.contracts import ActionChunk, ChunkRequest, Policy, TokenPolicy
+from vla_runtime.decode.costs import CostCurve
 from vla_runtime.decode.decoder import Decoder
 from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.decode.devices import resolve_device, resolve_dtype
 from vla_runtime.decode.runner import Runner
+from vla_runtime.decode.speculator import Speculator
 from vla_runtime.engine.jobs import CallJob, Job, TokenJob
 from vla_runtime.engine.loading import load_policy
 from vla_runtime.engine.options import EngineOptions
 
-AUTO_DEPTH = 12  # measured: see docs/benchmarks.md
+# For runs that must repeat: the shape of a small policy's cost curve on a CPU, in seconds by rows.
+FIXED_COSTS = {1: 0.001, 32: 0.003}
 
 
 @dataclass(eq=False)
 class Session:
     """One robot."""
 
-    depth: int
+    depth: int | None
     last_job: Job | None = None
 
 
 class Engine:
     def __init__(self, policy: Policy | TokenPolicy, speculation: str | int = "auto", portable: bool = False) -> None:
         self.policy, self.spec = policy, policy.spec
-        self._depth = resolve_depth(speculation, AUTO_DEPTH)
+        self._depth = resolve_depth(speculation)
         self._decoder = Decoder(Runner(policy.decoder, portable=portable)) if isinstance(policy, TokenPolicy) else None
         self._jobs: dict[Session, Job] = {}
 
@@ -45,7 +48,13 @@ class Engine:
         """How the policy is run, for reports."""
         if self._decoder is None:
             return "one call for each chunk"
-        return f"{self._decoder.runner.path}, {self._decoder.runner.device}, depth {self._depth}"
+        depth = "auto" if self._depth is None else self._depth
+        return f"{self._decoder.runner.path}, {self._decoder.runner.device}, depth {depth}"
+
+    def plan_repeatably(self) -> None:
+        """Forgets what the planner has learnt, and gives it a fixed cost table in place of this machine's timings."""
+        if self._decoder is not None:
+            self._decoder.speculator = Speculator(CostCurve(FIXED_COSTS, learns=False), None)
 
     def open_session(self, task: str) -> Session:
         self.policy.check_task(task)

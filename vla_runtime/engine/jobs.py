@@ -80,7 +80,7 @@ class CallJob(Job):
 
 class TokenJob(Job):
     def __init__(
-        self, policy: TokenPolicy, request: ChunkRequest, decoder: Decoder, depth: int, last: Job | None
+        self, policy: TokenPolicy, request: ChunkRequest, decoder: Decoder, depth: int | None, last: Job | None
     ) -> None:
         super().__init__(policy.spec, request)
         self._policy, self._decoder, self._depth = policy, decoder, depth
@@ -98,9 +98,9 @@ class TokenJob(Job):
         sequence = Sequence(
             prompt=self._policy.prompt(self.request.observation),
             output=codec.encode(self.request.prefix),
-            max_tokens=self._decoder.runner.context_tokens,  # the grammar ends a chunk
+            max_tokens=self._decoder.context_tokens,  # the grammar ends a chunk
             grammar=codec.allowed,
-            drafter=self._drafter() if self._depth else None,
+            drafter=None if self._depth == 0 else self._drafter(),
             depth=self._depth,
         )
         self._decoder.add(sequence)
@@ -116,7 +116,7 @@ class TokenJob(Job):
         sequence = self._sequence
         assert sequence is not None
         if sequence.finish_reason == "error":
-            raise ValueError("the policy's logits hold NaN or infinity")
+            raise ValueError(sequence.error)
         self.actions = self._policy.codec.decode(sequence.output)
         piece = self._piece(final=sequence.finish_reason is not None)
         if piece is None or not piece.final:

@@ -1,6 +1,5 @@
 """Gets a rollout its engine: a child process on the wall clock, this process on the virtual one."""
 
-import gc
 import logging
 import time
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vla_runtime.collector import frozen_heap
 from vla_runtime.compatibility import check_robot
 from vla_runtime.contracts import ChunkRequest, PolicySpec, Robot
 from vla_runtime.control.clock import MILLISECOND_NS, SECOND_NS, Clock, VirtualClock, WallClock, ticks_covering
@@ -52,11 +52,8 @@ def in_child(options: EngineOptions, robot: Robot, latency_ns: int) -> Iterator[
         delays_ns = [_time_one_chunk(link, robot, request_id) for request_id in range(-WARM_UP_CHUNKS, 0)]
         link.silence_limit_ns = SILENCE_LIMIT_NS + 2 * delays_ns[-1]
         link.added_delay_ns = latency_ns
-        gc.freeze()  # keeps a full collection, tens of milliseconds, out of the ticks
-        try:
+        with frozen_heap():
             yield Connection(link, WallClock(), link.path, delays_ns[-1] + latency_ns)
-        finally:
-            gc.unfreeze()
 
 
 def check_delay(policy: PolicySpec, delay_ns: int) -> None:

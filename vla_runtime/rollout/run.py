@@ -48,7 +48,7 @@ def run_rollout(
     that says where.
     """
     _check(task, episodes, seed, execution, clock, latency_ms)
-    resolve_depth(speculation, auto=0)
+    resolve_depth(speculation)
     extras.require("engine", "sim")
     outputs.check_folder(out)
     options = EngineOptions(policy=policy, speculation=speculation, device=device, dtype=dtype, portable=portable)

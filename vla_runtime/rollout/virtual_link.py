@@ -16,8 +16,12 @@ class VirtualLink:
         self._engine, self.session = engine, engine.open_session(task)
         self._clock, self._delay_ns = clock, delay_ns
         self._pending: Arrival | None = None
+        self._episode: int | None = None
 
     def submit(self, request: ChunkRequest) -> None:
+        if request.episode != self._episode:
+            self._episode = request.episode
+            self._engine.plan_repeatably()
         pieces = self._engine.run(self.session, request)
         whole = pieces[-1]
         if whole.fault is None:

@@ -1,4 +1,4 @@
-"""Finds a Hugging Face causal model and reads it: safetensors only, and none of its own code."""
+"""Finds a Hugging Face model and reads it: safetensors only, and none of its own code."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.limits import require_attention_only
+from vla_runtime.text.vision import FAMILIES, Tiling
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
@@ -30,14 +31,26 @@ class Checkpoint:
         with self._reading("configuration"):
             self.config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         require_attention_only(self.config)
-        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise DecodeError(f"{ref} is a {self.config.model_type} model, not a causal language model.")
+        sees, self.tiling = self.config.model_type in FAMILIES, None
+        self._classes: Any = (
+            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if sees else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        )
+        if type(self.config) not in self._classes:
+            raise DecodeError(
+                f"{ref} is a {self.config.model_type} model: not a causal language model, "
+                f"nor a vision-language model of a family that is supported ({', '.join(FAMILIES)})."
+            )
         if getattr(self.config, "quantization_config", None):
             raise DecodeError(f"{ref} is quantised, which is not supported. Use its unquantised original.")
         with self._reading("tokenizer"):
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             if not self.tokenizer.encode("a", add_special_tokens=False):
                 raise ValueError("its vocabulary is missing")
+        if sees:
+            with self._reading("image settings"):
+                self.tiling = Tiling(folder, self.config)
+                if (template := folder / "chat_template.json").is_file():  # the processor's, which knows of images
+                    self.tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
         ends = [self.tokenizer.eos_token_id, getattr(self.config, "eos_token_id", None)]
         if (generation := folder / "generation_config.json").is_file():
             with self._reading("generation settings"):
@@ -60,25 +73,12 @@ class Checkpoint:
         with self._reading("weights"):
             # Read, not mapped: a mapped file would stay resident beside the packed copy of its weights.
             weights = {name: t for path in files for name, t in load_file(path, backend="pread").items()}
-            model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
-            model, report = model_class.from_pretrained(
+            model, report = self._classes[type(self.config)].from_pretrained(
                 None, config=self.config, state_dict=weights, dtype=dtype, output_loading_info=True
             )
         if missing := sorted(report["missing_keys"]):
             raise DecodeError(f"{self.ref} lacks {len(missing)} of its weights, such as {missing[0]}. Fetch it again.")
         return model
-
-    def encode(self, prompt: str, raw: bool = False) -> list[int]:
-        """As a user's turn of a chat, unless `raw` or the model has no chat template."""
-        if not prompt.strip():
-            raise DecodeError("The prompt is empty. Give the model something to answer.")
-        if any("\ud800" <= character <= "\udfff" for character in prompt):
-            raise DecodeError("The prompt is not valid UTF-8. Check your terminal's or file's encoding.")
-        if raw or not self.tokenizer.chat_template:
-            return list(self.tokenizer.encode(prompt, verbose=False))
-        turn = [{"role": "user", "content": prompt}]
-        chat = self.tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-        return list(self.tokenizer.encode(chat, add_special_tokens=False, verbose=False))
 
     def require_same_tokenizer(self, target: "Checkpoint") -> None:
         """One vocabulary may add tokens to the other, as an instruct model's does to its base's."""

@@ -1,38 +1,42 @@
-"""A language model, ready to write."""
+"""A language model, ready to write: the Python API."""
 
-import secrets
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from typing import Any, TypeAlias, Unpack
 
-from vla_runtime.decode.decoder import Decoder
-from vla_runtime.decode.depth import resolve_depth
-from vla_runtime.decode.devices import resolve_device, resolve_dtype
-from vla_runtime.decode.draft_model import ModelDrafter
 from vla_runtime.decode.errors import DecodeError
-from vla_runtime.decode.lookup import LookupDrafter
-from vla_runtime.decode.runner import Runner
-from vla_runtime.decode.sampling import Sampling
-from vla_runtime.decode.sequence import Drafter, Sequence
-from vla_runtime.text.checkpoint import Checkpoint
-from vla_runtime.text.detokenizer import Detokenizer
+from vla_runtime.decode.options import Batching
+from vla_runtime.text.engine import TextEngine
+from vla_runtime.text.job import Delta, TextJob, Token
+from vla_runtime.text.model import DEFAULT_MODEL, TextModel
+from vla_runtime.text.pictures import ImageSource, Picture
+from vla_runtime.text.prompts import Prompt, Turn
+from vla_runtime.text.settings import Keywords, Settings
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-AUTO_DEPTH = 5  # measured: see docs/benchmarks.md
+Chat: TypeAlias = Sequence[Mapping[str, Any]]  # each has a role, its content and, if it likes, images
 
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     text: str
-    token_ids: list[int]  # with the end token, if the model wrote one
+    token_ids: list[int]  # up to the end token, or the one that completed a stop string
     finish_reason: str  # "stop" or "length"
     seed: int
     tokens_per_second: float  # the prompt's pass included
     tokens_per_pass: float
+    prompt_tokens: int
+    logprobs: list[dict[str, Any]] | None = None  # for each token of the text: token_id, logprob, and top, by id
 
 
 class TextGenerator:
-    """`model` and `draft` are folders or Hugging Face ids; `draft` may also be "lookup". Use from one thread."""
+    """`model` and `draft` are folders or Hugging Face ids; `draft` may also be "lookup". Use from one thread.
+
+    A prompt is a user's message, or a list of messages. With `raw`, or a model with no chat template, it is text to
+    continue. The other keywords are listed in docs/text.md.
+    """
 
     def __init__(
         self,
@@ -42,64 +46,115 @@ class TextGenerator:
         device: str = "auto",
         dtype: str = "auto",
         portable: bool = False,
+        max_batch: int = Batching.max_batch,
+        kv_cache_mb: float | None = None,
+        disable_speculation_above: int | None = None,
     ) -> None:
-        place = resolve_device(device)
-        precision = resolve_dtype(dtype, place)
-        self._checkpoint = Checkpoint(model)
-        small = None if draft == "lookup" else Checkpoint(draft)
-        if small is not None:
-            small.require_same_tokenizer(self._checkpoint)
-        runner = Runner(self._checkpoint.load_model(precision), place, precision, portable=portable)
-        self._decoder = Decoder(runner)
-        self._drafter: Drafter = LookupDrafter()
-        if small is not None:
-            small_runner = Runner(small.load_model(precision), place, precision, portable=portable, int8=True)
-            self._drafter = ModelDrafter(small_runner, runner.vocabulary)
+        batching = Batching(
+            max_batch=max_batch, kv_cache_mb=kv_cache_mb, disable_speculation_above=disable_speculation_above
+        )
+        self._engine = TextEngine(TextModel.load(model, draft, device, dtype, portable), batching)
+        self._unread: dict[TextJob, deque[tuple[TextJob, Delta]]] = {}  # reading one stream moves all of them on
 
     def generate(
         self,
-        prompt: str,
+        prompt: str | Chat,
         *,
-        max_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        speculation: str | int = "auto",
+        images: Sequence[ImageSource] = (),
         raw: bool = False,
         on_text: Callable[[str], object] | None = None,
+        **settings: Unpack[Keywords],
     ) -> Completion:
-        """Applies the model's chat template, if it has one, unless `raw`. `on_text` gets the text as it comes."""
-        seed = secrets.randbelow(2**31) if seed is None else seed
-        started = time.perf_counter()
-        prompt_ids = self._checkpoint.encode(prompt, raw)
-        sequence = Sequence(
-            prompt=prompt_ids,
-            max_tokens=max_tokens,
-            sampling=Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed),
-            stop_tokens=self._checkpoint.stop_tokens,
-            drafter=self._drafter,
-            depth=resolve_depth(speculation, AUTO_DEPTH),
-        )
-        detokenizer, text = Detokenizer(self._checkpoint.tokenizer, prompt_ids), ""
-        self._decoder.add(sequence)
+        """`on_text` gets the text as it comes."""
+        return self._complete([self._job(prompt, images, raw, settings)], on_text)[0]
+
+    def generate_batch(
+        self, prompts: Iterable[str | Chat], *, raw: bool = False, **settings: Unpack[Keywords]
+    ) -> list[Completion]:
+        """All prompts together. Each gets the completion that it would get alone."""
+        if isinstance(prompts, str):
+            raise DecodeError("generate_batch takes a list of prompts. For one, call generate.")
+        return self._complete([self._job(prompt, (), raw, settings) for prompt in prompts], None)
+
+    def stream(
+        self, prompt: str | Chat, *, images: Sequence[ImageSource] = (), raw: bool = False, **settings: Unpack[Keywords]
+    ) -> Generator[str, None, None]:
+        """The text as it comes. Closing or dropping the iterator cancels the rest."""
+        return (delta.text for _, delta in self._run([self._job(prompt, images, raw, settings)]) if delta.text)
+
+    def stats(self) -> dict[str, Any]:
+        """What speculation and the cache have done since the model was loaded."""
+        return self._engine.decoder.stats.summary()
+
+    def _job(self, prompt: str | Chat, images: Sequence[ImageSource], raw: bool, settings: Keywords) -> TextJob:
+        return self._engine.prepare(self._prompt(prompt, images, raw), Settings(**settings))
+
+    def _prompt(self, prompt: str | Chat, images: Sequence[ImageSource], raw: bool) -> Prompt:
+        if not (prompt.strip() if isinstance(prompt, str) else prompt):
+            raise DecodeError("The prompt is empty. Give the model something to answer.")
+        if raw and (len(images) or not isinstance(prompt, str)):
+            raise DecodeError("A raw prompt is plain text. Messages and images need the chat template.")
+        if isinstance(prompt, str) and not len(images) and (raw or not self._engine.prompter.chats):
+            return self._engine.prompter.raw(prompt)
+        *earlier, last = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return self._engine.prompter.chat([*(_turn(message, ()) for message in earlier), _turn(last, images)])
+
+    def _run(self, jobs: list[TextJob]) -> Generator[tuple[TextJob, Delta], None, None]:
+        unread: deque[tuple[TextJob, Delta]] = deque()
         try:
-            while sequence.finish_reason is None:
-                self._decoder.step()
-                spoken = sequence.output[:-1] if sequence.finish_reason == "stop" else sequence.output
-                piece = detokenizer.advance(spoken, final=sequence.finish_reason is not None)
-                text += piece
-                if piece and on_text is not None:
-                    on_text(piece)
+            for job in jobs:
+                self._unread[job] = unread
+                self._engine.submit(job)
+            while unread or any(job.finish_reason is None for job in jobs):
+                if not unread:
+                    for job, delta in self._engine.step():
+                        self._unread[job].append((job, delta))
+                elif (error := unread[0][1].error) is not None:
+                    raise DecodeError(f"Generation failed: {error}. If it is NaN, try the dtype float32.")
+                else:
+                    yield unread.popleft()
         finally:
-            self._decoder.cancel(sequence)
-        if sequence.finish_reason == "error":
-            raise DecodeError(f"The model gave NaN after {len(sequence.output)} tokens. Try the dtype float32.")
-        return Completion(
-            text=text,
-            token_ids=sequence.output,
-            finish_reason=sequence.finish_reason,
-            seed=seed,
-            tokens_per_second=len(sequence.output) / (time.perf_counter() - started),
-            tokens_per_pass=sequence.chosen_tokens / sequence.passes,
-        )
+            for job in jobs:
+                self._engine.cancel(job)
+                self._unread.pop(job, None)
+
+    def _complete(self, jobs: list[TextJob], on_text: Callable[[str], object] | None) -> list[Completion]:
+        deltas: dict[TextJob, list[Delta]] = {job: [] for job in jobs}
+        started, seconds = time.perf_counter(), {}
+        with closing(self._run(jobs)) as run:
+            for job, delta in run:
+                deltas[job].append(delta)
+                seconds[job] = time.perf_counter() - started
+                if delta.text and on_text is not None:
+                    on_text(delta.text)
+        return [_completion(job, deltas[job], seconds[job]) for job in jobs]
+
+
+def _turn(message: Mapping[str, Any], images: Sequence[ImageSource]) -> Turn:
+    known = isinstance(message, Mapping) and message.keys() - {"images"} == {"role", "content"}
+    if not known or not isinstance(message["content"], str):
+        raise DecodeError("A message is a dict of role, content (a string) and, if it has any, images.")
+    if not all(isinstance(given, list | tuple) for given in (images, message.get("images", ()))):
+        raise DecodeError("images must be a list, also when there is only one.")
+    return Turn(message["role"], [*map(Picture.read, [*message.get("images", ()), *images]), message["content"]])
+
+
+def _completion(job: TextJob, deltas: list[Delta], seconds: float) -> Completion:
+    sequence = job.sequence
+    logprobs = [_described(token) for delta in deltas for token in delta.tokens]
+    return Completion(
+        text="".join(delta.text for delta in deltas),
+        token_ids=job.token_ids,
+        finish_reason=str(job.finish_reason),
+        seed=sequence.sampling.seed,
+        tokens_per_second=len(job.token_ids) / seconds,
+        tokens_per_pass=len(job.token_ids) / sequence.passes,
+        prompt_tokens=sequence.prompt_length,
+        logprobs=None if sequence.top_logprobs is None else logprobs,
+    )
+
+
+def _described(token: Token) -> dict[str, Any]:
+    if token.logprobs is None:
+        return {}
+    return {"token_id": token.id, "logprob": token.logprobs.chosen, "top": dict(token.logprobs.top)}

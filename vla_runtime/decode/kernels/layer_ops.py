@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from vla_runtime.decode.cache import BLOCK_TOKENS
+from vla_runtime.decode.blocks import BLOCK_TOKENS
 from vla_runtime.decode.kernels.builder import F32, I32, I64, Body
 
 RUN = 16  # floats handled at a time; the hidden and intermediate sizes are multiples of it

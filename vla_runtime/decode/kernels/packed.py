@@ -67,15 +67,20 @@ class PackedLinear(nn.Module):
         if x.shape != (rows, inputs) or x.dtype != torch.float32 or not x.is_cpu:
             raise TypeError(f"expected float32 [rows, {inputs}] on the CPU, got {x.dtype} {list(x.shape)}")
         x, out = x.contiguous(), x.new_empty((rows, outputs))
-        for first in range(0, rows, ROWS_PER_CALL):
-            count = min(ROWS_PER_CALL, rows - first)
-            self.run(x.data_ptr() + 4 * first * inputs, count, out.data_ptr() + 4 * first * outputs)
+        if rows:
+            self.run(x.data_ptr(), rows, out.data_ptr())
         if self.padded:
             out = out[:, : self.out_features].contiguous()
         return out if residual is None else out.add_(residual)
 
     def run(self, x: int, rows: int, out: int, residual: int = 0) -> None:
         """On the addresses of contiguous fp32 rows, unchecked. A residual is added in place of the bias."""
+        if rows > ROWS_PER_CALL:
+            for first in range(0, rows, ROWS_PER_CALL):
+                skipped = 4 * first * self._outputs
+                count = min(ROWS_PER_CALL, rows - first)
+                self.run(x + 4 * first * self.in_features, count, out + skipped, residual and residual + skipped)
+            return
         add = (residual, self._outputs) if residual else (self._bias.data_ptr(), 0)
         self._matmul(x, rows, *self._fixed, *add, out, threads_for(rows * self.in_features * self._outputs))
 

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP API, on a text engine. It imports no robot code."""

@@ -1,0 +1,65 @@
+"""Many requests to a real server, a third abandoned midway: is all cache returned, and does memory stay flat?"""
+
+import json
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from http.client import HTTPConnection
+from typing import Any
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from vla_runtime.bench.machine import Report
+from vla_runtime.bench.prompts import CHAT
+from vla_runtime.bench.served import served
+from vla_runtime.errors import EngineError
+
+CLIENTS, STAGES = 16, 10
+
+
+def measure(
+    *, report: Report, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", requests: int = 1000, **options: Any
+) -> dict[str, Any]:
+    stages = []
+    with served(model=model, http="127.0.0.1:0", **options) as server, ThreadPoolExecutor(CLIENTS) as clients:
+        address = server["http"].removeprefix("http://")
+        for stage in range(STAGES):
+            numbers = range(requests * stage // STAGES, requests * (stage + 1) // STAGES)
+            list(clients.map(partial(_ask, address, model), numbers))
+            time.sleep(0.5)  # for the last disconnect to arrive
+            resident_mb = psutil.Process(server["pid"]).memory_info().rss / 1e6
+            stages.append({"requests": numbers.stop, "resident_mb": round(resident_mb), **_metrics(address)})
+            report("stages", stage + 1, STAGES)
+    return {"model": model, "stages": stages}
+
+
+def _connect(address: str, path: str, body: dict[str, Any] | None = None) -> HTTPConnection:
+    connection = HTTPConnection(address, timeout=600)
+    key = {"Authorization": f"Bearer {os.environ.get('VLA_API_KEY')}"}  # the server has read the same variable
+    connection.request("POST" if body else "GET", path, body and json.dumps(body), key)
+    return connection
+
+
+def _ask(address: str, model: str, number: int) -> None:
+    leaves, messages = number % 3 == 0, [{"role": "user", "content": f"{number}. {CHAT[number % len(CHAT)]}"}]
+    body = {"model": model, "messages": messages, "max_tokens": 24, "seed": number, "stream": True}
+    with closing(_connect(address, "/v1/chat/completions", body)) as connection, connection.getresponse() as response:
+        if response.status != 200:
+            raise EngineError(f"The server refused a request: {response.read().decode()}")
+        for lines, _ in enumerate(response):
+            if leaves and lines >= 8:  # four events
+                return
+
+
+def _metrics(address: str) -> dict[str, int]:
+    with closing(_connect(address, "/metrics")) as connection:
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+    values = {sample.labels.get("reason", sample.name): sample.value for f in families for sample in f.samples}
+    return {
+        "cancelled": int(values.get("cancelled", 0)),
+        "still_running": int(values["vla_requests_running"] + values["vla_requests_waiting"]),
+        "cache_held_tokens": int(values["vla_kv_cache_used_tokens"]),
+    }

@@ -1,0 +1,111 @@
+"""Turns text, or a chat with images, into the model's tokens."""
+
+import copy
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vla_runtime.decode.errors import DecodeError, PromptTooLong
+from vla_runtime.text.pictures import MAX_IMAGES, Picture
+from vla_runtime.text.vision import MARKERS, Tiling
+
+ROLES = ("system", "user", "assistant")
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    parts: Sequence[str | Picture]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]  # an image's rows have a negative id that stands for its content
+    pictures: list[Picture] = field(default_factory=list)
+
+
+class Prompter:
+    """Use from one thread at a time. It has a tokenizer of its own, since encoding changes a tokenizer's settings."""
+
+    def __init__(self, tokenizer: Any, tiling: Tiling | None, context_tokens: int) -> None:
+        self._tokenizer, self._tiling, self._context_tokens = copy.deepcopy(tokenizer), tiling, context_tokens
+        self.chats = bool(tokenizer.chat_template)
+        self._longest_token = max(map(len, tokenizer.get_vocab()))
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self._special = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
+        self._escape = secrets.token_hex(16)  # put inside a special token's spelling, where a user wrote it
+
+    def raw(self, text: str) -> Prompt:
+        """As it stands: here the spelling of a special token is that token."""
+        self._check(text)
+        return Prompt(list(self._tokenizer.encode(text, verbose=False)))
+
+    def chat(self, turns: list[Turn]) -> Prompt:
+        """What a turn says stays text, even if it spells one of the template's own tokens."""
+        pictures = [part for turn in turns for part in turn.parts if isinstance(part, Picture)]
+        if pictures and self._tiling is None:
+            raise DecodeError("This model reads no images. Choose a vision-language model, such as SmolVLM2.")
+        if len(pictures) > MAX_IMAGES:
+            raise DecodeError(f"A prompt may have {MAX_IMAGES} images at most, and this one has {len(pictures)}.")
+        if not self.chats:
+            raise DecodeError("This model has no chat template. Give it plain text to continue.")
+        self._check("".join(part for turn in turns for part in turn.parts if isinstance(part, str)))
+        messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]
+        try:
+            text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # a template may raise whatever it likes, as on roles that do not alternate
+            raise DecodeError(f"The model's chat template refuses these messages: {str(error)[:200]}") from error
+        if self._tiling is None:
+            return Prompt(self._encode(text))
+        first, *others = text.split(MARKERS[1])
+        if len(others) != len(pictures):
+            raise DecodeError("The model's chat template has no place for an image in one of these messages.")
+        spelt = [self._tiling.spell(picture) for picture in pictures]
+        ids = self._encode(first + "".join(image + rest for image, rest in zip(spelt, others, strict=True)))
+        stand_ins = iter(
+            -1 - int.from_bytes(picture.digest[:8]) // 2
+            for picture, image in zip(pictures, spelt, strict=True)
+            for _ in range(image.count(MARKERS[1]))
+        )
+        return Prompt([next(stand_ins) if token == self._tiling.image_token else token for token in ids], pictures)
+
+    def _content(self, turn: Turn) -> str | list[dict[str, str]]:
+        """A vision-language model's template takes a list of parts, and others take a string."""
+        if turn.role not in ROLES:
+            raise DecodeError(f"A message's role must be one of {', '.join(ROLES)}, not {turn.role!r}.")
+        parts: list[dict[str, str]] = []
+        for part in turn.parts:
+            if isinstance(part, Picture):
+                parts.append({"type": "image"})
+            elif parts and "text" in parts[-1]:
+                parts[-1]["text"] += "\n" + self._escaped(part)
+            else:
+                parts.append({"type": "text", "text": self._escaped(part)})
+        return "".join(part["text"] for part in parts) if self._tiling is None else parts
+
+    def _escaped(self, text: str) -> str:
+        return self._special.sub(lambda match: match[0][0] + self._escape + match[0][1:], text)
+
+    def _encode(self, text: str) -> list[int]:
+        pieces = self._special.split(text) if self._escape in text else [text]
+        return [
+            token
+            for piece in pieces
+            for token in self._tokenizer.encode(
+                piece.replace(self._escape, ""),
+                add_special_tokens=False,
+                split_special_tokens=self._escape in piece,
+                verbose=False,
+            )
+        ]
+
+    def _check(self, text: str) -> None:
+        if re.search("[\ud800-\udfff]", text):
+            raise DecodeError("The prompt is not valid UTF-8. Check your terminal's or file's encoding.")
+        if len(text) > self._context_tokens * self._longest_token:  # refused without the wait for its tokens
+            raise PromptTooLong(
+                f"The prompt has {len(text)} characters, and the context holds {self._context_tokens} tokens. "
+                "Shorten the prompt."
+            )
