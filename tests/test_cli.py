@@ -10,30 +10,15 @@ from pathlib import Path
 import psutil
 import pytest
 from PIL import Image
+from processes import COMMAND, ENVIRONMENT, heed_signals, vla
 from tiny_models import save_text_model
 
 from vla_runtime.cli.main import main
 
-COMMAND = [sys.executable, "-m", "vla_runtime"]
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
 TOYS = ["--policy", "toys:Clockwork", "--env", "toys:ShortRail"]
 
 
-@pytest.fixture(autouse=True)
-def in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def vla(*arguments):
-    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, env=ENVIRONMENT, timeout=600)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def heed_signals():
-    """A background job inherits these as ignored."""
-    for ending in signal.SIGINT, signal.SIGHUP:
-        signal.signal(ending, signal.SIG_DFL)
+pytestmark = pytest.mark.usefixtures("scratch_folder")
 
 
 def test_the_main_job_on_the_wall_clock():
@@ -129,7 +114,13 @@ def test_however_a_run_ends_no_child_is_left(victim, sent, status, message):
         (f"rollout --out {os.devnull}/run", "Cannot write"),
         ("generate hi --model ./no/such/model", "is not a folder"),
         ("generate hi --temperature -1", "temperature must be"),
-        ("generate hi --max-tokens 0", "max-tokens must be"),
+        ("generate hi --max-tokens 0", "max_tokens must be"),
+        ("generate hi --image no.png", "Cannot read the image no.png"),
+        ("serve --model m --http 0.0.0.0:8000", "Set VLA_API_KEY, or pass --insecure"),
+        ("serve --model m --http here", "not an address"),
+        ("serve --model m --max-queue 0", "max_queue must be"),
+        ("serve --model m --kv-cache-mb -1", "kv_cache_mb must be"),
+        ("bench load --spec-bench no.jsonl", "Cannot read no.jsonl"),
         ("train --effort 0", "effort must be"),
         ("bench delay --episodes 0", "episodes must be"),
         ("bench nope", "invalid choice"),
@@ -161,35 +152,9 @@ def test_generate_streams_the_text_that_json_reports(tmp_path, capsys):
     ("modules", "unwanted"),
     [
         ("vla_runtime.cli.main, vla_runtime.rollout.run, vla_envs.conveyor.simulator", "torch"),
-        ("vla_runtime.text.generator", "vla_runtime.contracts"),
+        ("vla_runtime.text.generator, vla_runtime.api.app", "vla_runtime.contracts"),
     ],
 )
 def test_each_side_imports_only_its_own(modules, unwanted):
     code = f"import sys, {modules}; sys.exit({unwanted!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-def test_bench_actions():
-    result = json.loads(vla("bench", "actions", "--episodes", "1", "--depths", "4", "--json"))
-    assert [row["identical_to_plain"] for row in result["exactness"]] == [1, 1]
-    plain, shallow, auto = (row["tokens_per_pass"] for row in result["latency"][:3])
-    assert plain == 1 < shallow < auto
-    assert result["machine"]["torch"]
-
-
-def test_bench_delay():
-    result = json.loads(vla("bench", "delay", "--episodes", "3", "--delays-ms", "200", "--json"))
-    success = {point["mode"]: point["success_rate"] for point in result["points"]}
-    assert success["async with prefix"] == 1 > success["sync"]
-    assert all(row["success_rate"] < 0.5 for row in result["spoilt_inputs"])
-    assert (Path(result["out"]) / "delay.png").is_file()
-
-
-def test_bench_text(tmp_path):
-    model = save_text_model(tmp_path / "model")
-    table = vla(
-        "bench", "text", "--model", model, "--draft", model, "--prompts", "1", "--max-tokens", "8", "--out", "run"
-    )
-    runs = json.loads(Path("run/text.json").read_text())["runs"]
-    assert [run["prompts_equal_to_fp32"] for run in runs if run["dtype"] != "bfloat16"] == [1] * 5
-    assert "prompt lookup" in table

@@ -6,7 +6,7 @@ from tiny_models import tiny
 
 from vla_runtime.decode import runner as runner_module
 from vla_runtime.decode.batch import Feed
-from vla_runtime.decode.cache import BlockTable
+from vla_runtime.decode.blocks import BlockTable
 from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.linears import packing_lanes
 
@@ -73,8 +73,7 @@ def test_swiglu_equals_torch_out_to_the_extremes(lanes):
 
 @pytest.mark.parametrize("lanes", sorted({8, LANES}))
 @pytest.mark.parametrize("head_dim", [8, 16, 40, 128])
-def test_compiled_and_fused_passes_share_a_cache(monkeypatch, lanes, head_dim):
-    """The first pass has too many rows for the compiled step, and the second has not."""
+def test_the_compiled_pass_takes_many_rows(monkeypatch, lanes, head_dim):
     monkeypatch.setattr(runner_module, "packing_lanes", lambda *_: lanes)
     model, tokens = tiny(head_dim=head_dim, max_position_embeddings=400), [(7 * i * i + i) % 61 for i in range(300)]
     expected = model(torch.tensor([tokens])).logits[0, 229:].detach()

@@ -6,7 +6,7 @@ from tiny_models import Scripted, byte_tokenizer, finish, greedy, tiny
 from transformers import AutoModelForCausalLM
 
 from vla_runtime.decode.batch import Feed
-from vla_runtime.decode.cache import BlockTable
+from vla_runtime.decode.blocks import BlockTable
 from vla_runtime.decode.decoder import Decoder
 from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.fused import FusedForward

@@ -70,7 +70,7 @@ def test_robots_in_one_batch_get_their_own_chunks_in_pieces(engine):
     for own, expected in zip(good, alone, strict=True):
         assert len(own) > 1
         assert np.array_equal(np.concatenate([piece.actions for piece in own]), expected)
-    assert engine._decoder.runner.cache.used_blocks == 0
+    assert engine._decoder.pool.used_blocks == 0
 
 
 def test_nan_inside_the_policy_is_a_fault_and_no_pose():
@@ -120,10 +120,10 @@ def test_stop_and_go_works_only_without_delay(tmp_path_factory):
 def test_the_drafter_moves_on_from_the_last_verified_value():
     drafter = ActionDrafter([(0, 255)], previous=[10, 12, 15, 19])
     sequence = Sequence(prompt=[0], max_tokens=6, output=[20])
-    assert drafter.propose([sequence], [5]) == [[22, 25, 29, 33, 37]]  # the old increments, then the same pace
+    assert drafter.propose(sequence, 5).tokens == [22, 25, 29, 33, 37]  # the old increments, then the same pace
     sequence.output.append(23)
     drafter.observe(sequence, [23, 27])  # after seeing 22 and 25: increments of 1 and 2
-    assert drafter.propose([sequence], [4]) == [[24, 26, 28, 30]]
+    assert drafter.propose(sequence, 4).tokens == [24, 26, 28, 30]
 
 
 def test_bins_round_trip_and_refuse_another_axis_token():

@@ -5,12 +5,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from tiny_models import byte_tokenizer, greedy, save_text_model
+from tiny_models import byte_tokenizer, greedy, reachable, save_text_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vla_runtime import DecodeError, TextGenerator
-from vla_runtime.text.checkpoint import Checkpoint
+from vla_runtime.decode.sequence import Sequence
 from vla_runtime.text.detokenizer import Detokenizer
+from vla_runtime.text.job import TextJob
+from vla_runtime.text.prompts import Prompt
 
 TOKENIZER = byte_tokenizer()
 
@@ -24,18 +26,52 @@ def folder(tmp_path_factory):
 def test_text_equals_transformers_and_streams_whole(folder, raw, text):
     expected = greedy(AutoModelForCausalLM.from_pretrained(folder), TOKENIZER.encode(text), 30, eos_token_id=256)
     pieces = []
-    done = TextGenerator(folder, draft=folder).generate("héllo", max_tokens=30, raw=raw, on_text=pieces.append)
+    done = TextGenerator(folder, draft=folder).generate(
+        "héllo", max_tokens=30, raw=raw, speculation=3, on_text=pieces.append
+    )
     assert done.token_ids == expected
     assert done.text == "".join(pieces) == TOKENIZER.decode(expected, skip_special_tokens=True)
     assert len(pieces) > 1
     assert done.tokens_per_pass > 1
 
 
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\ufffd<")), st.integers(1, 5))
-def test_a_split_character_is_held_back(text, stride):
-    ids, detokenizer = TOKENIZER.encode(text), Detokenizer(TOKENIZER, TOKENIZER.encode("日本"))
-    pieces = [detokenizer.advance(ids[:stop], final=stop >= len(ids)) for stop in range(0, len(ids) + stride, stride)]
-    assert "".join(pieces) == text
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\ufffd<")))
+def test_a_split_character_is_held_back(text):
+    detokenizer = Detokenizer(TOKENIZER, TOKENIZER.encode("日本"))
+    assert "".join(map(detokenizer.add, TOKENIZER.encode(text))) == text
+    assert detokenizer.flush() == ""
+
+
+@given(st.text("abé", max_size=20), st.lists(st.text("abé", min_size=1, max_size=3), max_size=3), st.integers(1, 9))
+def test_a_stop_string_cuts_the_same_however_many_tokens_a_pass_accepts(text, stops, stride):
+    ids, sequence = TOKENIZER.encode(text), Sequence(prompt=[0], max_tokens=99)
+    job, sent = TextJob(Prompt([0]), sequence, tuple(stops), Detokenizer(TOKENIZER, [])), ""
+    while job.finish_reason is None:
+        sequence.output = ids[: len(sequence.output) + stride]
+        sequence.finish_reason = "length" if sequence.output == ids else None
+        sent += getattr(job.collect(), "text", "")
+    end = next((end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops))), None)
+    cut = None if end is None else end - max(len(stop) for stop in stops if text[:end].endswith(stop))
+    assert (sent, job.finish_reason) == (text[:cut], "length" if end is None else "stop")
+    assert job.token_ids == TOKENIZER.encode(text[:end])
+
+
+def test_a_batch_and_interleaved_streams_give_what_each_prompt_gets_alone(folder):
+    generator, prompts = TextGenerator(folder), ["a", "bb", [{"role": "user", "content": "c"}]]
+    options = {"temperature": 1.0, "seed": 4, "max_tokens": 30}
+    alone = [generator.generate(prompt, **options).text for prompt in prompts]
+    assert [done.text for done in generator.generate_batch(prompts, **options)] == alone
+    streams = [generator.stream(prompt, **options) for prompt in prompts]
+    firsts = [next(stream) for stream in streams]
+    streams[2].close()
+    assert [first + "".join(stream) for first, stream in zip(firsts, streams, strict=True)] == [*alone[:2], firsts[2]]
+    assert generator._engine.decoder.pool.used_blocks == 0
+
+
+def test_a_special_token_spelt_in_a_message_stays_text(folder):
+    generator = TextGenerator(folder)
+    assert generator.generate("<end>", max_tokens=1).prompt_tokens == len("<user><end><assistant>")
+    assert generator.generate("<end>", max_tokens=1, raw=True).prompt_tokens == 1
 
 
 def test_the_reported_seed_repeats_a_sample(folder):
@@ -89,19 +125,13 @@ def test_a_sharded_checkpoint_reads_the_same(folder, tmp_path):
 
 
 def test_real_weights_give_the_tokens_of_transformers():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        Checkpoint(name)
-    except DecodeError as error:
-        if "cannot be fetched" not in str(error):
-            raise
-        pytest.skip(f"{name} cannot be downloaded here")
+    name = reachable("HuggingFaceTB/SmolLM2-135M-Instruct")
     prompt = "Repeat this twice: the quick brown fox jumps over the lazy dog."
     chat = AutoTokenizer.from_pretrained(name).apply_chat_template(
         [{"role": "user", "content": prompt}], add_generation_prompt=True
     )
     expected = greedy(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), chat["input_ids"], 32)
     for draft, floor in (("lookup", 1.2), (name, 3)):
-        done = TextGenerator(name, draft=draft, device="cpu").generate(prompt, max_tokens=32)
+        done = TextGenerator(name, draft=draft, device="cpu").generate(prompt, max_tokens=32, speculation=5)
         assert done.token_ids == expected
         assert done.tokens_per_pass > floor

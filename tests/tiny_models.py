@@ -1,8 +1,16 @@
 """Tiny random models, and decoding by transformers alone to compare with."""
 
+import io
+
+import pytest
 import torch
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from vla_runtime.decode.acceptance import Guess
+from vla_runtime.decode.errors import DecodeError
+from vla_runtime.text.checkpoint import Checkpoint
 
 SIZES = {
     "vocab_size": 61,
@@ -41,7 +49,7 @@ def greedy(model, prompt, count, **options):
 def finish(decoder, *sequences):
     for sequence in sequences:
         decoder.add(sequence)
-    while decoder.running:
+    while decoder.sequences:
         decoder.step()
     return sequences[0]
 
@@ -52,14 +60,22 @@ class Scripted:
     def __init__(self, answer, wrong_at=()):
         self.answer = [(token + 1) % 61 if i in wrong_at else token for i, token in enumerate(answer)]
 
-    def propose(self, sequences, depths):
-        return [self.answer[len(sequence.output) :] for sequence in sequences]
+    def propose(self, sequence, depth):
+        tokens = self.answer[len(sequence.output) :]
+        return Guess("scripted", tokens, [0] * len(tokens))
 
     def observe(self, sequence, predicted):
         pass
 
-    def release(self, sequence):
-        pass
+
+def reachable(name):
+    try:
+        Checkpoint(name)
+    except DecodeError as error:
+        if "cannot be fetched" not in str(error):
+            raise
+        pytest.skip(f"{name} cannot be downloaded here")
+    return name
 
 
 def byte_tokenizer(reverse=False):
@@ -75,3 +91,8 @@ def save_text_model(folder, reverse=False, **changes):
     tiny(**{"vocab_size": 257} | changes).save_pretrained(folder)
     byte_tokenizer(reverse).save_pretrained(folder)
     return str(folder)
+
+
+def png(colour="red", size=(64, 48)):
+    Image.new("RGB", size, colour).save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()

@@ -51,7 +51,7 @@ class Contestant:
         self.name, self._speculation, self._useless = name, speculation, useless
         if useless and model.draft_runner is not None:
             model = replace(model, draft_runner=copy.copy(model.draft_runner))
-            model.draft_runner.__class__ = WrongRunner  # type: ignore[assignment]
+            model.draft_runner.__class__ = WrongRunner
         self._paused_at, self._paused_s = time.perf_counter(), 0.0
         self._engine = TextEngine(model, Batching(), self._now)
 

@@ -39,7 +39,7 @@ def measure(
 def _connect(address: str, path: str, body: dict[str, Any] | None = None) -> HTTPConnection:
     connection = HTTPConnection(address, timeout=600)
     key = {"Authorization": f"Bearer {os.environ.get('VLA_API_KEY')}"}  # the server has read the same variable
-    connection.request("POST" if body else "GET", path, body and json.dumps(body), key)
+    connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, key)
     return connection
 
 

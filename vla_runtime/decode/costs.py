@@ -104,7 +104,7 @@ class CostCurve:
 
     def _at(self, rows: int) -> float:
         upper, share = self._between(rows)
-        return (1 - share) * self._mean.item(upper - 1) + share * self._mean.item(upper)
+        return float((1 - share) * self._mean.item(upper - 1) + share * self._mean.item(upper))
 
     def _between(self, rows: int) -> tuple[int, float]:
         knots = self._knots

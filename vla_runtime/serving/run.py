@@ -33,6 +33,8 @@ def serve(
     address, api_key = Address.parse(http, "http"), api_key or os.environ.get("VLA_API_KEY") or None
     if not address.is_loopback and api_key is None and not insecure:
         raise InputError(f"{address} can be reached from other machines. Set VLA_API_KEY, or pass --insecure.")
+    if not isinstance(max_queue, int) or max_queue < 1:
+        raise InputError(f"max_queue must be at least 1, not {max_queue}.")
     resolve_depth(speculation)
     batching = Batching(
         max_batch=max_batch, kv_cache_mb=kv_cache_mb, disable_speculation_above=disable_speculation_above

@@ -24,7 +24,7 @@ class Tiling:
     """How an image is cut up and spelt in a prompt. Needs no weights."""
 
     def __init__(self, folder: Path, config: Any) -> None:
-        self._processor = SmolVLMImageProcessorPil.from_pretrained(folder)
+        self._processor: Any = SmolVLMImageProcessorPil.from_pretrained(folder)
         patches = config.vision_config.image_size // config.vision_config.patch_size
         self._tile_tokens = patches**2 // config.scale_factor**2
         self.image_token: int = config.image_token_id

@@ -1,0 +1,56 @@
+"""The `vla` command, in processes of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+COMMAND = [sys.executable, "-m", "vla_runtime"]
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+
+
+def vla(*arguments):
+    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, env=ENVIRONMENT, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def heed_signals():
+    """A background job inherits these as ignored."""
+    for ending in signal.SIGINT, signal.SIGHUP:
+        signal.signal(ending, signal.SIG_DFL)
+
+
+@contextmanager
+def running(*arguments, **options):
+    with psutil.Popen(
+        [*COMMAND, *arguments], text=True, env=ENVIRONMENT, preexec_fn=heed_signals, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                process.kill()
+
+
+@contextmanager
+def serving(*arguments):
+    """Yields the process, with what it announced as `ready`."""
+    with running("serve", "--json", *arguments, stdout=subprocess.PIPE) as process:
+        process.ready = json.loads(process.stdout.readline())
+        yield process
+
+
+def eventually(condition, seconds=60):
+    """The limit only ends a test that would hang."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    return result
