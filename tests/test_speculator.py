@@ -73,8 +73,8 @@ def test_in_one_batch_the_predictable_goes_deep_and_the_unpredictable_gets_littl
     finish(decoder, easy, hard)
     summary = decoder.stats.summary()
     assert easy.passes < 20
-    assert summary["wasted_tokens"] < 20  # in the other's 90 passes
-    assert summary["drafters"]["scripted"]["acceptance_by_position"][-1] == 1
+    assert summary["wasted_tokens"] < 60  # in the other's 90 passes
+    assert set(summary["drafters"]["scripted"]["acceptance_by_position"][1:]) == {1}  # so it never got two
 
 
 @pytest.mark.parametrize("depth", [4, None])

@@ -66,7 +66,7 @@ def plan_at(bids: list[Bid], prices: Prices, rate: float) -> Plan:
     deepest, last = max(max(len(bid.free), len(bid.model)) for bid in bids), len(prices.extra_s) - 1
     shares = [rate * prices.extra_s[min(len(bids) * depth, last)] / len(bids) for depth in range(deepest + 1)]
     modelled = [_slots(index, bid, True, prices, rate) for index, bid in enumerate(bids)]
-    to_beat = [_surplus(slots, shares) for slots in free]
+    to_beat = [_surplus(slots, shares) if slots else -1.0 for slots in free]
     keen = [index for index, slots in enumerate(modelled) if _surplus(slots, shares) > to_beat[index]]
     for passes in range(max((len(modelled[index]) - bids[index].drafted + 1 for index in keen), default=0)):
         offers, by_model = list(free), [False] * len(bids)
