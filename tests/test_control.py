@@ -11,8 +11,9 @@ from toys import Clockwork, Rail
 from vla_runtime import EngineError, InputError
 from vla_runtime.contracts import Axis, RobotSpec
 from vla_runtime.control.clock import VirtualClock, ticks_covering, ticks_to_ns
+from vla_runtime.control.controller import Pacing
 from vla_runtime.control.link import Arrival
-from vla_runtime.control.loop import ControlLoop, Pacing
+from vla_runtime.control.loop import ControlLoop
 from vla_runtime.control.safety import Limits
 from vla_runtime.engine.engine import Engine
 from vla_runtime.rollout.episodes import play

@@ -47,11 +47,8 @@ def test_nothing_is_drafted_at_saturation_and_drafting_comes_back(decoder):
     assert min(decoder.stats.steps["memory"], decoder.stats.steps["compute"]) > 0
 
 
-def test_a_useless_drafter_is_dropped_and_taken_up_again_when_it_mends(decoder, monkeypatch):
-    ticks = iter(range(10**9))  # each pass of the draft model takes 5 ms
-    monkeypatch.setattr(
-        "vla_runtime.decode.speculator.time", type("Time", (), {"perf_counter": lambda: next(ticks) / 200})
-    )
+def test_a_useless_drafter_is_dropped_and_taken_up_again_when_it_mends(decoder):
+    decoder.speculator.model.clock = lambda: decoder.speculator.model.runner.passes * 0.005
     decoder.speculator.model.runner.useless = True
     serve(decoder, 1)
     decoder.stats.clear()

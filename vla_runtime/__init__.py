@@ -9,19 +9,38 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vla_runtime.decode.errors import DecodeError
-    from vla_runtime.errors import EngineError, InputError
+    from vla_runtime.errors import DriverError, EngineError, InputError
+    from vla_runtime.robot.client import PolicyClient
+    from vla_runtime.robot.conformance import check_driver
+    from vla_runtime.robot.run import run_robot
     from vla_runtime.rollout.run import run_rollout
     from vla_runtime.serving.run import serve
     from vla_runtime.text.generator import Completion, TextGenerator
 
-__all__ = ["Completion", "DecodeError", "EngineError", "InputError", "TextGenerator", "run_rollout", "serve"]
+__all__ = [
+    "Completion",
+    "DecodeError",
+    "DriverError",
+    "EngineError",
+    "InputError",
+    "PolicyClient",
+    "TextGenerator",
+    "check_driver",
+    "run_robot",
+    "run_rollout",
+    "serve",
+]
 
 _HOMES = {
     "Completion": "text.generator",
     "DecodeError": "decode.errors",
+    "DriverError": "errors",
     "EngineError": "errors",
     "InputError": "errors",
+    "PolicyClient": "robot.client",
     "TextGenerator": "text.generator",
+    "check_driver": "robot.conformance",
+    "run_robot": "robot.run",
     "run_rollout": "rollout.run",
     "serve": "serving.run",
 }

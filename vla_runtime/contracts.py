@@ -1,7 +1,7 @@
 """What policies, robots and simulators agree on. Needs numpy alone."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -16,9 +16,9 @@ class Axis:
     """One commanded value. Its kind decides how it holds: positions and grippers stay, the others go to zero."""
 
     name: str
-    low: float
+    low: float  # infinite where it is not known; hardware then needs it from its configuration
     high: float
-    kind: Literal["position", "delta", "velocity", "gripper"] = "position"
+    kind: Literal["position", "delta", "velocity", "gripper"] | None = "position"  # None: likewise
     max_step: float | None = None  # the largest change of the command in one tick
 
 
@@ -43,9 +43,9 @@ class PolicySpec:
 
 @dataclass(frozen=True, kw_only=True)
 class Observation:
-    images: Mapping[str, Image]
+    images: Mapping[str, Image] = field(default_factory=dict)
     state: Floats  # [len(state_names)]
-    task: str
+    task: str = ""  # a simulator gives its episode's; a driver gives none
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +72,8 @@ class ActionChunk:
     tokens: int = 0  # the model's own choices; this and the two counts below are set on the final piece
     grammar_tokens: int = 0
     passes: int = 0
+    queue_ns: int = 0  # that the request waited in the engine
+    engine_ns: int = 0  # from then until this piece
 
 
 class ActionCodec(Protocol):
@@ -127,6 +129,19 @@ class Robot(Protocol):
 
     def send_action(self, action: Floats) -> None:
         """Called once a tick, also when holding. A simulator advances by one tick."""
+
+
+@runtime_checkable
+class Driver(Robot, Protocol):
+    """Hardware. `observe` raises if a sensor's reading is old, and no method but `send_action` moves anything.
+
+    `send_action` may be called from a second thread while `observe` is stuck, but never from two at once.
+    """
+
+    def connect(self) -> None: ...
+
+    def disconnect(self, release: bool) -> None:
+        """Leaves the motors holding, unless `release`."""
 
 
 @runtime_checkable

@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class EngineError(RuntimeError):
     """The engine stopped, or never answered."""
+
+
+class DriverError(OSError):
+    """A robot's driver failed before the run, or after it. During the run, the robot holds instead."""

@@ -1,16 +1,20 @@
 """Says which optional part of the package is missing, before an import fails on it."""
 
+import sys
 from importlib.util import find_spec
 
 from vla_runtime.errors import InputError
 
 MODULES = {
     "engine": ("torch", "transformers", "psutil", "pydantic", "starlette", "uvicorn", "prometheus_client"),
+    "lerobot": ("lerobot",),
     "sim": ("mujoco", "gymnasium", "matplotlib"),
 }
 
 
 def require(*extras: str) -> None:
+    if "lerobot" in extras and sys.version_info < (3, 12):
+        raise InputError("LeRobot needs Python 3.12 or later.")
     if missing := [extra for extra in extras if not all(map(find_spec, MODULES[extra]))]:
         names = ",".join(missing)
         raise InputError(

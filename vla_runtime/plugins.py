@@ -1,4 +1,4 @@
-"""Finds policies, simulators and trainers: by entry point name, or as `module:factory`."""
+"""Finds policies, simulators, drivers and trainers: by entry point name, or as `module:factory`."""
 
 import importlib
 import inspect
@@ -11,8 +11,13 @@ from typing import Any, Literal, cast
 
 from vla_runtime.errors import InputError
 
-Kind = Literal["policy", "env", "trainer"]
-GROUPS = {"policy": "vla_runtime.policies", "env": "vla_runtime.envs", "trainer": "vla_runtime.trainers"}
+Kind = Literal["policy", "env", "robot", "trainer"]
+GROUPS = {
+    "policy": "vla_runtime.policies",
+    "env": "vla_runtime.envs",
+    "robot": "vla_runtime.robots",
+    "trainer": "vla_runtime.trainers",
+}
 
 
 def is_named(kind: Kind, ref: str) -> bool:

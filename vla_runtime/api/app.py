@@ -39,6 +39,7 @@ class Api:
         self._places_taken = 0  # one for each unfinished choice, or request still being read
         self._preparer = ThreadPoolExecutor(1, "vla-prompts")  # keeps tokenising and images off the event loop
         self._metrics = Metrics(lambda: {name: service.figures for name, service in (self.services or {}).items()})
+        self.registry = self._metrics.registry
         routes = [
             Route("/health", self._health),
             Route("/metrics", self._prometheus),
@@ -55,7 +56,7 @@ class Api:
 
     async def _prometheus(self, request: Request) -> Response:
         self._authorise(request)
-        return Response(generate_latest(self._metrics.registry), headers={"content-type": CONTENT_TYPE_LATEST})
+        return Response(generate_latest(self.registry), headers={"content-type": CONTENT_TYPE_LATEST})
 
     async def _models(self, request: Request) -> Response:
         self._authorise(request)

@@ -14,7 +14,7 @@ from vla_runtime.bench.machine import Report
 from vla_runtime.compatibility import check_robot
 from vla_runtime.contracts import ChunkRequest, Observation
 from vla_runtime.control.clock import MILLISECOND_NS, VirtualClock
-from vla_runtime.control.loop import Pacing
+from vla_runtime.control.controller import Pacing
 from vla_runtime.engine.engine import Engine
 from vla_runtime.engine.options import EngineOptions
 from vla_runtime.errors import InputError

@@ -1,10 +1,12 @@
 """A real `vla serve` process, for a benchmark to load."""
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http.client import HTTPConnection
 from typing import Any
 
 from vla_runtime.errors import EngineError
@@ -25,3 +27,10 @@ def served(**options: Any) -> Iterator[dict[str, Any]]:
             yield json.loads(line) | {"pid": process.pid}
         finally:
             process.kill()
+
+
+def request(address: str, path: str, body: dict[str, Any] | None = None) -> HTTPConnection:
+    connection = HTTPConnection(address.removeprefix("http://"), timeout=600)
+    key = {"Authorization": f"Bearer {os.environ.get('VLA_API_KEY')}"}  # the server has read the same variable
+    connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, key)
+    return connection

@@ -1,12 +1,9 @@
 """Many requests to a real server, a third abandoned midway: is all cache returned, and does memory stay flat?"""
 
-import json
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from http.client import HTTPConnection
 from typing import Any
 
 import psutil
@@ -14,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from vla_runtime.bench.machine import Report
 from vla_runtime.bench.prompts import CHAT
-from vla_runtime.bench.served import served
+from vla_runtime.bench.served import request, served
 from vla_runtime.errors import EngineError
 
 CLIENTS, STAGES = 16, 10
@@ -25,7 +22,7 @@ def measure(
 ) -> dict[str, Any]:
     stages = []
     with served(model=model, http="127.0.0.1:0", **options) as server, ThreadPoolExecutor(CLIENTS) as clients:
-        address = server["http"].removeprefix("http://")
+        address = server["http"]
         for stage in range(STAGES):
             numbers = range(requests * stage // STAGES, requests * (stage + 1) // STAGES)
             list(clients.map(partial(_ask, address, model), numbers))
@@ -36,17 +33,10 @@ def measure(
     return {"model": model, "stages": stages}
 
 
-def _connect(address: str, path: str, body: dict[str, Any] | None = None) -> HTTPConnection:
-    connection = HTTPConnection(address, timeout=600)
-    key = {"Authorization": f"Bearer {os.environ.get('VLA_API_KEY')}"}  # the server has read the same variable
-    connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, key)
-    return connection
-
-
 def _ask(address: str, model: str, number: int) -> None:
     leaves, messages = number % 3 == 0, [{"role": "user", "content": f"{number}. {CHAT[number % len(CHAT)]}"}]
     body = {"model": model, "messages": messages, "max_tokens": 24, "seed": number, "stream": True}
-    with closing(_connect(address, "/v1/chat/completions", body)) as connection, connection.getresponse() as response:
+    with closing(request(address, "/v1/chat/completions", body)) as connection, connection.getresponse() as response:
         if response.status != 200:
             raise EngineError(f"The server refused a request: {response.read().decode()}")
         for lines, _ in enumerate(response):
@@ -55,7 +45,7 @@ def _ask(address: str, model: str, number: int) -> None:
 
 
 def _metrics(address: str) -> dict[str, int]:
-    with closing(_connect(address, "/metrics")) as connection:
+    with closing(request(address, "/metrics")) as connection:
         families = text_string_to_metric_families(connection.getresponse().read().decode())
     values = {sample.labels.get("reason", sample.name): sample.value for f in families for sample in f.samples}
     return {

@@ -57,6 +57,15 @@ def register(commands: Any) -> None:
     load.add_argument("--max-tokens", type=int, metavar="N", help="default: 48")
     load.add_argument("--no-peer", dest="peer", action="store_false", help="skip transformers")
 
+    fleet = add("fleet", "Starved ticks against the number of robots, and robots beside text.", "engine", "sim")
+    shared.add_policy_and_env(fleet)
+    parts = ("capacity", "text", "images", "modelled", "overhead", "client", "endurance")
+    fleet.add_argument("--parts", nargs="+", choices=parts, help="default: all but images and endurance")
+    fleet.add_argument("--robots", type=int, nargs="+", metavar="N", help="default: more until a fifth of ticks starve")
+    fleet.add_argument("--seconds", type=float, metavar="S", help="for each point (default: 15)")
+    fleet.add_argument("--minutes", type=float, metavar="M", help="of endurance (default: 20)")
+    fleet.add_argument("--model", metavar="REF", help="beside the robots (default: SmolLM2-135M-Instruct)")
+
     soak = add("soak", "Cache and memory of a real server over many requests, a third of them abandoned.", "engine")
     soak.add_argument("--model", metavar="REF", help="default: SmolLM2-135M-Instruct")
     shared.add_draft(soak)

@@ -45,5 +45,12 @@ def add_policy_and_env(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--env", metavar="ID", help="a name or module:factory (default: conveyor)")
 
 
+def add_server(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--server", metavar="HOST:PORT", help="the address of a `vla serve`")
+    parser.add_argument("--keys", metavar="DIR", help="this robot's folder from `vla keys`")
+    parser.add_argument("--insecure", action="store_true", help="connect beyond loopback with no keys")
+    parser.add_argument("--frames", choices=("auto", "raw", "jpeg"), help="auto: raw on loopback, JPEG elsewhere")
+
+
 def add_out(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", help="a new or empty folder (default: a new one under outputs/)")

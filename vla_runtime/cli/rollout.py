@@ -21,6 +21,7 @@ def register(commands: Any) -> None:
     shared.add_speculation(parser)
     parser.add_argument("--clock", choices=("wall", "virtual"), help="virtual repeats bit for bit (default: wall)")
     parser.add_argument("--latency-ms", type=float, metavar="N", help="added delay; all of it on the virtual clock")
+    shared.add_server(parser)
     shared.add_model_options(parser)
     shared.add_out(parser)
     parser.add_argument("--no-pictures", dest="pictures", action="store_false", help="skip the GIF and the timeline")
@@ -34,7 +35,7 @@ def run(options: Options, stream: TextIO | None) -> Result:
     def announce(episode: Result) -> None:
         print(f"episode {next(numbers)}: {episode['outcome']:<11} {episode['task']}", file=sys.stderr, flush=True)
 
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and "server" not in options:
         print("Starting the engine...", file=sys.stderr)
     return run_rollout(**options, on_episode=announce)
 

@@ -10,17 +10,25 @@ from vla_runtime.cli.options import Options, Result
 
 
 def register(commands: Any) -> None:
-    parser = shared.add_command(commands, "serve", "Serve a text model over OpenAI's API.", run, show=lambda _: "")
-    parser.add_argument("--model", metavar="REF", required=True, help="a folder or Hugging Face id")
+    summary = "Serve policies to robots over ZeroMQ, and text models over OpenAI's API, from one engine."
+    parser = shared.add_command(commands, "serve", summary, run, show=lambda _: "")
+    parser.add_argument("--policy", metavar="REF", help="a name, a folder or module:factory (default: reference)")
+    parser.add_argument("--model", metavar="REF", help="a folder or Hugging Face id; alone, no policy is served")
+    parser.add_argument("--config", metavar="FILE", help="TOML; it can name several policies and models")
     shared.add_draft(parser)
     shared.add_speculation(parser)
+    parser.add_argument("--bind", metavar="HOST:PORT", help="for robots (default: 127.0.0.1:5570)")
+    parser.add_argument("--keys", metavar="DIR", help="the engine's folder from `vla keys`")
+    parser.add_argument("--max-robots", type=int, metavar="N", help="default: as many as the measured load allows")
+    parser.add_argument("--text-share", type=float, metavar="X", help="of the time, kept from robots (default: 0.1)")
     parser.add_argument("--http", metavar="HOST:PORT", help="default: 127.0.0.1:8000")
     parser.add_argument("--api-key", metavar="KEY", help="clients must send it (default: $VLA_API_KEY, or none)")
-    parser.add_argument("--insecure", action="store_true", help="listen beyond loopback with no key")
+    parser.add_argument("--insecure", action="store_true", help="listen beyond loopback with no keys")
     parser.add_argument("--max-queue", type=int, metavar="N", help="unfinished choices before a 429 (default: 256)")
     parser.add_argument("--max-batch", type=int, metavar="N", help="sequences in one pass (default: 64)")
     parser.add_argument("--kv-cache-mb", type=float, metavar="MB", help="default: half the free memory")
     parser.add_argument("--disable-speculation-above", type=int, metavar="N", help="no drafts with more sequences")
+    parser.add_argument("--threads", type=int, metavar="N", help="default: all cores, or with a policy one fewer")
     shared.add_model_options(parser)
 
 
@@ -30,7 +38,9 @@ def run(options: Options, stream: TextIO | None) -> None:
     def announce(ready: Result) -> None:
         if stream is None:
             print(json.dumps(ready), file=sys.__stdout__, flush=True)
-        print(f"Ready: {ready['http']}/v1", file=sys.stderr, flush=True)
+        places = [f"{', '.join(ready['policies'])} at {ready['bind']}"] if ready["policies"] else []
+        places += [f"{', '.join(ready['models'])} at {ready['http']}/v1"] if ready["models"] else []
+        print(f"Ready: {'; '.join(places)}", file=sys.stderr, flush=True)
 
     with contextlib.suppress(KeyboardInterrupt):  # the way that a server is meant to end
         serve(**options, on_ready=announce)

@@ -15,7 +15,11 @@ class Link(Protocol):
 
     spec: PolicySpec
 
+    @property
+    def trouble(self) -> str | None:
+        """Why no request can be sent now, if none can."""
+
     def submit(self, request: ChunkRequest) -> None: ...
 
     def poll(self) -> list[Arrival]:
-        """What has arrived since the last call. Raises EngineError if the engine is gone."""
+        """What has arrived since the last call. Raises EngineError if the engine is gone for good."""

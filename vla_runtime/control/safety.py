@@ -5,12 +5,17 @@ import numpy as np
 from vla_runtime.contracts import Floats, RobotSpec
 from vla_runtime.errors import InputError
 
+KINDS = ("position", "gripper", "velocity", "delta")
+
 
 class Limits:
     def __init__(self, robot: RobotSpec) -> None:
+        if unknown := [axis.name for axis in robot.axes if axis.kind not in KINDS]:
+            raise InputError(f"The axis {unknown[0]!r} needs a kind ({', '.join(KINDS)}), so that it can hold.")
         self._low, self._high = np.array([(axis.low, axis.high) for axis in robot.axes], dtype=np.float64).T
         self._max_step = np.array([np.inf if axis.max_step is None else axis.max_step for axis in robot.axes])
         self._stays = np.array([axis.kind in ("position", "gripper") for axis in robot.axes])
+        self._grips = np.array([axis.kind == "gripper" for axis in robot.axes])
         kept = [axis.name for axis, stays in zip(robot.axes, self._stays, strict=True) if stays]
         if unmeasured := [name for name in kept if name not in robot.state_names]:
             raise InputError(f"The robot's state has no value named {unmeasured[0]!r}, so that axis could not hold.")
@@ -18,19 +23,23 @@ class Limits:
             raise InputError("Each of the robot's axes needs low <= high, and a max_step above 0 or none.")
         self._state_columns = [robot.state_names.index(name) for name in kept]
 
-    def at_rest(self, state: Floats) -> Floats:
-        """The command that keeps the robot where it is measured to be."""
+    def at_rest(self, state: Floats, last: Floats | None = None) -> Floats:
+        """The command that keeps the robot where it is measured to be. A gripper keeps its `last`, and so its grasp."""
         command = np.zeros(len(self._stays))
         command[self._stays] = state[self._state_columns]
         if not np.isfinite(command).all():
             raise InputError(f"The robot's state is not finite ({state}), so it cannot be held. Check its sensors.")
-        return command
+        return command if last is None else np.where(self._grips, last, command)
 
     def hold(self, last: Floats) -> Floats:
         return np.where(self._stays, last, 0.0)
 
-    def command(self, action: Floats | None, last: Floats) -> Floats:
-        """What to send for `action` after `last`. The step limit is applied last, so it also holds out of range."""
+    def command(self, action: Floats | None, last: Floats, ease: float = 1.0) -> Floats:
+        """What to send for `action` after `last`. The step limit is applied last, so it also holds out of range.
+
+        `ease`, above 0 and up to 1, scales the step limits, and the ranges of velocities and deltas.
+        """
         if action is None or not np.isfinite(action).all():  # before clipping, which would turn infinity into a limit
             return self.hold(last)
-        return np.asarray(np.clip(action, self._low, self._high).clip(last - self._max_step, last + self._max_step))
+        scale, step = np.where(self._stays, 1.0, ease), self._max_step * ease
+        return np.asarray(np.clip(action, self._low * scale, self._high * scale).clip(last - step, last + step))

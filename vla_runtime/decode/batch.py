@@ -1,6 +1,7 @@
 """A ragged batch: every sequence's new rows packed end to end, with their positions, cache slots and masks."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -42,8 +43,10 @@ def load_of(feeds: list[Feed]) -> Load:
 
 
 class Batch:
-    def __init__(self, feeds: list[Feed], cache: KVCache, device: torch.device, dtype: torch.dtype) -> None:
-        self.cache, self.device, self.dtype = cache, device, dtype
+    def __init__(
+        self, feeds: list[Feed], cache: KVCache, device: torch.device, dtype: torch.dtype, pause: Callable[[], None]
+    ) -> None:
+        self._cache, self.device, self.dtype, self._pause = cache, device, dtype, pause
         self.tables = [feed.table for feed in feeds]
         self.ranges = [range(feed.table.length, feed.table.length + feed.rows) for feed in feeds]  # positions
         self.end_position = max(span.stop for span in self.ranges)
@@ -64,6 +67,11 @@ class Batch:
     def indices(self, values: list[int]) -> Tensor:
         return torch.from_numpy(np.array(values, dtype=np.int64)).to(self.device)
 
+    def cached(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """A layer's stored keys and values. Every pass asks once in each layer, so here it may be paused."""
+        self._pause()
+        return self._cache.layer(layer, key, value)
+
     def attend(
         self,
         layer: int,
@@ -76,7 +84,7 @@ class Batch:
         sinks: Tensor | None = None,
     ) -> Tensor:
         """Caches the new keys and values, then attends. [1, heads, rows, dim] in; [1, rows, heads, dim] out."""
-        keys, values = self.cache.layer(layer, key, value)
+        keys, values = self.cached(layer, key, value)
         keys[:, :, self._write_slots], values[:, :, self._write_slots] = key, value
         if window not in self._masks:
             self._masks[window] = [self._mask(span.start, span.stop, window) for span in self.ranges]

@@ -67,7 +67,7 @@ class CompiledForward:
         shared = rows, places.ctypes.data, fused.turn_table(end, stream).data_ptr()
         threads = threads_for(4 * rows * end * self._sizes.hidden)
         for index, (layer, (qkv, output, gate_up, down)) in enumerate(zip(fused.layers, self._products, strict=True)):
-            keys, values = batch.cache.layer(index, self._head_shaped, self._head_shaped)
+            keys, values = batch.cached(index, self._head_shaped, self._head_shaped)
             self._norm(x, rows, layer.attention_norm.data_ptr(), a)
             qkv.run(a, rows, b)
             self._attend(

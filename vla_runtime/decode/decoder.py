@@ -22,6 +22,7 @@ from vla_runtime.decode.speculator import Speculator
 from vla_runtime.decode.stats import Stats
 
 STALL_PASSES = 3  # a step with a piece of a prompt in it may take as long as this many without
+UNNOTICED_S = 0.01  # or this long
 LONGEST_PIECE_S = 2.0  # with nobody decoding; newcomers and cancellations wait this long
 SHORTEST_PIECE_ROWS = 16
 
@@ -43,7 +44,7 @@ class Decoder:
     ) -> None:
         self.runner, self.batching, self.stats, self._clock = runner, batching or Batching(), Stats(), clock
         self._last_pass_ended: float | None = None  # less the draft model's time so far; None after a rest
-        self.pool = runner.cache.pool
+        self.pool, self.longest_piece_s = runner.cache.pool, LONGEST_PIECE_S
         self.context_tokens = min(runner.context_tokens, self.pool.limit_blocks * BLOCK_TOKENS)
         self.speculator = Speculator(costs or runner.measure_costs(), draft_model)
         self._scheduler = Scheduler(
@@ -124,8 +125,12 @@ class Decoder:
         costs, decoding = self.speculator.costs, sum(sequence.uncached <= SHORT_ROWS for sequence in batch)
         if decoding == len(batch) == 1:
             return PREFILL_ROWS
-        limit_s = STALL_PASSES * costs.seconds(Load(decoding)) if decoding else LONGEST_PIECE_S
-        return min(max(costs.rows_within(limit_s) - decoding, SHORTEST_PIECE_ROWS), PREFILL_ROWS)
+        limit_s = self.longest_piece_s
+        if decoding:
+            limit_s = min(limit_s, max(STALL_PASSES * costs.seconds(Load(decoding)), UNNOTICED_S))
+        rows = max(costs.rows_within(limit_s) - decoding, 0)
+        attending_s = rows * costs.attended_s * max(sequence.table.length for sequence in batch)
+        return min(max(int(rows * limit_s / (limit_s + attending_s)), SHORTEST_PIECE_ROWS), PREFILL_ROWS)
 
     def _guess(self, batch: list[Sequence], rows: dict[Sequence, int], piece_rows: int) -> dict[Sequence, Guess]:
         emitting = [sequence for sequence, count in rows.items() if count == sequence.uncached]

@@ -2,6 +2,7 @@
 
 import time
 from bisect import bisect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch.nn.functional as F
@@ -28,8 +29,8 @@ class Progress:
 class ModelDrafter:
     """Its cache catches up with a sequence only when it is asked to draft, however long ago it last did."""
 
-    def __init__(self, runner: Runner, target_vocabulary: int) -> None:
-        self.runner, self.target_vocabulary = runner, target_vocabulary
+    def __init__(self, runner: Runner, target_vocabulary: int, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.runner, self.target_vocabulary, self.clock = runner, target_vocabulary, clock
         self.costs = runner.measure_costs()
         self._progress: dict[Sequence, Progress] = {}
 
@@ -48,7 +49,7 @@ class ModelDrafter:
 
         It feeds at most `backlog_rows` of old tokens. A sequence that is further behind gets nearer, and no token.
         """
-        started, feeds = time.perf_counter(), {}
+        started, feeds = self.clock(), {}
         for sequence, guess in guesses.items():
             progress = self._progress[sequence] if guess.tokens else self._catch_up(sequence)
             wanted = (sequence.tokens + guess.tokens)[progress.table.length :]
@@ -64,7 +65,7 @@ class ModelDrafter:
         load = load_of(list(feeds.values()))
         results = zip(feeds, self.runner.forward(list(feeds.values())), strict=True)
         going = [s for s, logits in results if logits.shape[0] and self._add_token(s, guesses[s], logits)]
-        self.costs.observe(load, time.perf_counter() - started)
+        self.costs.observe(load, self.clock() - started)
         return going
 
     def release(self, sequence: Sequence) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -48,7 +48,8 @@ class Runner:
         self.device, self.dtype = device or model.device, dtype or model.dtype
         self.context_tokens = context_tokens(config)
         self.cache = KVCache()
-        self._model_type, self._layer_count = config.model_type, config.num_hidden_layers
+        self.pause: Callable[[], None] = lambda: None  # called in each layer; other models may run meanwhile
+        self._model_type, self.layer_count = config.model_type, config.num_hidden_layers
         self.embed = model.get_input_embeddings()
         self.vocabulary, self.embedding_width = map(int, self.embed.weight.shape)
 
@@ -66,7 +67,7 @@ class Runner:
     @torch.inference_mode()
     def forward(self, feeds: list[Feed]) -> list[Tensor]:
         """Runs one pass, caches every row, and returns each feed's logits, [logit_rows, vocabulary]."""
-        batch = Batch(feeds, self.cache, self.device, self.dtype)
+        batch = Batch(feeds, self.cache, self.device, self.dtype, self.pause)
         if batch.end_position > self.context_tokens:
             raise DecodeError(f"Position {batch.end_position} is past the model's context of {self.context_tokens}.")
         rows = self.embed(batch.indices([token for feed in feeds for token in feed.tokens]))
@@ -126,8 +127,8 @@ class Runner:
             return f"failed ({type(error).__name__}: {str(error).splitlines()[0][:120] if str(error) else ''})"
         layers_cached, self.token_bytes = self.cache.layer_count, self.cache.token_bytes
         self.cache = KVCache()
-        if layers_cached < self._layer_count:
-            return f"reaches the attention of only {layers_cached} of its {self._layer_count} layers"
+        if layers_cached < self.layer_count:
+            return f"reaches the attention of only {layers_cached} of its {self.layer_count} layers"
         ours = torch.cat([first[0][:3], second[1], first[1], second[0]]).float()
         theirs = torch.cat([plain[0], plain[1, -3:]]).float()
         error_share = float((ours - theirs).norm() / theirs.norm().clamp(min=1e-12))

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
@@ -177,7 +176,7 @@ class Speculator:
 
     def _run_model(self, sequences: list[Sequence], backlog_rows: int) -> None:
         assert self.model is not None
-        started = time.perf_counter()
+        started = self.model.clock()
         try:
             going = self.model.extend({s: self._offers[s].model for s in sequences}, backlog_rows)
         except Exception as error:
@@ -185,7 +184,7 @@ class Speculator:
             going = []
             for sequence in sequences:
                 self.model.release(sequence)
-        self.model_s += time.perf_counter() - started
+        self.model_s += self.model.clock() - started
         for sequence in sequences:
             if sequence not in going:
                 offer = self._offers[sequence]

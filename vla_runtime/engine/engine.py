@@ -1,13 +1,17 @@
-"""Sessions and their requests. It does no I/O: a server or a simulated link calls `submit` and `step`."""
+"""One policy's sessions and requests, the most urgent first. It does no I/O: its owner calls `submit` and `step`."""
 
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import cast
 
+from vla_runtime.compatibility import REPLAN_TICKS
 from vla_runtime.contracts import ActionChunk, ChunkRequest, Policy, TokenPolicy
 from vla_runtime.decode.costs import CostCurve
 from vla_runtime.decode.decoder import Decoder
 from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.decode.devices import resolve_device, resolve_dtype
+from vla_runtime.decode.options import Batching
 from vla_runtime.decode.runner import Runner
 from vla_runtime.decode.speculator import Speculator
 from vla_runtime.engine.jobs import CallJob, Job, TokenJob
@@ -16,6 +20,10 @@ from vla_runtime.engine.options import EngineOptions
 
 # For runs that must repeat: the shape of a small policy's cost curve on a CPU, in seconds by rows.
 FIXED_COSTS = {1: 0.001, 32: 0.003}
+SECOND_NS = 10**9
+STARTING_NS = 20_000_000  # spent on new prompts in one step, before the running jobs get their pass
+BURST_REQUESTS = 8  # a session that keeps asking at over twice the usual rate...
+DEMOTION_NS = SECOND_NS  # ...counts as having this much more time
 
 
 @dataclass(eq=False)
@@ -24,37 +32,56 @@ class Session:
 
     depth: int | None
     last_job: Job | None = None
+    paid_until_ns: int = 0  # each request moves this on; it runs ahead of the clock while the robot asks too often
 
 
 class Engine:
-    def __init__(self, policy: Policy | TokenPolicy, speculation: str | int = "auto", portable: bool = False) -> None:
-        self.policy, self.spec = policy, policy.spec
-        self._depth = resolve_depth(speculation)
-        self._decoder = Decoder(Runner(policy.decoder, portable=portable)) if isinstance(policy, TokenPolicy) else None
+    def __init__(
+        self,
+        policy: Policy | TokenPolicy,
+        speculation: str | int = "auto",
+        portable: bool = False,
+        max_batch: int = EngineOptions.max_batch,
+        clock: Callable[[], int] = time.monotonic_ns,
+    ) -> None:
+        self.policy, self.spec, self.clock = policy, policy.spec, clock
+        self._depth, batching = resolve_depth(speculation), Batching(max_batch=max_batch)
+        self.decoder, self._max_batch = None, 1
+        if isinstance(policy, TokenPolicy):
+            self.decoder, self._max_batch = (
+                Decoder(Runner(policy.decoder, portable=portable), None, batching),
+                max_batch,
+            )
+        self.chunks_per_second = self.spec.rate_hz / max(min(REPLAN_TICKS, self.spec.chunk_steps // 2), 1)  # a robot's
         self._jobs: dict[Session, Job] = {}
 
     @classmethod
     def load(cls, options: EngineOptions) -> "Engine":
         device = resolve_device(options.device)
         policy = load_policy(options.policy, device=str(device), dtype=resolve_dtype(options.dtype, device))
-        return cls(policy, options.speculation, options.portable)
+        return cls(policy, options.speculation, options.portable, options.max_batch)
 
     @property
     def busy(self) -> bool:
         return bool(self._jobs)
 
     @property
+    def dry_at_ns(self) -> int:
+        """When the first of the waiting robots runs out of actions."""
+        return min(job.dry_at_ns for job in self._jobs.values())
+
+    @property
     def path(self) -> str:
         """How the policy is run, for reports."""
-        if self._decoder is None:
+        if self.decoder is None:
             return "one call for each chunk"
         depth = "auto" if self._depth is None else self._depth
-        return f"{self._decoder.runner.path}, {self._decoder.runner.device}, depth {depth}"
+        return f"{self.decoder.runner.path}, {self.decoder.runner.device}, depth {depth}"
 
     def plan_repeatably(self) -> None:
         """Forgets what the planner has learnt, and gives it a fixed cost table in place of this machine's timings."""
-        if self._decoder is not None:
-            self._decoder.speculator = Speculator(CostCurve(FIXED_COSTS, learns=False), None)
+        if self.decoder is not None:
+            self.decoder.speculator = Speculator(CostCurve(FIXED_COSTS, learns=False), None)
 
     def open_session(self, task: str) -> Session:
         self.policy.check_task(task)
@@ -64,10 +91,15 @@ class Engine:
         """Replaces the session's unfinished request, if it has one."""
         self.cancel(session)
         job: Job
-        if self._decoder is None:
+        if self.decoder is None:
             job = CallJob(cast(Policy, self.policy), request)
         else:
-            job = TokenJob(cast(TokenPolicy, self.policy), request, self._decoder, session.depth, session.last_job)
+            job = TokenJob(cast(TokenPolicy, self.policy), request, self.decoder, session.depth, session.last_job)
+        job.arrived_ns, price_ns = self.clock(), int(SECOND_NS / self.chunks_per_second / 2)
+        owed_ns = max(session.paid_until_ns - job.arrived_ns, 0)
+        if owed_ns > BURST_REQUESTS * price_ns:
+            job.demoted_ns = DEMOTION_NS
+        session.paid_until_ns = job.arrived_ns + min(owed_ns + price_ns, 2 * BURST_REQUESTS * price_ns)
         self._jobs[session] = session.last_job = job
 
     def cancel(self, session: Session) -> None:
@@ -75,16 +107,31 @@ class Engine:
             job.cancel()
 
     def step(self) -> list[tuple[Session, ActionChunk]]:
-        """One pass for all jobs together. Returns the steps that it verified, and the faults."""
-        for job in self._jobs.values():
-            job.start()
-        if self._decoder is not None:
-            self._decoder.step()
-        pieces = [(session, piece) for session, job in self._jobs.items() if (piece := job.collect()) is not None]
-        for session, piece in pieces:
-            if piece.final:
-                self.cancel(session)
+        """One pass for the most urgent jobs together. Returns the steps that it verified, and the faults."""
+        began_ns = self.clock()
+        weights = self.weights(list(self._jobs.values()), began_ns)
+        for job in sorted(weights, key=lambda job: -weights[job])[: self._max_batch]:
+            if job.started_ns is None and (now_ns := self.clock()) - began_ns < STARTING_NS:
+                job.start(now_ns)
+        for job, weight in weights.items():
+            job.weigh(weight)
+        if self.decoder is not None:
+            self.decoder.step()
+        pieces, now_ns = [], self.clock()
+        for session, job in list(self._jobs.items()):
+            if job.started_ns is not None and (piece := job.collect()) is not None:
+                timed = replace(piece, queue_ns=job.started_ns - job.arrived_ns, engine_ns=now_ns - job.started_ns)
+                pieces.append((session, timed))
+                if piece.final:
+                    self.cancel(session)
         return pieces
+
+    def weights(self, jobs: list[Job], now_ns: int) -> dict[Job, float]:
+        """Inverse to the time that each robot has left, and 1 for the most urgent."""
+        tick_ns = SECOND_NS // self.spec.rate_hz
+        left_ns = {job: max(job.dry_at_ns - now_ns, 0) + tick_ns for job in jobs}
+        least_ns = min(left_ns.values(), default=0)
+        return {job: least_ns / own_ns for job, own_ns in left_ns.items()}
 
     def run(self, session: Session, request: ChunkRequest) -> list[ActionChunk]:
         """All pieces of one chunk, for a caller that has the engine to itself."""

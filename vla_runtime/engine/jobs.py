@@ -6,30 +6,40 @@ from dataclasses import replace
 import numpy as np
 
 from vla_runtime.compatibility import check_request
-from vla_runtime.contracts import ActionChunk, ChunkRequest, Floats, Policy, PolicySpec, TokenPolicy
+from vla_runtime.contracts import ActionChunk, ChunkRequest, Floats, Policy, TokenPolicy
 from vla_runtime.decode.decoder import Decoder
 from vla_runtime.decode.lookup import LookupDrafter
 from vla_runtime.decode.sequence import Drafter, Sequence
 from vla_runtime.engine.action_drafter import ActionDrafter, bin_bounds
 
+MAX_BUDGET_NS = 60 * 10**9
+
 
 class Job(ABC):
-    def __init__(self, spec: PolicySpec, request: ChunkRequest) -> None:
-        self.spec, self.request = spec, request
+    def __init__(self, policy: Policy | TokenPolicy, request: ChunkRequest) -> None:
+        spec = self.spec = policy.spec
+        self.request, self._check_task = request, policy.check_task
+        self.arrived_ns = self.demoted_ns = 0  # set by the engine
+        self.started_ns: int | None = None
         self.shape = spec.chunk_steps, len(spec.action_names)
         self.actions: Floats = np.empty((0, self.shape[1]))  # verified so far, the prefix included
         self._next_step = len(request.prefix)  # the first that the robot has not got
-        self._started = False
         self._error: Exception | None = None
 
-    def start(self) -> None:
-        if not self._started:
-            self._started = True
-            try:
-                check_request(self.spec, self.request)
-                self._begin()
-            except Exception as error:
-                self._error = error
+    @property
+    def dry_at_ns(self) -> int:
+        """When its robot runs out of actions: the last chunk's, and the steps of this one that it has been sent."""
+        covered_ns = self._next_step * 10**9 // self.spec.rate_hz
+        return self.arrived_ns + max(min(self.request.budget_ns, MAX_BUDGET_NS), covered_ns) + self.demoted_ns
+
+    def start(self, now_ns: int) -> None:
+        self.started_ns = now_ns
+        try:
+            self._check_task(self.request.observation.task)
+            check_request(self.spec, self.request)
+            self._begin()
+        except Exception as error:
+            self._error = error
 
     def collect(self) -> ActionChunk | None:
         """The steps verified since the last call, if there are any."""
@@ -41,6 +51,10 @@ class Job(ABC):
         self.actions = np.empty((0, self.shape[1]))
         fault = f"{type(self._error).__name__}: {self._error}"[:500]
         return ActionChunk(request_id=self.request.request_id, first_step=0, actions=self.actions, fault=fault)
+
+    @abstractmethod
+    def weigh(self, weight: float) -> None:
+        """What its tokens are worth beside the other jobs'."""
 
     @abstractmethod
     def cancel(self) -> None: ...
@@ -65,8 +79,11 @@ class Job(ABC):
 
 class CallJob(Job):
     def __init__(self, policy: Policy, request: ChunkRequest) -> None:
-        super().__init__(policy.spec, request)
+        super().__init__(policy, request)
         self._policy = policy
+
+    def weigh(self, weight: float) -> None:
+        pass
 
     def cancel(self) -> None:
         pass
@@ -82,12 +99,16 @@ class TokenJob(Job):
     def __init__(
         self, policy: TokenPolicy, request: ChunkRequest, decoder: Decoder, depth: int | None, last: Job | None
     ) -> None:
-        super().__init__(policy.spec, request)
+        super().__init__(policy, request)
         self._policy, self._decoder, self._depth = policy, decoder, depth
         self._sequence: Sequence | None = None
         self._previous = self.actions  # what the last chunk planned for this one's ticks
         if last is not None and last.request.episode == request.episode and last.request.tick <= request.tick:
             self._previous = last.actions[request.tick - last.request.tick :]
+
+    def weigh(self, weight: float) -> None:
+        if self._sequence is not None:
+            self._sequence.weight = weight
 
     def cancel(self) -> None:
         if self._sequence is not None:

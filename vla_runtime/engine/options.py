@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+MAX_ROBOTS = 256
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
@@ -10,3 +12,4 @@ class EngineOptions:
     device: str = "auto"
     dtype: str = "auto"
     portable: bool = False
+    max_batch: int = 64  # chunks in one pass

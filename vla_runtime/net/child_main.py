@@ -1,14 +1,16 @@
 """What the child engine runs. It answers its parent with one line of JSON: an endpoint, or a refusal."""
 
-import gc
 import json
 import os
 import sys
 import threading
 
+from vla_runtime.addresses import Address
+from vla_runtime.collector import frozen_heap
 from vla_runtime.decode.errors import DecodeError
 from vla_runtime.engine.options import EngineOptions
 from vla_runtime.errors import InputError
+from vla_runtime.net.server import Server
 
 
 def main() -> None:
@@ -21,16 +23,20 @@ def main() -> None:
         import torch
 
         from vla_runtime.engine.engine import Engine
-        from vla_runtime.net.server import Server
+        from vla_runtime.engine.fleet import Fleet
 
         torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # leaves the control loop a core
-        server = Server(Engine.load(EngineOptions(**json.loads(sys.argv[1]))))
+        options = EngineOptions(**json.loads(sys.argv[1]))
+        fleet = Fleet({options.policy: Engine.load(options)}, max_robots=1)
     except (InputError, DecodeError) as error:
         print(json.dumps({"refusal": str(error)}), file=answer, flush=True)
         return
-    gc.freeze()  # a full collection over torch's objects would take over 100 ms
-    print(json.dumps({"endpoint": server.endpoint}), file=answer, flush=True)
-    server.serve(should_stop=lambda: False)
+    with Server(Address("127.0.0.1", 0)) as server, frozen_heap():
+        server.fleet = fleet
+        print(json.dumps({"endpoint": server.endpoint}), file=answer, flush=True)
+        while True:
+            server.socket.poll(0 if fleet.busy else 1000)
+            server.step()
 
 
 def _end_with_parent() -> None:

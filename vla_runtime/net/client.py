@@ -1,57 +1,92 @@
 """The robot's end of the wire. An I/O thread owns the socket, so the control thread never waits for it."""
 
 import contextlib
-import copy
 import socket
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Self
+from dataclasses import replace
+from pathlib import Path
+from typing import Self, get_args
 
-import zmq
+import numpy as np
 
-from vla_runtime.contracts import ActionChunk, ChunkRequest
-from vla_runtime.control.clock import SECOND_NS
+from vla_runtime.addresses import Address
+from vla_runtime.compatibility import Layout, check_robot, check_task
+from vla_runtime.contracts import ActionChunk, ChunkRequest, RobotSpec
 from vla_runtime.control.link import Arrival
 from vla_runtime.errors import EngineError, InputError
 from vla_runtime.net import wire
+from vla_runtime.net.channel import FIRST_SILENCE_S, Channel
+from vla_runtime.net.frames import Frames, to_jpeg
+from vla_runtime.net.keys import keys_for
 
-HANDSHAKE_TIMEOUT_MS = 10_000
-WATCH_EVERY_MS = 20
-FIRST_SILENCE_LIMIT_NS = 120 * SECOND_NS  # a policy's first chunks may compile or page in its weights
+CONNECT_S = 10  # for anything to listen at the address
+RECONNECT_S = 120
+SILENCE_S = 2  # beyond twice the engine's own time for a chunk
+WATCH_EVERY_MS = 50
 
 
 class RemoteLink:
-    """`watch` is called on the I/O thread, and raises EngineError once the engine is known to be gone."""
+    """`watch` is called on the I/O thread, and raises EngineError once the engine is known to be gone for good."""
 
-    def __init__(self, endpoint: str, task: str, watch: Callable[[], None] = lambda: None) -> None:
-        self._watch = watch
+    def __init__(
+        self,
+        server: str,
+        robot: RobotSpec,
+        task: str,
+        *,
+        policy: str | None = None,
+        keys: str | Path | None = None,
+        insecure: bool = False,
+        frames: Frames = "auto",
+        reconnect_s: float = RECONNECT_S,
+        watch: Callable[[], None] = lambda: None,
+    ) -> None:
+        check_task(task)
+        address = Address.parse(server, "tcp")
+        if frames not in get_args(Frames):
+            raise InputError(f"frames must be auto, raw or jpeg, not {frames!r}.")
+        self._jpeg = frames == "jpeg" or (frames == "auto" and not address.is_loopback)
+        self._watch, self._reconnect_s = watch, reconnect_s
         self.added_delay_ns = 0  # replies are held back this long, to model a slow link
-        self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.DEALER)
-        self._socket.linger, self._socket.maxmsgsize = 0, wire.MAX_MESSAGE_BYTES
-        self._socket.immediate = True  # or old observations would queue up for an engine that is down
-        try:
-            self._socket.connect(endpoint)
-            welcome = self._handshake(endpoint, task)
-        except BaseException:
-            self._context.destroy()
-            raise
-        self.spec, self.path, self._session = welcome.policy, welcome.path, welcome.session
         self._outbox: deque[ChunkRequest] = deque(maxlen=1)  # only the newest observation is worth sending
-        self._inbox: deque[Arrival] = deque()
-        self.silence_limit_ns = FIRST_SILENCE_LIMIT_NS
-        self._silent_since_ns: int | None = None  # None while no answer is owed
+        self._inbox: deque[Arrival] = deque(maxlen=1024)
         self._failure: EngineError | None = None
+        self._sent: tuple[int, int, int] | None = None  # a request's id; when encoding began, and ended
+        self.stages_ns: dict[str, int] = {}  # of the newest request's first step
+        credentials = keys_for(address, keys, insecure, engine=False)
+        self._channel = Channel(address, credentials, (Layout.of(robot), task, policy), self._on_piece)
+        try:
+            welcome = self._handshake()
+            check_robot(welcome.policy, robot)
+        except BaseException:
+            self._channel.close()
+            raise
+        self.spec, self.path, self.policy = welcome.policy, welcome.path, welcome.name
         self._bell, self._ear = socket.socketpair()  # wakes the I/O thread; closing it ends the thread
         self._bell.setblocking(False)
+        self._ear.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="vla-io", daemon=True)
         self._thread.start()
 
+    @property
+    def trouble(self) -> str | None:
+        return None if self._channel.lost_at is None else self._channel.trouble
+
+    @property
+    def sent_bytes(self) -> int:
+        return self._channel.sent_bytes
+
+    def expect(self, chunk_ns: int) -> None:
+        """Now that the engine is warm and has been timed, a far shorter silence means that it is gone."""
+        self._channel.silence_s = SILENCE_S + 2 * chunk_ns / 1e9
+
     def submit(self, request: ChunkRequest) -> None:
-        self._silent_since_ns = self._silent_since_ns or time.monotonic_ns()
-        self._outbox.append(copy.deepcopy(request))  # a camera may reuse its buffer
+        seen = request.observation  # copied, since a camera may reuse its buffer
+        images = {name: np.array(seen.images[name]) for name in self.spec.cameras if name in seen.images}
+        self._outbox.append(replace(request, observation=replace(seen, images=images, state=np.array(seen.state))))
         with contextlib.suppress(BlockingIOError):
             self._bell.send(b"!")
 
@@ -70,42 +105,57 @@ class RemoteLink:
         self._bell.close()
         self._thread.join()
         self._ear.close()
-        self._context.destroy()
 
-    def _handshake(self, endpoint: str, task: str) -> wire.Welcome:
-        self._socket.sndtimeo = self._socket.rcvtimeo = HANDSHAKE_TIMEOUT_MS
-        try:
-            self._socket.send(wire.encode(wire.Hello(task)))
-            reply = wire.decode(self._socket.recv())
-        except zmq.Again:
-            raise EngineError(f"No engine answered at {endpoint}.") from None
-        if not isinstance(reply, wire.Welcome):
-            raise InputError(reply.reason if isinstance(reply, wire.Refusal) else f"{endpoint} is not an engine.")
-        return reply
+    def _handshake(self) -> wire.Welcome:
+        began = time.monotonic()
+        while self._channel.welcome is None:
+            if time.monotonic() - began > (FIRST_SILENCE_S if self._channel.connected else CONNECT_S):
+                raise EngineError(f"{self._channel.trouble} Start one with `vla serve`, or check the address.")
+            self._channel.attend(WATCH_EVERY_MS // 5)
+        return self._channel.welcome
 
     def _run(self) -> None:
-        poller = zmq.Poller()
-        poller.register(self._socket, zmq.POLLIN)
-        poller.register(self._ear.fileno(), zmq.POLLIN)
+        channel = self._channel
         try:
             while True:
-                ready = dict(poller.poll(WATCH_EVERY_MS))
-                if self._ear.fileno() in ready and not self._ear.recv(4096):
-                    return
-                if self._outbox and self._socket.poll(0, zmq.POLLOUT):
-                    with contextlib.suppress(zmq.Again):
-                        self._socket.send(wire.encode(wire.Ask(self._session, self._outbox.popleft())), zmq.NOBLOCK)
-                if self._socket in ready:
-                    self._take(wire.decode(self._socket.recv()))
-                elif (since_ns := self._silent_since_ns) and time.monotonic_ns() - since_ns > self.silence_limit_ns:
-                    raise EngineError(f"The engine has not answered for {self.silence_limit_ns / SECOND_NS:.0f} s.")
-                self._watch()
+                with contextlib.suppress(BlockingIOError):
+                    if not self._ear.recv(4096):
+                        return
+                if self._outbox:
+                    self._send(self._outbox.popleft())
+                channel.attend(WATCH_EVERY_MS, self._ear.fileno())
+                if channel.lost_at is not None:
+                    self._watch()
+                    if time.monotonic() - channel.lost_at > self._reconnect_s:
+                        raise EngineError(f"{channel.trouble} It did not come back in {self._reconnect_s:g} s.")
         except Exception as error:
-            self._failure = error if isinstance(error, EngineError) else EngineError(f"The link failed: {error}")
+            known = isinstance(error, EngineError | InputError | wire.WireError)
+            self._failure = EngineError(str(error) if known else f"The link failed: {error!r}")
+        finally:
+            channel.close()
 
-    def _take(self, message: wire.Message) -> None:
-        if isinstance(message, wire.Refusal):
-            raise EngineError(f"The engine refused a request: {message.reason}")
-        if isinstance(message, ActionChunk):
-            self._silent_since_ns = None if message.final else time.monotonic_ns()
-            self._inbox.append(Arrival(message, time.monotonic_ns() + self.added_delay_ns))
+    def _send(self, request: ChunkRequest) -> None:
+        began_ns, jpegs = time.monotonic_ns(), {}
+        if self._jpeg:
+            images = dict(request.observation.images)
+            for name, image in list(images.items()):
+                if image.dtype == np.uint8 and image.shape == (
+                    *self.spec.cameras[name],
+                    3,
+                ):  # or the engine says why not
+                    jpegs[name] = to_jpeg(images.pop(name))
+            request = replace(request, observation=replace(request.observation, images=images))
+        self._channel.send(wire.Ask(self._channel.session, request, jpegs))
+        self._sent = request.request_id, began_ns, time.monotonic_ns()
+
+    def _on_piece(self, piece: ActionChunk) -> None:
+        now_ns = time.monotonic_ns()
+        self._inbox.append(Arrival(piece, now_ns + self.added_delay_ns))
+        if self._sent is not None and self._sent[0] == piece.request_id:
+            (_, began_ns, sent_ns), self._sent = self._sent, None
+            self.stages_ns = {
+                "encode": sent_ns - began_ns,
+                "network": max(now_ns - sent_ns - piece.queue_ns - piece.engine_ns, 0),
+                "queue": piece.queue_ns,
+                "engine": piece.engine_ns,
+            }

@@ -1,62 +1,163 @@
-"""Serves an engine over ZeroMQ, from one thread: read what has come, run one pass, send what it verified."""
+"""Serves a fleet over ZeroMQ, from one thread: read what has come, run one step, send what it verified."""
 
 import contextlib
-import secrets
-from collections.abc import Callable
+import time
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
+import numpy as np
 import zmq
 
-from vla_runtime.engine.engine import Engine, Session
+from vla_runtime.addresses import Address
+from vla_runtime.compatibility import check_task
+from vla_runtime.contracts import ActionChunk
 from vla_runtime.errors import InputError
 from vla_runtime.net import wire
+from vla_runtime.net.frames import from_jpeg
+from vla_runtime.net.keys import Keys
 
-MAX_SESSIONS = 256
-MESSAGES_PER_PASS = 64
-IDLE_POLL_MS = 100
+if TYPE_CHECKING:  # the port is taken before torch is imported, so that a mistake shows at once
+    from vla_runtime.engine.engine import Session
+    from vla_runtime.engine.fleet import Fleet
+
+READING_S = 0.02  # in one step. ZeroMQ takes the peers in turn, so one that floods delays no other
+SILENCE_S = 5  # after this a robot loses its place
+MIN_SESSION_CHARACTERS = 32
+
+
+@dataclass(eq=False)
+class Guest:
+    hello: wire.Hello
+    welcome: wire.Welcome
+    session: "Session"
+    peer: bytes  # a routing id; it changes when the robot reconnects
+    heard_at: float
+    newest_id: int | None = None
 
 
 class Server:
-    """Listens on a free loopback port."""
+    """Set `fleet` before the first step. Until then, robots' hellos wait."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.ROUTER)
-        self._socket.linger, self._socket.maxmsgsize, self._socket.rcvhwm = 0, wire.MAX_MESSAGE_BYTES, 8
-        self._socket.bind("tcp://127.0.0.1:*")
-        self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        self._sessions: dict[str, Session] = {}
-        self._peers: dict[Session, bytes] = {}  # a routing id changes when its client reconnects
+    fleet: "Fleet"
 
-    def serve(self, should_stop: Callable[[], bool]) -> None:
+    def __init__(self, address: Address, keys: Keys | None = None) -> None:
+        self._context, self._authenticator = zmq.Context(), None
+        self.socket = socket = self._context.socket(zmq.ROUTER)
+        # Up to twice the limit a message gets an error. Beyond that ZeroMQ hangs up, without reading it.
+        socket.linger, socket.maxmsgsize, socket.rcvhwm, socket.sndhwm = 0, 2 * wire.MAX_MESSAGE_BYTES, 4, 256
+        socket.ipv6, socket.tcp_keepalive, socket.tcp_keepalive_idle = ":" in address.host, 1, 30
+        if keys is not None:
+            from zmq.auth.thread import ThreadAuthenticator
+
+            self._authenticator = ThreadAuthenticator(self._context)
+            self._authenticator.start()
+            self._authenticator.configure_curve_callback("*", keys)
+            socket.curve_secretkey, socket.curve_server = keys.secret, True
         try:
-            while not should_stop():
-                for count in range(MESSAGES_PER_PASS):
-                    if not self._socket.poll(0 if count or self._engine.busy else IDLE_POLL_MS):
-                        break
-                    peer, *frames = self._socket.recv_multipart()
-                    try:
-                        self._handle(peer, wire.decode(frames[-1]))
-                    except (wire.WireError, InputError) as error:
-                        self._send(peer, wire.Refusal(str(error)[:2000]))
-                for session, piece in self._engine.step():
-                    self._send(self._peers[session], piece)
-        finally:
-            self._context.destroy()
+            socket.bind(f"tcp://{address}")
+        except zmq.ZMQError as error:
+            self.__exit__()
+            raise InputError(
+                f"Cannot listen on {address} ({zmq.strerror(error.errno or 0)}). Choose another --bind."
+            ) from error
+        self.endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._guests: dict[str, Guest] = {}  # by secret
+        self._by_session: dict[Session, Guest] = {}
+        self._swept_at = 0.0
 
-    def _handle(self, peer: bytes, message: wire.Message) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._authenticator is not None:
+            self._authenticator.stop()
+        self._context.destroy()
+
+    def step(self) -> None:
+        """Never waits. With nothing to do it takes a few microseconds."""
+        asks: dict[Guest, wire.Ask] = {}
+        began = time.monotonic()
+        while self.socket.get(zmq.EVENTS) & zmq.POLLIN and (now := time.monotonic()) < began + READING_S:  # type: ignore[operator]
+            peer, *frames = self.socket.recv_multipart(copy=False)
+            try:
+                if len(frames) != 1:
+                    raise wire.WireError("A message is one frame.")
+                self._handle(peer.bytes, wire.decode(frames[0].buffer), asks, now)
+            except wire.WireError as error:
+                code = "version" if isinstance(error, wire.OtherVersion) else "malformed"
+                self._send(peer.bytes, wire.Refusal(code, str(error)))
+        for guest, ask in asks.items():
+            if guest.session in self._by_session:
+                self._submit(guest, ask)
+        self._sweep(began)
+        for session, piece in self.fleet.step():
+            self._send(self._by_session[session].peer, piece)
+
+    def _handle(self, peer: bytes, message: wire.Message, asks: dict[Guest, wire.Ask], now: float) -> None:
         if isinstance(message, wire.Hello):
-            if len(self._sessions) >= MAX_SESSIONS:
-                raise InputError(f"The engine already has {MAX_SESSIONS} sessions.")
-            name = secrets.token_hex(16)
-            self._sessions[name] = self._engine.open_session(message.task)
-            self._send(peer, wire.Welcome(name, self._engine.spec, self._engine.path))
-        elif isinstance(message, wire.Ask) and (session := self._sessions.get(message.session)) is not None:
-            self._peers[session] = peer
-            self._engine.submit(session, message.request)
+            self._send(peer, self._greet(peer, message, now))
+        elif not isinstance(message, wire.Ask | wire.Ping | wire.Bye):
+            raise wire.WireError("A robot sends hello, ask, ping and bye.")
+        elif (guest := self._guests.get(message.session)) is None or guest.peer != peer:
+            self._send(peer, wire.Refusal("session", "This connection has no such session. Say hello."))
+        elif isinstance(message, wire.Bye):
+            self._dismiss(guest)
         else:
-            raise wire.WireError("Send a hello, then asks with the session that its welcome names.")
+            guest.heard_at = now
+            if isinstance(message, wire.Ping):
+                self._send(peer, wire.Pong())
+            elif guest.newest_id is None or message.request.request_id > guest.newest_id:
+                guest.newest_id, asks[guest] = message.request.request_id, message
+
+    def _greet(self, peer: bytes, hello: wire.Hello, now: float) -> wire.Message:
+        from vla_runtime.engine.fleet import EngineFull
+
+        if len(hello.session) < MIN_SESSION_CHARACTERS:
+            raise wire.WireError(f"A session is a secret of at least {MIN_SESSION_CHARACTERS} characters.")
+        guest = self._guests.get(hello.session)
+        if guest is not None and (guest.hello.robot != hello.robot or hello.policy not in (None, guest.welcome.name)):
+            self._dismiss(guest)
+            guest = None
+        for other in [other for other in self._guests.values() if other.peer == peer and other is not guest]:
+            self._dismiss(other)  # one session for each connection, so that none can take all the places
+        if guest is None:
+            try:
+                check_task(hello.task)
+                served, session = self.fleet.admit(hello.policy, hello.robot, hello.task)
+            except Exception as error:  # a policy's own check may raise anything
+                return wire.Refusal("full" if isinstance(error, EngineFull) else "unfit", str(error)[:4000])
+            welcome = wire.Welcome(served.name, served.engine.spec, served.engine.path)
+            guest = self._guests[hello.session] = self._by_session[session] = Guest(hello, welcome, session, peer, now)
+        guest.peer, guest.heard_at = peer, now
+        return guest.welcome
+
+    def _submit(self, guest: Guest, ask: wire.Ask) -> None:
+        request, cameras = ask.request, guest.welcome.policy.cameras
+        images = {name: image for name, image in request.observation.images.items() if name in cameras}
+        try:
+            for name in cameras.keys() & ask.jpegs.keys():
+                images[name] = from_jpeg(ask.jpegs[name], name, (cameras[name][0], cameras[name][1]))
+        except InputError as error:
+            fault = ActionChunk(request_id=request.request_id, first_step=0, actions=np.empty((0, 0)), fault=str(error))
+            self._send(guest.peer, fault)
+        else:
+            self.fleet.submit(guest.session, replace(request, observation=replace(request.observation, images=images)))
+
+    def _sweep(self, read_at: float) -> None:
+        """Silence counts only while we listen: a long step or a freeze here is no robot's fault."""
+        if (since := read_at - self._swept_at) > 0.5:
+            self._swept_at = read_at
+            for guest in list(self._guests.values()):
+                guest.heard_at = min(guest.heard_at + max(since - 1.5, 0), read_at)
+                if read_at - guest.heard_at > SILENCE_S:
+                    self._dismiss(guest)
+
+    def _dismiss(self, guest: Guest) -> None:
+        del self._guests[guest.hello.session], self._by_session[guest.session]
+        self.fleet.leave(guest.session)
 
     def _send(self, peer: bytes, message: wire.Message) -> None:
+        frame = wire.encode(message)
         with contextlib.suppress(zmq.Again):  # a client that does not read must not stall the others
-            self._socket.send_multipart([peer, wire.encode(message)], zmq.NOBLOCK)
+            self.socket.send(peer, zmq.NOBLOCK | zmq.SNDMORE)
+            self.socket.send(frame, zmq.NOBLOCK)

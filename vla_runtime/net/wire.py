@@ -1,19 +1,21 @@
 """The messages: one msgpack map in one frame, data only. docs/protocol.md describes them."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
 from typing import Any, get_args, get_origin, get_type_hints
 
 import msgpack
 import numpy as np
 
+from vla_runtime.compatibility import Layout
 from vla_runtime.contracts import ActionChunk, ChunkRequest, PolicySpec
 
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 32 * 2**20
 MAX_ITEMS = 1024  # in one list or map
+MAX_CONTAINERS = 256  # lists and maps in one message. An empty one is a byte on the wire, and sixty in memory
 MAX_TEXT_BYTES = 16_384
 DTYPES = {"uint8": "u1", "float32": "<f4", "float64": "<f8"}
 
@@ -22,14 +24,21 @@ class WireError(ValueError):
     pass
 
 
+class OtherVersion(WireError):
+    pass
+
+
 @dataclass(frozen=True)
 class Hello:
+    session: str  # a secret of the robot's choosing, so that saying hello again changes nothing
+    robot: Layout
     task: str
+    policy: str | None = None
 
 
 @dataclass(frozen=True)
 class Welcome:
-    session: str
+    name: str
     policy: PolicySpec
     path: str  # how the engine runs the policy
     max_message_bytes: int = MAX_MESSAGE_BYTES
@@ -39,84 +48,129 @@ class Welcome:
 class Ask:
     session: str
     request: ChunkRequest
+    jpegs: Mapping[str, bytes] = field(default_factory=dict)  # by camera, in place of the observation's images
+
+
+@dataclass(frozen=True)
+class Ping:
+    session: str
+
+
+@dataclass(frozen=True)
+class Pong:
+    pass
+
+
+@dataclass(frozen=True)
+class Bye:
+    session: str
 
 
 @dataclass(frozen=True)
 class Refusal:
+    code: str  # malformed, version, unfit, full or session
     reason: str
 
 
-Message = Hello | Welcome | Ask | ActionChunk | Refusal
-TYPES: dict[str, type] = {"hello": Hello, "welcome": Welcome, "ask": Ask, "chunk": ActionChunk, "refusal": Refusal}
+Message = Hello | Welcome | Ask | ActionChunk | Ping | Pong | Bye | Refusal
+NAMES = {kind: "chunk" if kind is ActionChunk else kind.__name__.lower() for kind in get_args(Message)}
+TYPES = {name: kind for kind, name in NAMES.items()}
 
 
-def encode(message: Message) -> bytes:
-    name = next(name for name, kind in TYPES.items() if isinstance(message, kind))
-    frame: bytes = msgpack.packb({"version": PROTOCOL_VERSION, "type": name, **_plain(message)}, default=_plain)
-    if len(frame) > MAX_MESSAGE_BYTES:  # ZeroMQ would lose it without a word
-        raise WireError(
-            f"A message of {len(frame)} bytes is over the limit of {MAX_MESSAGE_BYTES}. Use smaller images."
-        )
+def encode(message: Message, limit: int = MAX_MESSAGE_BYTES) -> bytes:
+    header = {"version": PROTOCOL_VERSION, "type": NAMES[type(message)]}
+    frame: bytes = msgpack.packb(header | _plain(message), default=_plain, unicode_errors="replace")
+    _check_size(frame, limit)  # ZeroMQ would lose it without a word
     return frame
 
 
-def decode(frame: bytes) -> Message:
+def decode(frame: bytes | memoryview) -> Message:
     """Keys that this release does not know are ignored, so that later ones can add some."""
+    _check_size(frame, MAX_MESSAGE_BYTES)
+    containers = 0
+
+    def counted(container: Any) -> Any:
+        nonlocal containers
+        if (containers := containers + 1) > MAX_CONTAINERS:
+            raise ValueError(f"over {MAX_CONTAINERS} lists and maps")
+        return container
+
+    limits = {"max_array_len": MAX_ITEMS, "max_map_len": MAX_ITEMS, "max_str_len": MAX_TEXT_BYTES}
     try:
-        raw = msgpack.unpackb(frame, max_array_len=MAX_ITEMS, max_map_len=MAX_ITEMS, max_str_len=MAX_TEXT_BYTES)
+        raw = msgpack.unpackb(frame, list_hook=counted, object_hook=counted, **limits)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise WireError(f"The message is not msgpack within our limits ({error!r}).") from error
-    if not isinstance(raw, dict) or raw.get("version") != PROTOCOL_VERSION:
-        raise WireError(f"The message is not of protocol version {PROTOCOL_VERSION}.")
+        cause = f"{type(error).__name__}: {error}"[:200]
+        raise WireError(f"The message is not msgpack within our limits ({cause}).") from None
+    if not isinstance(raw, dict) or type(version := raw.get("version")) is not int:
+        raise WireError("The message is not a map with a version.")
+    if version != PROTOCOL_VERSION:
+        raise OtherVersion(
+            f"The message is of protocol version {version}, and its reader of version {PROTOCOL_VERSION}."
+        )
     if not isinstance(name := raw.get("type"), str) or name not in TYPES:
         raise WireError(f"The message's type must be one of {', '.join(TYPES)}.")
-    message: Message = _typed(raw, TYPES[name], name)
+    message: Message = _reader(TYPES[name])(raw, name)
     return message
 
 
+def _check_size(frame: bytes | memoryview, limit: int) -> None:
+    if len(frame) > limit:
+        raise WireError(f"A message of {len(frame)} bytes is over the limit of {limit}. Send smaller images, or JPEG.")
+
+
 def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        dtype = "uint8" if value.dtype == np.uint8 else "float32" if value.dtype == np.float32 else "float64"
+        data = np.ascontiguousarray(value, DTYPES[dtype]).reshape(-1).view(np.uint8).data
+        return {"dtype": dtype, "shape": value.shape, "data": data}
     if is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in fields(value)}
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, np.ndarray):
-        dtype = value.dtype.name if value.dtype.name in DTYPES else "float64"
-        return {"dtype": dtype, "shape": value.shape, "data": value.astype(DTYPES[dtype], copy=False).tobytes()}
-    return dict(value)
+    return value.item() if isinstance(value, np.generic) else dict(value)
 
 
-_hints = cache(get_type_hints)
-
-
-def _typed(raw: Any, kind: Any, where: str) -> Any:
-    """Builds a value of the annotated type `kind`, or says where the message departs from it."""
+@cache
+def _reader(kind: Any) -> Callable[[Any, str], Any]:
+    """A function that builds a value of the annotated type `kind`, or says where the message departs from it."""
     kind = getattr(kind, "__value__", kind)  # an alias, such as numpy's NDArray
     origin, arguments = get_origin(kind), get_args(kind)
     if type(None) in arguments:
-        return None if raw is None else _typed(raw, arguments[0], where)
-    if origin is np.ndarray and isinstance(raw, dict):
-        return _array(raw, where)
-    if origin is Mapping and isinstance(raw, dict):
-        return {_typed(key, str, where): _typed(item, arguments[1], f"{where}.{key!s}") for key, item in raw.items()}
-    if origin is tuple and isinstance(raw, list) and (arguments[-1] is ... or len(arguments) == len(raw)):
-        return tuple(_typed(item, arguments[0], where) for item in raw)
-    if isinstance(kind, type) and is_dataclass(kind) and isinstance(raw, dict):
-        given = {name: _typed(raw[name], hint, f"{where}.{name}") for name, hint in _hints(kind).items() if name in raw}
-        try:
-            return kind(**given)
-        except TypeError as error:
-            raise WireError(f"{where} is incomplete: {error}.") from error
-    if type(raw) is kind:
-        return raw
-    raise WireError(f"{where} has the wrong type.")
+        inner = _reader(arguments[0])
+        return lambda raw, where: None if raw is None else inner(raw, where)
+    if origin is np.ndarray:
+        return _array
+    if origin is Mapping:
+        item = _reader(arguments[1])
+        return lambda raw, where: {
+            _exactly(str, key, where): item(value, f"{where}.{key[:50]}")
+            for key, value in _exactly(dict, raw, where).items()
+        }
+    if origin is tuple:
+        item, length = _reader(arguments[0]), None if arguments[-1] is ... else len(arguments)
+        return lambda raw, where: tuple(item(value, where) for value in _exactly(list, raw, where, length))
+    if isinstance(kind, type) and is_dataclass(kind):
+        readers = {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
+        return lambda raw, where: _record(kind, readers, _exactly(dict, raw, where), where)
+    return lambda raw, where: _exactly(kind, raw, where)
 
 
-def _array(raw: dict[Any, Any], where: str) -> np.ndarray:
-    dtype = DTYPES.get(_typed(raw.get("dtype"), str, f"{where}.dtype"))
-    shape, data = (
-        _typed(raw.get("shape"), tuple[int, ...], f"{where}.shape"),
-        _typed(raw.get("data"), bytes, f"{where}.data"),
-    )
+def _exactly(kind: type, raw: Any, where: str, length: int | None = None) -> Any:
+    if type(raw) is not kind or (length is not None and len(raw) != length):  # type: ignore[arg-type]
+        raise WireError(f"{where} has the wrong type.")
+    return raw
+
+
+def _record(kind: type, readers: dict[str, Callable[[Any, str], Any]], raw: dict[Any, Any], where: str) -> Any:
+    given = {name: read(raw[name], f"{where}.{name}") for name, read in readers.items() if name in raw}
+    try:
+        return kind(**given)
+    except TypeError as error:
+        raise WireError(f"{where} is incomplete: {error}.") from None
+
+
+def _array(raw: Any, where: str) -> np.ndarray:
+    dtype = DTYPES.get(_exactly(str, _exactly(dict, raw, where).get("dtype"), f"{where}.dtype"))
+    shape = _reader(tuple[int, ...])(raw.get("shape"), f"{where}.shape")
+    data = _exactly(bytes, raw.get("data"), f"{where}.data")
     if dtype is None or not 1 <= len(shape) <= 3 or not all(0 <= size <= 2**16 for size in shape):
         raise WireError(f"{where} must be an array of {', '.join(DTYPES)} with 1 to 3 dimensions.")
     if math.prod(shape) * np.dtype(dtype).itemsize != len(data):

@@ -1,25 +1,21 @@
-"""Gets a rollout its engine: a child process on the wall clock, this process on the virtual one."""
+"""Gets a rollout its engine: a server or a child process on the wall clock, this process on the virtual one."""
 
-import logging
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-
-import numpy as np
+from typing import Any
 
 from vla_runtime.collector import frozen_heap
 from vla_runtime.compatibility import check_robot
-from vla_runtime.contracts import ChunkRequest, PolicySpec, Robot
-from vla_runtime.control.clock import MILLISECOND_NS, SECOND_NS, Clock, VirtualClock, WallClock, ticks_covering
+from vla_runtime.contracts import Robot
+from vla_runtime.control.clock import Clock, VirtualClock, WallClock
+from vla_runtime.control.delay import measure_delay
 from vla_runtime.control.link import Link
 from vla_runtime.engine.options import EngineOptions
-from vla_runtime.errors import InputError
 from vla_runtime.net.child import ChildEngine
 from vla_runtime.net.client import RemoteLink
 
-WARM_UP_CHUNKS = 3
-SILENCE_LIMIT_NS = 5 * SECOND_NS  # beyond twice the engine's own time for a first step
+CHILD_RECONNECT_S = 1  # nobody will start it again
 
 
 @dataclass(frozen=True)
@@ -44,41 +40,17 @@ def in_process(options: EngineOptions, robot: Robot, latency_ns: int) -> Iterato
 
 @contextmanager
 def in_child(options: EngineOptions, robot: Robot, latency_ns: int) -> Iterator[Connection]:
-    with (
-        ChildEngine(options) as child,
-        RemoteLink(child.endpoint(), robot.observe().task, child.check_alive) as link,
-    ):
-        check_robot(link.spec, robot.spec)
-        delays_ns = [_time_one_chunk(link, robot, request_id) for request_id in range(-WARM_UP_CHUNKS, 0)]
-        link.silence_limit_ns = SILENCE_LIMIT_NS + 2 * delays_ns[-1]
+    with ChildEngine(options) as child:
+        watching = {"watch": child.check_alive, "reconnect_s": CHILD_RECONNECT_S}
+        with on_server(child.endpoint(), robot, latency_ns, **watching) as connection:
+            yield connection
+
+
+@contextmanager
+def on_server(server: str, robot: Robot, latency_ns: int, **options: Any) -> Iterator[Connection]:
+    with RemoteLink(server, robot.spec, robot.observe().task, **options) as link:
+        first_ns, whole_ns = measure_delay(link, robot.observe)
+        link.expect(whole_ns)
         link.added_delay_ns = latency_ns
         with frozen_heap():
-            yield Connection(link, WallClock(), link.path, delays_ns[-1] + latency_ns)
-
-
-def check_delay(policy: PolicySpec, delay_ns: int) -> None:
-    """With one request in flight, a chunk must cover the wait for itself and the wait for the next."""
-    ticks = ticks_covering(delay_ns, policy.rate_hz)
-    facts = (
-        f"A delay of {delay_ns / MILLISECOND_NS:.0f} ms is {ticks} ticks, and a chunk has {policy.chunk_steps} steps"
-    )
-    remedy = "Cut the delay, use longer chunks, or choose --execution sync."
-    if ticks >= policy.chunk_steps:
-        raise InputError(f"{facts}, so every chunk would come too late. {remedy}")
-    if 2 * ticks > policy.chunk_steps:
-        logging.getLogger(__name__).warning("%s, less than twice that, so the robot will often hold. %s", facts, remedy)
-
-
-def _time_one_chunk(link: Link, robot: Robot, request_id: int) -> int:
-    """Nothing moves: the chunk is thrown away."""
-    started_ns, first_step_ns = time.monotonic_ns(), None
-    prefix = np.empty((0, len(robot.spec.axes)))
-    link.submit(
-        ChunkRequest(request_id=request_id, episode=request_id, tick=0, observation=robot.observe(), prefix=prefix)
-    )
-    while True:
-        for piece, at_ns in link.poll():
-            first_step_ns = first_step_ns or at_ns
-            if piece.final:
-                return first_step_ns - started_ns
-        time.sleep(0.002)
+            yield Connection(link, WallClock(), link.path, first_ns + latency_ns)

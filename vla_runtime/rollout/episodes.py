@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from vla_runtime import plugins
 from vla_runtime.contracts import Simulator
-from vla_runtime.control.clock import Clock
+from vla_runtime.control.clock import MILLISECOND_NS, Clock
+from vla_runtime.control.controller import Pacing
 from vla_runtime.control.link import Link
-from vla_runtime.control.loop import ControlLoop, Pacing
+from vla_runtime.control.loop import ControlLoop
 from vla_runtime.control.trace import Trace
 from vla_runtime.errors import InputError
 
@@ -36,6 +37,9 @@ def play(
     """Request ids run on from one episode to the next, so a late reply cannot be taken for a new one."""
     next_request_id = 0
     for index, seed in enumerate(seeds):
+        while link.trouble is not None:  # or an absent engine would cost episode after episode
+            link.poll()
+            clock.sleep_until(clock.now_ns() + 50 * MILLISECOND_NS)
         simulator.reset(seed, task)
         instruction = simulator.observe().task
         loop = ControlLoop(simulator, link, clock, pacing, episode=index, first_request_id=next_request_id)

@@ -3,28 +3,30 @@
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from vla_runtime import extras, outputs
+from vla_runtime.compatibility import check_task
 from vla_runtime.contracts import Simulator
 from vla_runtime.control.clock import MILLISECOND_NS
-from vla_runtime.control.loop import Pacing
+from vla_runtime.control.controller import Pacing
+from vla_runtime.control.delay import check_delay
 from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.engine.options import EngineOptions
 from vla_runtime.errors import EngineError, InputError
+from vla_runtime.net.frames import Frames
 from vla_runtime.rollout import connect
 from vla_runtime.rollout.episodes import Episode, make_simulator, play
 from vla_runtime.rollout.report import FORMAT_VERSION, describe, summarise
 
 MAX_EPISODES = 100_000
 MAX_LATENCY_MS = 10_000
-MAX_TASK_CHARACTERS = 2000
 
 
 def run_rollout(
-    policy: str = "reference",
+    policy: str | None = None,
     env: str = "conveyor",
     *,
     task: str | None = None,
@@ -38,29 +40,47 @@ def run_rollout(
     device: str = "auto",
     dtype: str = "auto",
     portable: bool = False,
+    server: str | None = None,
+    keys: str | Path | None = None,
+    insecure: bool = False,
+    frames: Frames = "auto",
     out: str | Path | None = None,
     pictures: bool = True,
     on_episode: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
     """Returns the report, which it also writes to `out`. Episode i has the seed `seed + i`.
 
+    The policy is "reference" by default. With `server`, it is the name of one that the server has.
+
     On KeyboardInterrupt or EngineError the finished episodes' report is written, and the error is raised with a note
     that says where.
     """
     _check(task, episodes, seed, execution, clock, latency_ms)
     resolve_depth(speculation)
-    extras.require("engine", "sim")
+    options = EngineOptions(speculation=speculation, device=device, dtype=dtype, portable=portable)
+    if server is not None and (clock == "virtual" or options != EngineOptions()):
+        raise InputError("With --server the clock is the wall's; speculation, device and dtype are set by `vla serve`.")
+    if server is None and (keys is not None or insecure or frames != "auto"):
+        raise InputError("--keys, --insecure and --frames need --server.")
+    extras.require("sim", *(["engine"] if server is None else []))
     outputs.check_folder(out)
-    options = EngineOptions(policy=policy, speculation=speculation, device=device, dtype=dtype, portable=portable)
+    options = replace(options, policy="reference" if policy is None else policy)
     simulator = make_simulator(env)
     simulator.reset(seed, task)
-    settings = asdict(options) | {"env": env, "task": task, "seed": seed, "execution": execution, "prefix": prefix}
+    settings = asdict(options) if server is None else {"server": server, "policy": policy, "frames": frames}
+    settings |= {"env": env, "task": task, "seed": seed, "execution": execution, "prefix": prefix}
     settings |= {"clock": clock, "latency_ms": latency_ms}
     played: list[Episode] = []
-    start = connect.in_child if clock == "wall" else connect.in_process
-    with start(options, simulator, round(latency_ms * MILLISECOND_NS)) as engine:
+    latency_ns = round(latency_ms * MILLISECOND_NS)
+    if server is None:
+        start = (connect.in_child if clock == "wall" else connect.in_process)(options, simulator, latency_ns)
+    else:
+        start = connect.on_server(
+            server, simulator, latency_ns, policy=policy, keys=keys, insecure=insecure, frames=frames
+        )
+    with start as engine:
         if execution == "async":
-            connect.check_delay(engine.link.spec, engine.delay_ns)
+            check_delay(engine.link.spec, engine.delay_ns)
         pacing = Pacing(execution=execution, prefix=prefix, expected_delay_ns=engine.delay_ns)
         folder = outputs.make_folder(out, "rollout")
         settings["engine"] = engine.path
@@ -95,12 +115,8 @@ def _check(task: str | None, episodes: int, seed: int, execution: str, clock: st
         raise InputError(f"execution must be async or sync, not {execution!r}.")
     if clock not in ("wall", "virtual"):
         raise InputError(f"clock must be wall or virtual, not {clock!r}.")
-    if task is not None and not 0 < len(task.strip()) <= len(task) <= MAX_TASK_CHARACTERS:
-        raise InputError(
-            f"The task must have 1 to {MAX_TASK_CHARACTERS} characters. Leave it out for the simulator's own."
-        )
-    if task is not None and any("\ud800" <= character <= "\udfff" for character in task):
-        raise InputError("The task is not valid UTF-8. Check your terminal's encoding.")
+    if task is not None:
+        check_task(task)
 
 
 def _write_report(folder: Path, played: list[Episode], settings: dict[str, Any], complete: bool) -> dict[str, Any]:

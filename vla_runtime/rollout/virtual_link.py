@@ -11,6 +11,8 @@ from vla_runtime.engine.engine import Engine
 
 
 class VirtualLink:
+    trouble: str | None = None
+
     def __init__(self, engine: Engine, task: str, clock: Clock, delay_ns: int) -> None:
         self.spec, self.path = engine.spec, engine.path
         self._engine, self.session = engine, engine.open_session(task)

@@ -1,66 +1,71 @@
 """Starts the server, and runs it until it is interrupted."""
 
+import logging
 import os
-import threading
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from vla_runtime import extras
 from vla_runtime.addresses import Address
 from vla_runtime.collector import frozen_heap
-from vla_runtime.decode.depth import resolve_depth
-from vla_runtime.decode.options import Batching
 from vla_runtime.errors import InputError
+from vla_runtime.net.keys import keys_for
+from vla_runtime.net.server import Server
+from vla_runtime.serving.config import ServeConfig, make_config
+
+if TYPE_CHECKING:
+    from vla_runtime.api.app import Api
+
+DEFAULT_HTTP = "127.0.0.1:8000"
 
 
 def serve(
-    *,
-    model: str,
-    draft: str = "lookup",
-    speculation: str | int = "auto",
-    http: str = "127.0.0.1:8000",
-    api_key: str | None = None,
-    insecure: bool = False,
-    max_queue: int = 256,
-    max_batch: int = Batching.max_batch,
-    kv_cache_mb: float | None = None,
-    disable_speculation_above: int | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    portable: bool = False,
-    on_ready: Callable[[dict[str, Any]], object] | None = None,
+    *, config: str | Path | None = None, on_ready: Callable[[dict[str, Any]], object] | None = None, **options: Any
 ) -> None:
-    address, api_key = Address.parse(http, "http"), api_key or os.environ.get("VLA_API_KEY") or None
-    if not address.is_loopback and api_key is None and not insecure:
-        raise InputError(f"{address} can be reached from other machines. Set VLA_API_KEY, or pass --insecure.")
-    if not isinstance(max_queue, int) or max_queue < 1:
-        raise InputError(f"max_queue must be at least 1, not {max_queue}.")
-    resolve_depth(speculation)
-    batching = Batching(
-        max_batch=max_batch, kv_cache_mb=kv_cache_mb, disable_speculation_above=disable_speculation_above
-    )
+    """The options are those of `vla serve`, and win over the file `config`. `on_ready` gets the addresses."""
+    settings = make_config(config, {name: value for name, value in options.items() if value is not None})
+    http = Address.parse(settings.http or DEFAULT_HTTP, "http")
+    api_key = settings.api_key or os.environ.get("VLA_API_KEY") or None
+    if not http.is_loopback and api_key is None and not settings.insecure:
+        raise InputError(f"{http} can be reached from other machines. Set VLA_API_KEY, or pass --insecure.")
+    bind = Address.parse(settings.bind, "tcp")
+    keys = keys_for(bind, settings.keys, settings.insecure, engine=True)
     extras.require("engine")
-    from vla_runtime.api.app import Api
-    from vla_runtime.api.listener import Listener
-    from vla_runtime.api.service import TextService
-    from vla_runtime.text.engine import TextEngine
-    from vla_runtime.text.model import TextModel
+    with ExitStack() as stack:
+        server = stack.enter_context(Server(bind, keys)) if settings.policies else None
+        from vla_runtime.api.app import Api
+        from vla_runtime.serving.loading import load_fleet, load_texts, set_threads
+        from vla_runtime.serving.turns import Turns
 
-    api, work = Api(api_key, max_queue), threading.Event()
-    with Listener(api.app, address) as listener:
-        service = TextService(
-            TextEngine(TextModel.load(model, draft, device, dtype, portable), batching), speculation, work.set
-        )
-        api.services = {model: service}
-        if on_ready is not None:
-            on_ready({"http": listener.url, "models": [model]})
+        api = Api(api_key, settings.max_queue)
+        url = _listen(stack, api, http, settings)
+        turns = stack.enter_context(closing(Turns(server, settings.text_share)))
+        set_threads(settings)
+        if server is not None:
+            server.fleet = load_fleet(settings, api)
+        services = load_texts(settings, turns)
         try:
             with frozen_heap():
-                while True:
-                    work.clear()
-                    service.step()
-                    if not service.busy:
-                        work.wait()
+                api.services = services
+                if on_ready is not None:
+                    robots = {"bind": server and server.endpoint, "policies": list(settings.policies)}
+                    on_ready(robots | {"http": url, "models": list(services)})
+                turns.run()
         finally:
             api.services = None
-            service.abort("the server is stopping")
+            for service in services.values():
+                service.abort("the server is stopping")
+
+
+def _listen(stack: ExitStack, api: "Api", address: Address, settings: ServeConfig) -> str | None:
+    from vla_runtime.api.listener import Listener
+
+    try:
+        return stack.enter_context(Listener(api.app, address)).url
+    except InputError as error:
+        if settings.models or settings.http is not None:
+            raise
+        logging.getLogger(__name__).warning("There will be no /health or /metrics. %s", error)
+        return None

@@ -18,6 +18,9 @@ from vla_runtime.text.model import TextModel
 from vla_runtime.text.prompts import Prompt, Prompter
 from vla_runtime.text.settings import Settings
 
+LOOKING_S = 0.2  # of the vision tower, between two passes for the other jobs
+PAUSE_EVERY_S = 0.025
+
 
 class TextEngine:
     """Several engines may share one model's weights, each with a cache of its own."""
@@ -25,12 +28,19 @@ class TextEngine:
     def __init__(self, model: TextModel, batching: Batching, clock: Callable[[], float] = time.perf_counter) -> None:
         self._checkpoint, self._tower = model.checkpoint, model.tower
         runner, *small = with_budget(list(filter(None, (model.runner, model.draft_runner))), batching.kv_cache_mb)
-        drafter = ModelDrafter(small[0], runner.vocabulary) if small else None
+        drafter = ModelDrafter(small[0], runner.vocabulary, clock) if small else None
         self.decoder = Decoder(runner, drafter, batching, clock=clock)
+        self._runners, self._clock = [runner, *small], clock
         self.prompter = Prompter(model.checkpoint.tokenizer, model.checkpoint.tiling, self.decoder.context_tokens)
         self.token_bytes = TokenBytes(model.checkpoint.tokenizer)
         self.jobs: dict[TextJob, None] = {}  # the unfinished ones, by age
         self._looking: dict[TextJob, Iterator[None]] = {}  # those whose images are not yet embedded
+
+    def give_way_to(self, pause: Callable[[], None]) -> None:
+        """`pause` is then called in each layer, and layers are kept short. Its time must not show on our clock."""
+        for runner in self._runners:
+            runner.pause = pause
+        self.decoder.longest_piece_s = PAUSE_EVERY_S * self.decoder.runner.layer_count
 
     def prepare(self, prompt: Prompt, settings: Settings) -> TextJob:
         """Refuses what cannot run. It changes nothing, so another thread may call it."""
@@ -61,12 +71,15 @@ class TextEngine:
         self.decoder.cancel(job.sequence)
 
     def step(self) -> list[tuple[TextJob, Delta]]:
-        """One layer of the vision tower for the oldest job that needs it, and one pass for the others together."""
+        """A spell of the vision tower for the oldest job that needs it, and one pass for the others together."""
         if self._looking:
-            job, work = next(iter(self._looking.items()))
+            (job, work), until = next(iter(self._looking.items())), self._clock() + LOOKING_S
             try:
                 with torch.inference_mode():
-                    next(work, None)
+                    for _ in work:
+                        self.decoder.runner.pause()
+                        if self._clock() > until:
+                            break
             except Exception as error:
                 job.sequence.fail(error)
         self.decoder.step()

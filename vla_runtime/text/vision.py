@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
@@ -18,6 +19,7 @@ from vla_runtime.text.pictures import Picture
 FAMILIES = ("smolvlm", "idefics3")
 MARKERS = ("<fake_token_around_image>", "<image>", "<global-img>")
 IMAGES_REMEMBERED = 16  # so that a conversation's next turn does not look at its images again
+CPU_PATCHES = 84  # at a time. A whole layer of the smallest tower would keep a robot waiting for 300 ms
 
 
 class Tiling:
@@ -59,7 +61,7 @@ class Tower:
         self._seen: OrderedDict[bytes, Tensor] = OrderedDict()
 
     def look(self, picture: Picture) -> Generator[None, None, Tensor]:
-        """Gives the image's rows of the prompt. It yields after each layer, so that others can run in between."""
+        """Gives the image's rows of the prompt. It yields often, so that others can run in between."""
         if picture.digest not in self._seen:
             cutting, features = self._cutter.submit(self._tiling.tiles, picture), []
             while not wait([cutting], timeout=0.002).done:
@@ -67,16 +69,33 @@ class Tower:
             for tile in cutting.result():
                 pixels = tile[None].to(self._maker.device, self._maker.dtype)
                 side = pixels.shape[-1] // self._vision.patch_size
-                hidden = self._vision.embeddings(pixels, pixels.new_ones(1, side, side, dtype=torch.bool))
+                hidden = self._vision.embeddings(pixels, pixels.new_ones(1, side, side, dtype=torch.bool))[0]
                 for layer in self._vision.encoder.layers:
-                    hidden = layer(hidden, None)
-                    yield
-                features.append(self._connector(self._vision.post_layernorm(hidden))[0])
+                    hidden = yield from _in_pieces(layer, hidden)
+                features.append(self._connector(self._vision.post_layernorm(hidden[None]))[0])
             self._seen[picture.digest] = torch.cat(features)
         self._seen.move_to_end(picture.digest)
         while len(self._seen) > IMAGES_REMEMBERED:
             self._seen.popitem(last=False)
         return self._seen[picture.digest]
+
+
+def _in_pieces(layer: Any, hidden: Tensor) -> Generator[None, None, Tensor]:
+    """One encoder layer on [patches, width]. Once all keys and values are known, patches do not need each other."""
+    attention, pieces = layer.self_attn, hidden.split(CPU_PATCHES if hidden.is_cpu else len(hidden))
+    projected, outputs = [], []
+    for piece in pieces:
+        yield
+        normed = layer.layer_norm1(piece)
+        projected.append(torch.stack([p(normed) for p in (attention.q_proj, attention.k_proj, attention.v_proj)]))
+    by_head = torch.cat(projected, dim=1).unflatten(2, (attention.num_heads, -1)).transpose(1, 2).contiguous()
+    queries, keys, values = by_head.split(1)
+    for piece, own in zip(pieces, queries.split(len(pieces[0]), dim=2), strict=True):
+        yield
+        attended = F.scaled_dot_product_attention(own, keys, values)[0].transpose(0, 1).flatten(1)
+        piece = piece + attention.out_proj(attended)
+        outputs.append(piece + layer.mlp(layer.layer_norm2(piece)))
+    return torch.cat(outputs)
 
 
 def language_half(model: Any) -> Any:

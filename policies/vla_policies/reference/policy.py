@@ -28,6 +28,7 @@ class ReferencePolicy:
             cameras={config.camera: (config.image_shape[0], config.image_shape[1])},
             chunk_steps=config.chunk_steps,
         )
+        self.example_task = config.words[0]
         self._pose_columns = [config.state_names.index(name) for name in config.action_names]
 
     def check_task(self, task: str) -> None:

@@ -1,0 +1,81 @@
+"""vla robot"""
+
+import argparse
+import json
+from typing import Any, TextIO
+
+from vla_runtime.cli import options as shared
+from vla_runtime.cli.options import Options, Result
+from vla_runtime.errors import InputError
+
+
+def register(commands: Any) -> None:
+    parser = shared.add_command(commands, "robot", "Drive a robot with a policy that `vla serve` runs.", run, show)
+    parser.add_argument("--robot", metavar="TYPE", help="a LeRobot type, a simulator's name or module:factory")
+    parser.add_argument("--task", metavar="TEXT", help="the instruction")
+    parser.add_argument("--config", metavar="FILE", help="TOML, with any of these options, and limits")
+    pair = {"action": "append", "type": _pair}
+    parser.add_argument(
+        "--option", dest="options", metavar="KEY=VALUE", help="for the driver, as in port=/dev/ttyACM0", **pair
+    )
+    parser.add_argument("--rename-camera", dest="rename_cameras", metavar="ROBOT'S=POLICY'S", **pair)
+    shared.add_server(parser)
+    parser.add_argument("--policy", metavar="NAME", help="default: the server's one that fits this robot")
+    parser.add_argument("--rate-hz", type=int, metavar="N", help="for a driver with no rate of its own (default: 30)")
+    parser.add_argument("--execution", choices=("async", "sync"), help="sync is stop-and-go (default: async)")
+    parser.add_argument("--duration-s", type=float, metavar="S", help="default: until q or Ctrl-C")
+    parser.add_argument("--dry-run", action="store_true", help="do everything but send commands")
+    parser.add_argument("--check", action="store_true", help="only check the driver; needs no server")
+    parser.add_argument("--home", action="store_true", help="after q or the duration, go back to the first pose")
+    parser.add_argument("--release", action="store_true", help="release the motors at the end without asking")
+
+
+def run(options: Options, stream: TextIO | None) -> Result:
+    from vla_runtime.robot.run import run_robot
+
+    options["rename_cameras"] = dict(options.get("rename_cameras", ()))
+    options["options"] = _nested(options.get("options", ()))
+    return _check(options) if options.pop("check", False) else run_robot(**options)
+
+
+def show(result: Result) -> str:
+    if "conforms" in result:
+        return "The driver conforms."
+    counts = ", ".join(f"{result[f'{name}_ticks']} {name}" for name in ("moving", "starved", "limited"))
+    return f"{result['ticks']} ticks: {counts}." + " It was a dry run, so nothing was sent." * result["dry_run"]
+
+
+def _check(options: Options) -> Result:
+    from vla_runtime.robot.config import make_config
+    from vla_runtime.robot.conformance import problems_of
+    from vla_runtime.robot.drivers import make_driver
+    from vla_runtime.robot.limits import configured
+
+    settings = make_config(options.pop("config", None), options)
+    driver = make_driver(settings.robot, settings.options, settings.rate_hz)
+    if problems := problems_of(driver, configured(driver.spec, settings.limits), send=not settings.dry_run):
+        raise InputError(" ".join(problems))
+    return {"conforms": True}
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key.strip(), value
+
+
+def _nested(pairs: list[tuple[str, str]]) -> Options:
+    """Dots in a key make tables. A value is read as JSON if it is that, and as text otherwise."""
+    options: Options = {}
+    for key, text in pairs:
+        *path, last = key.split(".")
+        table = options
+        for name in path:
+            if not isinstance(table := table.setdefault(name, {}), dict):
+                raise InputError(f"The option {name} is given both as a value and as a table.")
+        try:
+            table[last] = json.loads(text)
+        except ValueError:
+            table[last] = text
+    return options

@@ -1,0 +1,62 @@
+"""Measures the delay to an engine before anything moves, and says when a chunk cannot cover it."""
+
+import logging
+import time
+from collections.abc import Callable
+from itertools import count
+
+import numpy as np
+
+from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec
+from vla_runtime.control.clock import MILLISECOND_NS, SECOND_NS, ticks_covering
+from vla_runtime.control.link import Link
+from vla_runtime.errors import EngineError, InputError
+
+TIMED_CHUNKS = 3
+FIRST_PATIENCE_NS = 2 * SECOND_NS  # it doubles with each request that goes unanswered
+LAST_PATIENCE_NS = 128 * SECOND_NS
+
+
+def measure_delay(link: Link, observe: Callable[[], Observation]) -> tuple[int, int]:
+    """From an observation to the first step, and to the last. Nothing moves: the chunks are thrown away."""
+    timings: list[tuple[int, int]] = []
+    patience_ns, prefix = FIRST_PATIENCE_NS, np.empty((0, len(link.spec.action_names)))
+    for request_id in count(-(2**31)):  # below the ids of a run
+        while link.trouble is not None:
+            link.poll()
+            time.sleep(0.02)
+        began_ns, first_ns, last_ns = time.monotonic_ns(), None, None
+        link.submit(
+            ChunkRequest(request_id=request_id, episode=request_id, tick=0, observation=observe(), prefix=prefix)
+        )
+        while last_ns is None and link.trouble is None and time.monotonic_ns() - began_ns < patience_ns:
+            time.sleep(0.002)
+            for piece, at_ns in link.poll():
+                if piece.request_id == request_id:
+                    first_ns, last_ns = first_ns or at_ns, at_ns if piece.final else last_ns
+        if first_ns is not None and last_ns is not None:
+            timings.append((first_ns - began_ns, last_ns - began_ns))
+        elif link.trouble is None and (patience_ns := 2 * patience_ns) > LAST_PATIENCE_NS:
+            raise EngineError(f"The engine gave no chunk in {LAST_PATIENCE_NS // SECOND_NS} s.")
+        if len(timings) == TIMED_CHUNKS:
+            break
+    return sorted(timings)[TIMED_CHUNKS // 2]  # the first may have met a cold engine
+
+
+def delay_problem(policy: PolicySpec, delay_ns: int) -> str | None:
+    """With one request in flight, a chunk must cover the wait for itself and the wait for the next."""
+    ticks = ticks_covering(delay_ns, policy.rate_hz)
+    if 2 * ticks <= policy.chunk_steps:
+        return None
+    outcome = "every chunk would come too late" if ticks >= policy.chunk_steps else "the robot will often hold"
+    return (
+        f"A delay of {delay_ns / MILLISECOND_NS:.0f} ms is {ticks} ticks, and a chunk has {policy.chunk_steps} steps, "
+        f"so {outcome}. Cut the delay, use longer chunks, or choose stop-and-go (--execution sync)."
+    )
+
+
+def check_delay(policy: PolicySpec, delay_ns: int) -> None:
+    if (problem := delay_problem(policy, delay_ns)) is not None:
+        if ticks_covering(delay_ns, policy.rate_hz) >= policy.chunk_steps:
+            raise InputError(problem)
+        logging.getLogger(__name__).warning("%s", problem)

@@ -1,0 +1,42 @@
+"""Runs a policy on blank observations, so that no robot meets a cold one, and times it."""
+
+import logging
+
+import numpy as np
+
+from vla_runtime.contracts import ChunkRequest, Floats, Observation
+from vla_runtime.engine.engine import SECOND_NS, Engine
+from vla_runtime.errors import InputError
+
+TASK = "pick up the object"  # unless the policy has an `example_task`
+TOGETHER = 8
+
+
+def warm_up(engine: Engine) -> float | None:
+    """The seconds that one chunk takes among others; None if the policy makes nothing of a blank observation."""
+    task, seconds = getattr(engine.policy, "example_task", TASK), []
+    try:
+        actions = _chunks(engine, task, np.empty((0, len(engine.spec.action_names))), 1)
+        for _ in range(2):
+            count, began_ns = 1 if engine.decoder is None else TOGETHER, engine.clock()
+            _chunks(engine, task, actions[: len(actions) // 4], count)
+            seconds.append((engine.clock() - began_ns) / SECOND_NS / count)
+    except InputError as error:
+        logging.getLogger(__name__).warning(
+            "The policy could not be warmed up, so its first chunk may be slow. %s", error
+        )
+        return None
+    return min(seconds)
+
+
+def _chunks(engine: Engine, task: str, prefix: Floats, count: int) -> Floats:
+    spec, pieces = engine.spec, []
+    images = {name: np.full((*shape, 3), 127, np.uint8) for name, shape in spec.cameras.items()}
+    observation = Observation(images=images, state=np.zeros(len(spec.state_names), np.float32), task=task)
+    for session in [engine.open_session(task) for _ in range(count)]:
+        engine.submit(session, ChunkRequest(request_id=0, episode=0, tick=0, observation=observation, prefix=prefix))
+    while engine.busy:
+        pieces += [piece for _, piece in engine.step()]
+    if faults := [piece.fault for piece in pieces if piece.fault is not None]:
+        raise InputError(faults[0])
+    return np.concatenate([piece.actions for piece in pieces])

@@ -1,0 +1,143 @@
+"""The robot's socket and its session: says hello, notices that the engine has gone, and comes back. One thread."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Callable
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from vla_runtime.addresses import Address
+from vla_runtime.compatibility import Layout
+from vla_runtime.contracts import ActionChunk
+from vla_runtime.errors import EngineError, InputError
+from vla_runtime.net import wire
+from vla_runtime.net.keys import ENGINE, Keys
+
+NUDGE_S = 0.5  # a hello or a ping goes out when nothing else has for this long
+FIRST_SILENCE_S = 120.0  # an engine listens while it loads, and its first chunks may compile
+BAD_HANDSHAKES = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_DISCONNECTED | BAD_HANDSHAKES
+BAD_HANDSHAKES_BELIEVED = 5  # in a row. One may be an engine that is just ending
+
+
+class Channel:
+    """ZeroMQ's heartbeats are not used: they miss a stuck engine, and drop a slow link in the middle of an upload."""
+
+    def __init__(
+        self,
+        address: Address,
+        keys: Keys | None,
+        hello: tuple[Layout, str, str | None],
+        on_piece: Callable[[ActionChunk], None],
+    ) -> None:
+        self._address, self._keys, self._on_piece = address, keys, on_piece
+        self._robot, self._task, self._policy = hello
+        self.session = secrets.token_hex(16)
+        self.welcome: wire.Welcome | None = None  # the first
+        self.silence_s, self.sent_bytes = FIRST_SILENCE_S, 0
+        self.lost_at: float | None = time.monotonic()  # None while the session stands
+        self.trouble = f"No engine answered at {address}."
+        self.connected, self._bad_handshakes = False, 0
+        self._context = zmq.Context()
+        self._open()
+
+    def close(self) -> None:
+        if self.lost_at is None:
+            self.send(wire.Bye(self.session))
+        self._monitor.close()
+        self._socket.close(linger=200 if self.lost_at is None else 0)
+        self._context.term()
+
+    def send(self, message: wire.Message) -> None:
+        """What cannot go now is dropped: it would be old when it arrived."""
+        frame = wire.encode(message, self.welcome.max_message_bytes if self.welcome else wire.MAX_MESSAGE_BYTES)
+        self._sent_at = time.monotonic()
+        with contextlib.suppress(zmq.Again):
+            self._socket.send(frame, zmq.NOBLOCK, copy=False)
+            self.sent_bytes += len(frame)
+
+    def attend(self, timeout_ms: int, wake_fd: int | None = None) -> None:
+        """Waits for a message or for `wake_fd`, and keeps the session up. Raises what trying again cannot mend."""
+        sources = [self._socket, self._monitor, *([] if wake_fd is None else [wake_fd])]
+        ready = dict(zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], timeout_ms))
+        if self._monitor in ready:
+            self._note(recv_monitor_message(self._monitor)["event"])
+        if self._socket in ready:
+            self._take(self._socket.recv())
+        now = time.monotonic()
+        if self._socket not in ready and now - self._heard_at > self.silence_s:
+            self._lose(f"The engine has not answered for {self.silence_s:.0f} s.")
+            self._monitor.close()
+            self._socket.close()  # a cut link looks connected for many minutes
+            self._open()
+        if now - self._sent_at > NUDGE_S:
+            hello = wire.Hello(self.session, self._robot, self._task, self._policy)
+            self.send(wire.Ping(self.session) if self.lost_at is None else hello)
+
+    def _open(self) -> None:
+        self._socket = socket = self._context.socket(zmq.DEALER)
+        socket.linger, socket.maxmsgsize, socket.ipv6 = 0, wire.MAX_MESSAGE_BYTES, ":" in self._address.host
+        socket.immediate, socket.sndhwm = True, 4  # or old observations would queue up for an engine that is down
+        if (keys := self._keys) is not None:
+            socket.curve_secretkey, socket.curve_publickey = keys.secret, keys.public
+            socket.curve_serverkey = keys.trusted[ENGINE]
+        self._monitor = socket.get_monitor_socket(EVENTS, f"inproc://events-{secrets.token_hex(8)}")
+        self.connected, self._heard_at, self._sent_at = False, time.monotonic(), 0.0
+        try:
+            socket.connect(f"tcp://{self._address}")
+        except zmq.ZMQError as error:
+            self._context.destroy()
+            raise InputError(f"Cannot connect to {self._address}: {error}.") from error
+
+    def _note(self, event: int) -> None:
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self.connected, self._bad_handshakes, self._sent_at = True, 0, time.monotonic() - NUDGE_S + 0.005
+        elif event == zmq.EVENT_DISCONNECTED:
+            self.connected = False
+            self._lose("The connection to the engine was lost.")
+        elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            raise InputError("The engine does not trust this robot's key. Copy it into the engine's trusted folder.")
+        elif self.welcome is None:
+            self._bad_handshakes += 1
+            if self._bad_handshakes >= BAD_HANDSHAKES_BELIEVED or event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
+                ours = "no keys" if self._keys is None else "keys"
+                raise InputError(
+                    f"{self._address} hangs up on us, with {ours}. "
+                    "Check that it is an engine's --bind address, and that both sides have --keys of one set."
+                )
+
+    def _take(self, frame: bytes) -> None:
+        try:
+            message = wire.decode(frame)
+        except wire.OtherVersion as error:
+            raise InputError(f"The engine and this robot are of different releases. {error}") from None
+        except wire.WireError as error:
+            if self.welcome is None:
+                raise InputError(f"{self._address} is not an engine. {error}") from None
+            return  # as if it had been lost
+        self._heard_at = time.monotonic()
+        if isinstance(message, ActionChunk):
+            self._on_piece(message)
+        elif isinstance(message, wire.Welcome):
+            if self.welcome is not None and message.policy != self.welcome.policy:
+                raise EngineError(f"The engine came back with another policy: {message.policy}.")
+            self.welcome, self._policy, self.lost_at = self.welcome or message, message.name, None
+        elif isinstance(message, wire.Refusal):
+            self._refused(message)
+
+    def _refused(self, refusal: wire.Refusal) -> None:
+        """Once a robot may be moving, a refusal is only a reason to hold: the engine may yet be put right."""
+        if self.welcome is None:
+            raise (EngineError if refusal.code == "full" else InputError)(refusal.reason)
+        if refusal.code == "session" and self.lost_at is None:
+            self._sent_at = 0.0
+            self._lose("The engine no longer knows this robot.")
+        elif refusal.code in ("full", "unfit"):
+            self._lose(refusal.reason)
+            self.trouble = refusal.reason
+
+    def _lose(self, trouble: str) -> None:
+        if self.lost_at is None:
+            self.trouble, self.lost_at = trouble, time.monotonic()

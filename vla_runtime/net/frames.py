@@ -1,0 +1,36 @@
+"""Camera frames as JPEG."""
+
+import io
+from typing import Literal
+
+import numpy as np
+
+from vla_runtime.contracts import Image
+from vla_runtime.errors import InputError
+
+Frames = Literal["auto", "raw", "jpeg"]  # auto: raw on loopback, JPEG elsewhere
+JPEG_QUALITY = 90
+MAX_FRAME_PIXELS = 4096 * 4096
+
+
+def to_jpeg(image: Image) -> bytes:
+    import PIL.Image  # a robot that sends raw frames need not wait for it
+
+    PIL.Image.fromarray(image).save(buffer := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
+    return buffer.getvalue()
+
+
+def from_jpeg(data: bytes, camera: str, shape: tuple[int, int] | None = None) -> Image:
+    """The size is checked from the header, before any pixel is decoded."""
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    try:
+        image = JpegImageFile(io.BytesIO(data))
+        found = image.height, image.width
+        if found == shape or (shape is None and image.height * image.width <= MAX_FRAME_PIXELS):
+            return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+    except Exception as error:  # a damaged file raises nearly anything
+        raise InputError(f"The camera {camera!r} gave no JPEG that can be read.") from error
+    raise InputError(
+        f"The camera {camera!r} must give {shape or f'{MAX_FRAME_PIXELS} pixels at most'}, and gave {found}."
+    )

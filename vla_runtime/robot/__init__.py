@@ -1,0 +1,1 @@
+"""Drives hardware from a remote engine. Never imports torch."""

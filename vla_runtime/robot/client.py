@@ -1,0 +1,143 @@
+"""A policy on an engine, for a loop of the user's own."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from vla_runtime.compatibility import check_observation, check_task
+from vla_runtime.contracts import Floats, Image, Observation, RobotSpec
+from vla_runtime.control.clock import MILLISECOND_NS, WallClock
+from vla_runtime.control.controller import Pacing
+from vla_runtime.control.delay import check_delay, measure_delay
+from vla_runtime.errors import InputError
+from vla_runtime.net.client import RemoteLink
+from vla_runtime.net.frames import Frames
+from vla_runtime.robot.limits import with_limits
+from vla_runtime.robot.pilot import CONFIRM_AFTER_S, Observe, Pilot
+
+
+class PolicyClient:
+    """Making one connects, and compares the robot with the policy. If the engine goes, it holds and reconnects.
+
+    `ticks` and `act` are for one thread. The other methods may be called from any.
+    """
+
+    def __init__(
+        self,
+        server: str,
+        robot: RobotSpec,
+        task: str,
+        *,
+        policy: str | None = None,
+        keys: str | Path | None = None,
+        insecure: bool = False,
+        frames: Frames = "auto",
+        execution: Literal["async", "sync"] = "async",
+        rename_cameras: Mapping[str, str] | None = None,
+        confirm_after_s: float = CONFIRM_AFTER_S,
+        on_notice: Callable[[str], object] | None = None,
+    ) -> None:
+        if execution not in ("async", "sync"):
+            raise InputError(f"execution must be async or sync, not {execution!r}.")
+        if not confirm_after_s > 0:
+            raise InputError(f"confirm_after_s must be above 0, not {confirm_after_s}.")
+        self._names = _camera_names(robot, rename_cameras or {})
+        robot = replace(with_limits(robot), cameras={self._names[name]: shape for name, shape in robot.cameras.items()})
+        self._link = RemoteLink(
+            server, robot, task, policy=policy, keys=keys, insecure=insecure, frames=frames, reconnect_s=math.inf
+        )
+        self._robot = replace(robot, cameras=self._link.spec.cameras)
+        self._task, self._pacing, self._pausing = task, Pacing(execution=execution), False
+        self._pilot_options = confirm_after_s, on_notice
+        self._pilot: Pilot | None = None
+
+    def ticks(self) -> Iterator[int]:
+        """Yields when each tick is due, so that what is observed next is fresh."""
+        for number in count():
+            if self._pilot is not None:
+                self._pilot.wait()
+            yield number
+
+    def act(self, state: ArrayLike, images: Mapping[str, Image] | None = None) -> Floats:
+        """This tick's command, within the limits: a verified action, or a hold. Send it, whichever it is.
+
+        The first call times three chunks. Later ones never wait for the engine, only for their tick.
+        """
+        observe = self._renaming(lambda: Observation(state=np.asarray(state, np.float32), images=images or {}))
+        command = (self._pilot or self._start(observe)).command(observe)
+        assert command is not None  # only a failed send withholds one, and we hear of none
+        return command
+
+    def pause(self) -> None:
+        self._pausing = True
+        if self._pilot is not None:
+            self._pilot.pause()
+
+    def resume(self) -> None:
+        """After `pause`, or after a gap that needs confirming."""
+        self._pausing = False
+        if self._pilot is not None:
+            self._pilot.resume()
+
+    def set_task(self, task: str) -> None:
+        check_task(task)
+        self._task = task
+        if self._pilot is not None:
+            self._pilot.set_task(task)
+
+    def status(self) -> dict[str, Any]:
+        """Empty before the first `act`."""
+        if self._pilot is None:
+            return {}
+        status = self._pilot.status()
+        status["latency_ms"] |= {stage: ns / MILLISECOND_NS for stage, ns in self._link.stages_ns.items()}
+        return status | {"policy": self._link.policy, "sent_bytes": self._link.sent_bytes}
+
+    def close(self) -> None:
+        self._link.__exit__()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _renaming(self, observe: Observe) -> Observe:
+        def renamed() -> Observation:
+            seen = observe()
+            images = {new: seen.images[old] for old, new in self._names.items() if old in seen.images}
+            return Observation(images=images, state=seen.state, task=self._task)
+
+        return renamed
+
+    def _start(self, observe: Observe) -> Pilot:
+        def checked() -> Observation:
+            check_observation(self._robot, seen := observe())
+            return seen
+
+        first_ns, whole_ns = measure_delay(self._link, checked)
+        self._link.expect(whole_ns)
+        if self._pacing.execution == "async":
+            check_delay(self._link.spec, first_ns)
+        pacing = replace(self._pacing, expected_delay_ns=first_ns if self._pacing.execution == "async" else whole_ns)
+        self._pilot = Pilot(self._robot, self._link, WallClock(), pacing, checked(), *self._pilot_options)
+        if self._pausing:
+            self._pilot.pause()
+        return self._pilot
+
+
+def _camera_names(robot: RobotSpec, renamed: Mapping[str, str]) -> dict[str, str]:
+    if unknown := [name for name in renamed if name not in robot.cameras]:
+        raise InputError(
+            f"The robot has no camera {unknown[0]!r} to rename. It has: {', '.join(robot.cameras) or 'none'}."
+        )
+    names = {name: renamed.get(name, name) for name in robot.cameras}
+    if len(set(names.values())) < len(names):
+        raise InputError(f"Two cameras would have the same name: {names}.")
+    return names

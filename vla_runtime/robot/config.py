@@ -1,0 +1,65 @@
+"""What `vla robot` is started with, from keywords and a TOML file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from vla_runtime import tables
+from vla_runtime.errors import InputError
+from vla_runtime.net.frames import Frames
+from vla_runtime.robot.limits import AxisConfig
+from vla_runtime.robot.pilot import CONFIRM_AFTER_S
+
+
+@dataclass(frozen=True, kw_only=True)
+class RobotConfig:
+    robot: Any  # a type's name, module:factory, or the driver itself
+    options: dict[str, Any] = field(default_factory=dict)  # the driver's own
+    rate_hz: int | None = None
+    limits: dict[str, AxisConfig] = field(default_factory=dict)
+    rename_cameras: dict[str, str] = field(default_factory=dict)
+    server: str = "127.0.0.1:5570"
+    task: str | None = None
+    policy: str | None = None
+    keys: str | None = None
+    insecure: bool = False
+    frames: Frames = "auto"
+    execution: Literal["async", "sync"] = "async"
+    confirm_after_s: float = CONFIRM_AFTER_S
+    duration_s: float | None = None
+    dry_run: bool = False
+    home: bool = False
+    release: bool = False
+
+    def __post_init__(self) -> None:
+        if self.duration_s is not None and self.duration_s <= 0:
+            raise InputError(f"duration_s must be above 0, not {self.duration_s}.")
+
+
+def make_config(file: str | Path | None, given: Mapping[str, Any]) -> RobotConfig:
+    """A keyword wins over the file, key by key within a table."""
+    table = {} if file is None else tables.read_toml(file)
+    if file is not None and "keys" in table:
+        table["keys"] = tables.beside(file, table["keys"])
+    table = _overlaid(table, {name: value for name, value in given.items() if value is not None})
+    if isinstance(table.get("limits"), dict):
+        table["limits"] = _by_axis(table["limits"])
+    return tables.build(RobotConfig, table)
+
+
+def _overlaid(below: Any, above: Any) -> Any:
+    if not isinstance(below, Mapping) or not isinstance(above, Mapping):
+        return above
+    return {**below, **{key: _overlaid(below.get(key), value) for key, value in above.items()}}
+
+
+def _by_axis(limits: dict[str, Any]) -> dict[str, Any]:
+    """TOML reads [limits.elbow.pos] as tables within tables, where the axis `elbow.pos` was meant."""
+    flat = {}
+    for name, own in limits.items():
+        if isinstance(own, dict) and own and all(isinstance(inner, dict) for inner in own.values()):
+            flat |= _by_axis({f"{name}.{key}": inner for key, inner in own.items()})
+        else:
+            flat[name] = own
+    return flat

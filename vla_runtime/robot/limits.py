@@ -1,0 +1,64 @@
+"""The limits that hardware must have before it moves."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from vla_runtime.contracts import Axis, RobotSpec
+from vla_runtime.control.safety import Limits
+from vla_runtime.errors import InputError
+from vla_runtime.tables import check_keys
+
+MAX_RATE_HZ = 1000
+SWEEP_S = {"position": 1.0, "gripper": 0.2}  # with no max_step given, crossing its range takes an axis this long
+
+
+@dataclass(frozen=True, kw_only=True)
+class AxisConfig:
+    low: float = -math.inf
+    high: float = math.inf
+    max_step: float | None = None
+    kind: Literal["position", "delta", "velocity", "gripper"] | None = None
+
+
+def configured(robot: RobotSpec, limits: Mapping[str, AxisConfig]) -> RobotSpec:
+    """A configuration can narrow the range that a driver knows, and never widen it."""
+    check_keys(limits, [axis.name for axis in robot.axes], "limits.")
+
+    def merged(axis: Axis, own: AxisConfig) -> Axis:
+        max_step = axis.max_step if own.max_step is None else own.max_step
+        return Axis(axis.name, max(axis.low, own.low), min(axis.high, own.high), own.kind or axis.kind, max_step)
+
+    return replace(robot, axes=tuple(merged(axis, limits.get(axis.name, AxisConfig())) for axis in robot.axes))
+
+
+def unlimited(robot: RobotSpec) -> str | None:
+    names = [axis.name for axis in robot.axes if not (math.isfinite(axis.low) and math.isfinite(axis.high))]
+    if not names:
+        return None
+    return (
+        f"No limits are known for {', '.join(names)}, so the robot will not move. "
+        f'Calibrate it, or give low and high in its config, under [limits."{names[0]}"].'
+    )
+
+
+def with_limits(robot: RobotSpec) -> RobotSpec:
+    """Every axis has a range, and every position a step limit."""
+    if not isinstance(robot, RobotSpec):
+        raise InputError(f"A robot's spec must be a RobotSpec, not a {type(robot).__name__}.")
+    if type(robot.rate_hz) is not int or not 1 <= robot.rate_hz <= MAX_RATE_HZ:
+        raise InputError(f"rate_hz must be a whole number from 1 to {MAX_RATE_HZ}, not {robot.rate_hz!r}.")
+    for names in ([axis.name for axis in robot.axes], robot.state_names):
+        if not robot.axes or len(set(names)) < len(names):
+            raise InputError(f"A robot needs at least one axis, and no name twice: {list(names)}.")
+    if (problem := unlimited(robot)) is not None:
+        raise InputError(problem)
+    Limits(robot)
+
+    def stepped(axis: Axis) -> Axis:
+        if axis.max_step is not None or axis.kind not in SWEEP_S:
+            return axis
+        return replace(axis, max_step=max(axis.high - axis.low, 1e-9) / (SWEEP_S[axis.kind] * robot.rate_hz))
+
+    return replace(robot, axes=tuple(map(stepped, robot.axes)))

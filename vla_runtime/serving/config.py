@@ -1,0 +1,96 @@
+"""What a server is started with, from keywords and a TOML file. Needs no torch, so that a mistake shows at once."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from vla_runtime import tables
+from vla_runtime.decode.depth import resolve_depth
+from vla_runtime.decode.options import Batching
+from vla_runtime.engine.options import MAX_ROBOTS
+from vla_runtime.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyConfig:
+    ref: str
+    speculation: str | int = "auto"
+    max_batch: int = Batching.max_batch
+    device: str = "auto"
+    dtype: str = "auto"
+    portable: bool = False
+
+    def __post_init__(self) -> None:
+        resolve_depth(self.speculation)
+        Batching(max_batch=self.max_batch)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(PolicyConfig):
+    draft: str = "lookup"
+    kv_cache_mb: float | None = None
+    disable_speculation_above: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Batching(kv_cache_mb=self.kv_cache_mb, disable_speculation_above=self.disable_speculation_above)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeConfig:
+    policies: dict[str, PolicyConfig] = field(default_factory=dict)
+    models: dict[str, ModelConfig] = field(default_factory=dict)
+    bind: str = "127.0.0.1:5570"
+    keys: str | None = None
+    http: str | None = None
+    api_key: str | None = None
+    insecure: bool = False
+    max_robots: int | None = None
+    max_queue: int = 256
+    text_share: float = 0.1
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, most in (("max_robots", MAX_ROBOTS), ("max_queue", 65_536), ("threads", 1024)):
+            if (value := getattr(self, name)) is not None and not 1 <= value <= most:
+                raise InputError(f"{name} must be from 1 to {most}, not {value}.")
+        if not 0 < self.text_share <= 0.9:
+            raise InputError(f"text_share must be above 0 and at most 0.9, not {self.text_share}.")
+
+
+def make_config(file: str | Path | None, given: dict[str, Any]) -> ServeConfig:
+    """A keyword wins over the file. A model's key at the top of the file is the default for all its models."""
+    table = {} if file is None else tables.read_toml(file)
+    model_keys, policy_keys = ({own.name for own in fields(kind)} - {"ref"} for kind in (ModelConfig, PolicyConfig))
+    known = [*(own.name for own in fields(ServeConfig)), *sorted(model_keys), "policy", "model"]
+    tables.check_keys([*table, *given], known)
+    if file is not None:
+        _locate(table, file)
+    merged = table | given
+    if not any(merged.get(key) for key in ("policy", "policies", "model", "models")):
+        merged["policy"] = "reference"
+    for single, group, shared in (("policy", "policies", policy_keys), ("model", "models", model_keys)):
+        named = merged.get(group, {})
+        if not isinstance(named, dict) or not all(isinstance(one, dict) for one in named.values()):
+            raise InputError(f"{group} must hold a table for each name, as in [{group}.NAME].")
+        if (ref := merged.pop(single, None)) is not None:
+            named = named | {str(ref): {"ref": ref}}
+        defaults, overrides = ({key: side[key] for key in shared & side.keys()} for side in (table, given))
+        merged[group] = {name: defaults | one | overrides for name, one in named.items()}
+    if not merged["models"] and (idle := sorted(merged.keys() & model_keys - policy_keys)):
+        raise InputError(f"{idle[0]} is an option of a text model, and there is no --model.")
+    if not merged["policies"] and (idle := sorted(merged.keys() & {"bind", "keys", "max_robots"})):
+        raise InputError(f"{idle[0]} is an option for robots, and there is no --policy.")
+    return tables.build(ServeConfig, {key: value for key, value in merged.items() if key not in model_keys})
+
+
+def _locate(table: dict[str, Any], file: str | Path) -> None:
+    """Finds the file's paths beside it. A policy or model is still served under its name as written."""
+    holders = [table]
+    for single, group in (("policy", "policies"), ("model", "models")):
+        if isinstance(named := table.setdefault(group, {}), dict):
+            if isinstance(ref := table.get(single), str):
+                named[table.pop(single)] = {"ref": ref}
+            holders += [one for one in named.values() if isinstance(one, dict)]
+    for holder in holders:
+        holder.update({key: tables.beside(file, holder[key]) for key in holder.keys() & {"ref", "draft", "keys"}})
