@@ -6,13 +6,16 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-m", "vla_runtime"]
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+ANY_PORTS = "--bind", "127.0.0.1:0", "--http", "127.0.0.1:0"
 
 
 def vla(*arguments):
@@ -45,6 +48,14 @@ def serving(*arguments):
     with running("serve", "--json", *arguments, stdout=subprocess.PIPE) as process:
         process.ready = json.loads(process.stdout.readline())
         yield process
+
+
+def metric(process, name, **labels):
+    with closing(HTTPConnection(process.ready["http"].removeprefix("http://"), timeout=60)) as connection:
+        connection.request("GET", "/metrics", headers={"Authorization": "Bearer sesame"})
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+    samples = [sample for family in families for sample in family.samples]
+    return sum(s.value for s in samples if s.name == f"vla_{name}" and s.labels.items() >= labels.items())
 
 
 def eventually(condition, seconds=60):

@@ -10,8 +10,7 @@ from http.client import HTTPConnection
 import openai
 import pytest
 import torch
-from processes import eventually, serving
-from prometheus_client.parser import text_string_to_metric_families
+from processes import eventually, metric, serving
 from tiny_models import byte_tokenizer, greedy, png, save_text_model
 from transformers import AutoModelForCausalLM
 
@@ -44,8 +43,7 @@ class Server:
             return response.status, response.read().decode()
 
     def metric(self, name, **labels):
-        samples = [s for family in text_string_to_metric_families(self.fetch("/metrics")[1]) for s in family.samples]
-        return sum(s.value for s in samples if s.name == f"vla_{name}" and s.labels.items() >= labels.items())
+        return metric(self.process, name, **labels)
 
 
 @pytest.fixture(scope="module")

@@ -51,6 +51,15 @@ def test_bench_load(tmp_path):
     assert (Path(result["out"]) / "load.png").is_file()
 
 
+def test_bench_fleet(tmp_path):
+    model = save_text_model(tmp_path / "model", max_position_embeddings=8192)
+    sizes = "--robots", "2", "--seconds", "1", "--minutes", "0.02", "--model", model, "--json"
+    result = json.loads(vla("bench", "fleet", "--parts", "capacity", "overhead", "client", "endurance", *sizes))
+    assert [(point["robots"], point["starved_tick_rate"] < 1) for point in result["points"]] == [(2, True)] * 2
+    assert min(result["overhead"]["p50_ms"], result["client"]["import_s"], result["endurance"]["tokens_per_second"]) > 0
+    assert (Path(result["out"]) / "fleet.png").is_file()
+
+
 def test_bench_soak(tmp_path):
     model = save_text_model(tmp_path / "model", max_position_embeddings=256)
     last = json.loads(vla("bench", "soak", "--model", model, "--requests", "60", "--json"))["stages"][-1]

@@ -1,18 +1,15 @@
 import contextlib
-import threading
+from dataclasses import fields
 
 import msgpack
 import numpy as np
 import pytest
-import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from toys import Clockwork
 
+from vla_runtime.compatibility import Layout
 from vla_runtime.contracts import ActionChunk, ChunkRequest, Observation, PolicySpec
-from vla_runtime.engine.engine import Engine
 from vla_runtime.net import wire
-from vla_runtime.net.server import Server
 
 
 def ask(session="s", image=None):
@@ -31,15 +28,34 @@ def test_version_1_is_spelt_like_this():
     }
     prefix = {"dtype": "float64", "shape": [0, 2], "data": b""}
     request = {"request_id": 3, "episode": 1, "tick": 7, "observation": observation, "prefix": prefix, "budget_ns": 0}
-    spelt = {"version": 1, "type": "ask", "session": "s", "request": request}
+    spelt = {"version": 1, "type": "ask", "session": "s", "request": request, "jpegs": {}}
     assert msgpack.unpackb(wire.encode(ask())) == spelt
     assert wire.encode(wire.decode(msgpack.packb(spelt | {"added_later": 1}))) == wire.encode(ask())
 
 
+SIZES = {"rate_hz": 30, "action_names": ("a",), "state_names": ("a", "b"), "cameras": {"top": (4, 5)}}
+PLAIN = [
+    wire.Hello("s", Layout(**SIZES), "go", "pick"),
+    wire.Welcome("pick", PolicySpec(**SIZES, chunk_steps=16), "fused"),
+    wire.Ping("s"),
+    wire.Pong(),
+    wire.Bye("s"),
+    wire.Refusal("full", "no"),
+]
+MESSAGES = [*PLAIN, ask(), ActionChunk(request_id=1, first_step=2, actions=np.eye(2))]
+
+
 def test_the_other_messages_round_trip():
-    spec = PolicySpec(rate_hz=30, action_names=("a",), state_names=("a", "b"), cameras={"top": (4, 5)}, chunk_steps=16)
-    for message in wire.Hello("go"), wire.Welcome("s", spec, "fused"), wire.Refusal("no"):
-        assert wire.decode(wire.encode(message)) == message
+    assert [wire.decode(wire.encode(message)) for message in PLAIN] == PLAIN
+    assert {name: [field.name for field in fields(kind)] for name, kind in wire.TYPES.items() if name != "chunk"} == {
+        "hello": ["session", "robot", "task", "policy"],
+        "welcome": ["name", "policy", "path", "max_message_bytes"],
+        "ask": ["session", "request", "jpegs"],
+        "ping": ["session"],
+        "pong": [],
+        "bye": ["session"],
+        "refusal": ["code", "reason"],
+    }
     piece = wire.decode(wire.encode(ActionChunk(request_id=1, first_step=2, actions=np.eye(2)[::-1], fault="bad")))
     assert (piece.actions.tolist(), piece.first_step, piece.fault) == ([[0, 1], [1, 0]], 2, "bad")
 
@@ -78,25 +94,22 @@ def test_truncated_nested_and_oversized_messages_are_refused():
         wire.encode(ask(image=np.zeros((4000, 4000, 3), np.uint8)))
 
 
-def test_a_server_outlives_bad_messages():
-    server, stop = Server(Engine(Clockwork())), threading.Event()
-    thread = threading.Thread(target=server.serve, args=(stop.is_set,))
-    thread.start()
+def test_a_message_of_countless_empty_maps_is_refused_early():
+    row = b"\xdc\x04\x00" + b"\x80" * 1024
+    frame = b"\xdc\x00\x10" + (b"\xdc\x04\x00" + row * 1024) * 16  # a gigabyte, if it were built
+    with pytest.raises(wire.WireError, match="over 256 lists and maps"):
+        wire.decode(frame)
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(MESSAGES), st.lists(st.tuples(st.integers(0, 999), st.binary(max_size=4)), max_size=4))
+def test_damaged_bytes_are_refused_or_read_as_a_message_that_can_be_sent_again(message, damage):
+    frame = bytearray(wire.encode(message))
+    for place, data in damage:
+        frame[place % len(frame) : place % len(frame) + 1] = data
     try:
-        with zmq.Context() as context, context.socket(zmq.DEALER) as client:
-            client.linger, client.rcvtimeo = 0, 30_000
-            client.connect(server.endpoint)
-
-            def exchange(frame):
-                client.send(frame)
-                return wire.decode(client.recv())
-
-            assert "msgpack" in exchange(b"\xc1").reason
-            assert "version 1" in exchange(msgpack.packb({"version": 2})).reason
-            assert "hello" in exchange(wire.encode(ask("unknown"))).reason
-            welcome = exchange(wire.encode(wire.Hello("go")))
-            assert welcome.policy == Clockwork.spec
-            assert exchange(wire.encode(ask(welcome.session))).actions[:, 0].tolist() == list(range(7, 23))
-    finally:
-        stop.set()
-        thread.join()
+        again = wire.encode(wire.decode(bytes(frame)))
+    except wire.WireError:
+        assert damage
+    else:
+        assert wire.encode(wire.decode(again)) == again

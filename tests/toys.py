@@ -61,3 +61,20 @@ class Chatty(Clockwork):
     def predict(self, observation, prefix):
         print("thinking")
         return super().predict(observation, prefix)
+
+
+class So101(Clockwork):
+    """Sends every joint far beyond its range."""
+
+    NAMES = tuple(
+        f"{name}.pos" for name in ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
+    )
+    spec = PolicySpec(rate_hz=30, action_names=NAMES, state_names=NAMES, cameras={"top": (48, 64)}, chunk_steps=16)
+
+    def predict(self, observation, prefix):
+        return np.full((16, len(self.NAMES)), 1000.0)
+
+
+class LeKiwi(So101):
+    NAMES = (*(f"arm_{name}" for name in So101.NAMES), "x.vel", "y.vel", "theta.vel")
+    spec = PolicySpec(rate_hz=30, action_names=NAMES, state_names=NAMES, cameras={"front": (48, 64)}, chunk_steps=16)

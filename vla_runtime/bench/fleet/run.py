@@ -48,7 +48,7 @@ def measure(
     if not (0.1 <= seconds <= 3600 and 0 < minutes <= 10_000 and all(1 <= n <= MAX_ROBOTS for n in robots or ())):
         raise InputError(f"seconds must be from 0.1 to 3600, minutes up to 10000, and robots from 1 to {MAX_ROBOTS}.")
     options, figures = EngineOptions(**engine_options), dict[str, Any]()
-    recording = _record(Engine.load(options), env)
+    recording = record(Engine.load(options), env)
     serving = engine_options | {"policy": options.policy, "max_robots": MAX_ROBOTS}
     serving |= {"bind": "127.0.0.1:0", "http": "127.0.0.1:0"}
     if "capacity" in parts:
@@ -73,7 +73,7 @@ def measure(
     return figures
 
 
-def _record(engine: Engine, env: str) -> Recording:
+def record(engine: Engine, env: str) -> Recording:
     simulator, clock, ticks = make_simulator(env), VirtualClock(), []
     check_robot(engine.spec, simulator.spec)
     simulator.reset(0)
