@@ -14,9 +14,11 @@ EXAMPLES = {page.name: code for page in PAGES if (code := re.findall(r"```python
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
-def test_examples_run(page, tmp_path):
+def test_examples_run(page, tmp_path, request):
     save_text_model(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")  # a folder of that name wins over the hub
     for code in EXAMPLES[page]:
+        if "127.0.0.1:5570" in code:
+            code = code.replace("127.0.0.1:5570", request.getfixturevalue("endpoint"))
         (tmp_path / "still.py").write_text(code)
         done = subprocess.run([sys.executable, "still.py"], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

@@ -70,7 +70,7 @@ def test_robots_in_one_batch_get_their_own_chunks_in_pieces(engine):
     for own, expected in zip(good, alone, strict=True):
         assert len(own) > 1
         assert np.array_equal(np.concatenate([piece.actions for piece in own]), expected)
-    assert engine._decoder.pool.used_blocks == 0
+    assert engine.decoder.pool.used_blocks == 0
 
 
 def test_nan_inside_the_policy_is_a_fault_and_no_pose():

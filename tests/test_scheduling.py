@@ -93,11 +93,11 @@ def test_a_robot_that_never_stops_asking_loses_its_urgency():
     engine = Engine(Clockwork(), clock=lambda: 0)
     greedy, modest = engine.open_session("go"), engine.open_session("go")
     engine.submit(modest, request(300))
-    for turn in range(20):
+    served = []
+    for _ in range(12):
         engine.submit(greedy, request(0))
-        if engine.step()[0][0] is modest:
-            break
-    assert turn == 9
+        served.append(engine.step()[0][0])
+    assert served.index(modest) == 9
 
 
 def test_urgency_starves_fewer_ticks_than_first_come_first_served(recording):

@@ -129,18 +129,20 @@ def test_keys_let_in_only_the_robots_on_the_list(tmp_path):
     vla("keys", str(tmp_path / "other"), "arm")
     (tmp_path / "lab/engine/trusted/retired.pub").unlink()
     assert (tmp_path / "lab/arm/secret.key").stat().st_mode & 0o077 == 0
-    with serving("--policy", "probes:Stamper", "--keys", made["engine"], *ANY_PORTS) as engine:
-        with own_loop(endpoint := engine.ready["bind"], keys=shutil.move(made["robots"]["arm"], tmp_path / "moved")):
-            for keys, message in [
-                ("lab/retired", "does not trust this robot's key"),
-                ("other/arm", "hangs up on us, with keys"),
-                (None, "hangs up on us, with no keys"),
-                ("lab/engine", "not a robot's folder"),
-                ("lab", "has no secret.key"),
-            ]:
-                with pytest.raises(InputError, match=message):
-                    PolicyClient(endpoint, SPEC, "go", keys=keys and tmp_path / keys)
-            assert metric(engine, "robots") == 1
+    with (
+        serving("--policy", "probes:Stamper", "--keys", made["engine"], *ANY_PORTS) as engine,
+        own_loop(endpoint := engine.ready["bind"], keys=shutil.move(made["robots"]["arm"], tmp_path / "moved")),
+    ):
+        for keys, message in [
+            ("lab/retired", "does not trust this robot's key"),
+            ("other/arm", "hangs up on us, with keys"),
+            (None, "hangs up on us, with no keys"),
+            ("lab/engine", "not a robot's folder"),
+            ("lab", "has no secret.key"),
+        ]:
+            with pytest.raises(InputError, match=message):
+                PolicyClient(endpoint, SPEC, "go", keys=keys and tmp_path / keys)
+        assert metric(engine, "robots") == 1
 
 
 def test_robots_and_text_share_one_engine(tmp_path):
