@@ -108,7 +108,7 @@ class Speculator:
             row_s = min(extra_s / rows for rows, extra_s in enumerate(prices.extra_s[1:16], 1))
             least = (prices.draft_row_s + row_s) * sum(bid.weight for bid in bids.values()) / prices.plain_s
             for sequence, bid in bids.items():
-                self._bid_model(sequence, bid, least)
+                self._bid_model(sequence, bid, least, prices.draft_row_s)
         first = plan = planner.plan(list(bids.values()), prices)
         self._remember(plan, list(bids.values()), prices)
         while True:
@@ -118,7 +118,7 @@ class Speculator:
                 break
             self._run_model(wanting, backlog_rows)
             for sequence in bids.keys() & wanting:
-                self._bid_model(sequence, bids[sequence], 0.0)
+                self._bid_model(sequence, bids[sequence])
             plan = planner.plan_at(list(bids.values()), prices, first.rate)
         if self.model is not None and not any(first.by_model):
             self._probe(bids, prices, backlog_rows)
@@ -131,7 +131,7 @@ class Speculator:
         chances = self._acceptance.chances(guess.drafter, guess.grades, sequence.knacks[guess.drafter])
         return Bid(weight=sequence.weight, free=chances, row_s=self.costs.attended_s * sequence.length)
 
-    def _bid_model(self, sequence: Sequence, bid: Bid, least: float) -> None:
+    def _bid_model(self, sequence: Sequence, bid: Bid, least: float = 0.0, row_s: float = 0.0) -> None:
         """The tokens that it has drafted, by their confidence, then those that it might."""
         offer, knacks, chances = self._offers[sequence], sequence.knacks, self._acceptance.chances
         bid.model = chances(draft_model.NAME, offer.model.grades[: offer.limit], knacks[draft_model.NAME])
@@ -141,7 +141,9 @@ class Speculator:
             bid.model += [chance * (bid.model[-1] if bid.model else 1) for chance in ahead]
             if not bid.drafted:
                 to_come = min(sequence.max_tokens - len(sequence.output), max(LIKELY_TOKENS, len(sequence.output)))
-                bid.catch_up_s = self._backlog_s(sequence) / (to_come * ahead[0])
+                accepted = to_come * ahead[0] / (1 + ahead[0])  # at depth 1, where it matters: the target adds its own
+                # A draft that is accepted whole also leaves the draft model a row behind.
+                bid.catch_up_s = self._backlog_s(sequence) / accepted + row_s
 
     def _prices(self, plain: Load, bidders: int, rows: int) -> Prices:
         plain_s = (self.costs.seconds(plain) + self.costs.overhead_s) * bidders / plain.sequences
