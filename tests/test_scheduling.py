@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import save_text_model
@@ -39,6 +40,15 @@ def drain(engine):
     while engine.busy:
         pieces += engine.step()
     return pieces
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """As in a server. On a busy machine two are many times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")

@@ -58,6 +58,7 @@ class ChunkRequest:
     observation: Observation
     prefix: Floats  # [steps, axes]: actions already committed, from `tick` on; may be empty
     budget_ns: int = 0  # until the robot runs out of actions
+    link_ns: int = 0  # what the last round trip took outside the engine
 
 
 @dataclass(frozen=True, kw_only=True)

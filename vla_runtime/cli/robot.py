@@ -14,7 +14,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--robot", metavar="TYPE", help="a LeRobot type, a simulator's name or module:factory")
     parser.add_argument("--task", metavar="TEXT", help="the instruction")
     parser.add_argument("--config", metavar="FILE", help="TOML, with any of these options, and limits")
-    pair = {"action": "append", "type": _pair}
+    pair: Options = {"action": "append", "type": _pair}
     parser.add_argument(
         "--option", dest="options", metavar="KEY=VALUE", help="for the driver, as in port=/dev/ttyACM0", **pair
     )
@@ -42,7 +42,7 @@ def show(result: Result) -> str:
     if "conforms" in result:
         return "The driver conforms."
     counts = ", ".join(f"{result[f'{name}_ticks']} {name}" for name in ("moving", "starved", "limited"))
-    return f"{result['ticks']} ticks: {counts}." + " It was a dry run, so nothing was sent." * result["dry_run"]
+    return f"{result['ticks']} ticks: {counts}." + (" A dry run: nothing was sent." if result["dry_run"] else "")
 
 
 def _check(options: Options) -> Result:

@@ -53,7 +53,7 @@ class Controller:
         self._whole_delays_ticks = deque(self.delays_ticks, maxlen=DELAYS_REMEMBERED)
         self._in_flight: RequestRecord | None = None
         self._gathered: list[Floats] = []  # the pieces of the chunk in flight
-        self._asked_at = self._unanswered = self._faults_in_a_row = 0
+        self._asked_at = self._unanswered = self._faults_in_a_row = self._link_ns = 0
         self.fault: str | None = None  # the newest chunk's
         self.start_ns = clock.now_ns()
 
@@ -124,14 +124,14 @@ class Controller:
     def _request(self, now: int, observe: Callable[[], Observation]) -> RequestRecord:
         began_ns = self._clock.now_ns()
         observation = observe()
-        observing_ns = self._clock.now_ns() - began_ns
         request = ChunkRequest(
             request_id=self._next_request_id,
             episode=self._episode,
             tick=now,
             observation=observation,
             prefix=self._committed(now),
-            budget_ns=max(ticks_to_ns(self.timeline.ticks_left(now), self._rate_hz) - observing_ns, 0),
+            budget_ns=ticks_to_ns(self.timeline.ticks_left(now), self._rate_hz),
+            link_ns=self._link_ns,
         )
         self._next_request_id, self._asked_at = self._next_request_id + 1, now
         self._in_flight = record = RequestRecord(
@@ -165,6 +165,7 @@ class Controller:
             return self._drop_request() if piece.first_step > next_step else None
         if record.first_step_ns is None:
             record.first_step_ns, self._unanswered = at_ns, 0
+            self._link_ns = max(at_ns - record.observed_ns - piece.queue_ns - piece.engine_ns, 0)
             self.delays_ticks.append(min(now - record.tick, self._chunk_steps))
         if self.pacing.execution == "async":
             first_tick = record.tick + piece.first_step

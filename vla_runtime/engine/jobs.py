@@ -13,6 +13,7 @@ from vla_runtime.decode.sequence import Drafter, Sequence
 from vla_runtime.engine.action_drafter import ActionDrafter, bin_bounds
 
 MAX_BUDGET_NS = 60 * 10**9
+NEXT_CHUNK_TICKS = 4  # of a chunk, kept for the engine to begin the next
 
 
 class Job(ABC):
@@ -28,9 +29,16 @@ class Job(ABC):
 
     @property
     def dry_at_ns(self) -> int:
-        """When its robot runs out of actions: the last chunk's, and the steps of this one that it has been sent."""
-        covered_ns = self._next_step * 10**9 // self.spec.rate_hz
-        return self.arrived_ns + max(min(self.request.budget_ns, MAX_BUDGET_NS), covered_ns) + self.demoted_ns
+        """When its robot runs out of actions, less the link's delay.
+
+        Each step that is sent moves this on, but only so far: the robot cannot ask again until the chunk has ended.
+        """
+        request, tick_ns = self.request, 10**9 // self.spec.rate_hz
+        link_ns, left_ns = (min(max(ns, 0), MAX_BUDGET_NS) for ns in (request.link_ns, request.budget_ns))
+        if self._next_step > len(request.prefix):
+            left_ns = max(left_ns, self._next_step * tick_ns)
+        left_ns = min(left_ns, max((self.shape[0] - NEXT_CHUNK_TICKS) * tick_ns - link_ns, 0))
+        return self.arrived_ns + left_ns - link_ns + self.demoted_ns
 
     def start(self, now_ns: int) -> None:
         self.started_ns = now_ns

@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import Callable
+from typing import Any
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -60,7 +61,7 @@ class Channel:
 
     def attend(self, timeout_ms: int, wake_fd: int | None = None) -> None:
         """Waits for a message or for `wake_fd`, and keeps the session up. Raises what trying again cannot mend."""
-        sources = [self._socket, self._monitor, *([] if wake_fd is None else [wake_fd])]
+        sources: list[Any] = [self._socket, self._monitor, *([] if wake_fd is None else [wake_fd])]
         ready = dict(zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], timeout_ms))
         if self._monitor in ready:
             self._note(recv_monitor_message(self._monitor)["event"])

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 import zmq
@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # the port is taken before torch is imported, so that a mista
     from vla_runtime.engine.engine import Session
     from vla_runtime.engine.fleet import Fleet
 
+POLLIN = int(zmq.POLLIN)  # arithmetic on the enum is slow
 READING_S = 0.02  # in one step. ZeroMQ takes the peers in turn, so one that floods delays no other
 SILENCE_S = 5  # after this a robot loses its place
 MIN_SESSION_CHARACTERS = 32
@@ -77,7 +78,7 @@ class Server:
         """Never waits. With nothing to do it takes a few microseconds."""
         asks: dict[Guest, wire.Ask] = {}
         began = time.monotonic()
-        while self.socket.get(zmq.EVENTS) & zmq.POLLIN and (now := time.monotonic()) < began + READING_S:  # type: ignore[operator]
+        while cast(int, self.socket.get(zmq.EVENTS)) & POLLIN and (now := time.monotonic()) < began + READING_S:
             peer, *frames = self.socket.recv_multipart(copy=False)
             try:
                 if len(frames) != 1:

@@ -56,7 +56,7 @@ def _overlaid(below: Any, above: Any) -> Any:
 
 def _by_axis(limits: dict[str, Any]) -> dict[str, Any]:
     """TOML reads [limits.elbow.pos] as tables within tables, where the axis `elbow.pos` was meant."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, own in limits.items():
         if isinstance(own, dict) and own and all(isinstance(inner, dict) for inner in own.values()):
             flat |= _by_axis({f"{name}.{key}": inner for key, inner in own.items()})

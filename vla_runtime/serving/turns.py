@@ -4,7 +4,7 @@ import contextlib
 import socket
 import time
 from collections.abc import Callable
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 import zmq
@@ -71,7 +71,7 @@ class Turns:
                 text.step()
 
     def run(self) -> NoReturn:
-        sources = [self._ear.fileno(), *([] if self._server is None else [self._server.socket])]
+        sources: list[Any] = [self._ear.fileno(), *([] if self._server is None else [self._server.socket])]
         while True:
             with contextlib.suppress(BlockingIOError):
                 self._ear.recv(4096)
