@@ -18,26 +18,26 @@ class Peer:
     def __init__(self, socket):
         self.socket, self.session = socket, secrets.token_hex(16)
 
-    def send(self, message):
-        self.socket.send(message if isinstance(message, bytes) else wire.encode(message))
+    def send(self, message, *pictures):
+        self.socket.send_multipart([message if isinstance(message, bytes) else wire.encode(message), *pictures])
 
     def receive(self):
         return wire.decode(self.socket.recv())
 
-    def exchange(self, message):
-        self.send(message)
+    def exchange(self, message, *pictures):
+        self.send(message, *pictures)
         return self.receive()
 
     def hello(self, **changes):
         return self.exchange(wire.Hello(**{"session": self.session, "robot": Layout.of(SPEC), "task": "go"} | changes))
 
-    def ask(self, request_id, session=None, **jpegs):
+    def ask(self, request_id, session=None, **framing):
         seen = Probe().observe()
         observation = Observation(images=seen.images, state=seen.state, task="go")
         request = ChunkRequest(
             request_id=request_id, episode=0, tick=0, observation=observation, prefix=np.empty((0, 4))
         )
-        return wire.Ask(session or self.session, request, jpegs)
+        return wire.Ask(session or self.session, request, **framing)
 
 
 @contextmanager
@@ -77,10 +77,11 @@ class Relay:
         held, robot = [], None
         while not self._done.is_set():
             for socket in zmq.select([self._front, self._back], [], [], 0.002)[0]:
-                *sender, frame = socket.recv_multipart()
+                frames = socket.recv_multipart()
+                sender = [frames.pop(0)] if socket is self._front else []
                 robot, delays = (sender[0], self.up()) if sender else (robot, self.down())
-                held += [(time.monotonic() + delay, bool(sender), frame) for delay in delays]
+                held += [(time.monotonic() + delay, bool(sender), frames) for delay in delays]
             held.sort(key=lambda item: item[0])
             while held and held[0][0] <= time.monotonic():
-                _, upward, frame = held.pop(0)
-                self._back.send(frame) if upward else self._front.send_multipart([robot, frame])
+                _, upward, frames = held.pop(0)
+                self._back.send_multipart(frames) if upward else self._front.send_multipart([robot, *frames])

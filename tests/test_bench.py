@@ -56,7 +56,9 @@ def test_bench_fleet(tmp_path):
     sizes = "--robots", "2", "--seconds", "1", "--minutes", "0.02", "--model", model, "--json"
     result = json.loads(vla("bench", "fleet", "--parts", "capacity", "overhead", "client", "endurance", *sizes))
     assert [(point["robots"], point["starved_tick_rate"] < 1) for point in result["points"]] == [(2, True)] * 2
-    assert min(result["overhead"]["p50_ms"], result["client"]["import_s"], result["endurance"]["tokens_per_second"]) > 0
+    assert (
+        min(result["overhead"][0]["p50_ms"], result["client"]["import_s"], result["endurance"]["tokens_per_second"]) > 0
+    )
     assert (Path(result["out"]) / "fleet.png").is_file()
 
 

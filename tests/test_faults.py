@@ -9,7 +9,6 @@ from itertools import cycle
 
 import numpy as np
 import pytest
-import zmq
 from peers import Relay, peer
 from probes import NAN, STEPS, driven, own_loop
 from processes import eventually, metric, running, serving
@@ -217,8 +216,8 @@ def test_bad_messages_get_an_error(endpoint, bystander):
         frame = wire.encode(client.ask(0))
         for bad in (b"", frame[:-1], b"\x91" * 100_000, b"x" * (wire.MAX_MESSAGE_BYTES + 1), wire.Pong()):
             assert client.exchange(bad).code == "malformed"
-        client.socket.send(frame, zmq.SNDMORE)
-        assert "one frame" in client.exchange(frame).reason
+        assert "one frame" in client.exchange(frame, frame).reason
         assert isinstance(client.hello(), wire.Welcome)
-        assert "no JPEG" in client.exchange(client.ask(1, top=b"\xff\xd8\xff")).fault
-        assert client.exchange(client.ask(2)).fault is None
+        assert "no JPEG" in client.exchange(client.ask(1, cameras=("top",), jpeg=True), b"\xff\xd8\xff").fault
+        assert "gave 3 bytes" in client.exchange(client.ask(2, cameras=("top",)), b"abc").fault
+        assert client.exchange(client.ask(3)).fault is None

@@ -86,7 +86,10 @@ def test_a_jpeg_of_another_size_is_not_decoded(endpoint):
     with peer(endpoint) as client:
         client.hello()
         huge = to_jpeg(np.zeros((3000, 3000, 3), np.uint8))
-        assert "must give (24, 32), and gave (3000, 3000)" in client.exchange(client.ask(0, top=huge)).fault
+        assert (
+            "must give (24, 32), and gave (3000, 3000)"
+            in client.exchange(client.ask(0, cameras=("top",), jpeg=True), huge).fault
+        )
 
 
 def test_only_the_newest_observation_is_worked_on(engine_process, endpoint):

@@ -27,8 +27,16 @@ def test_version_1_is_spelt_like_this():
         "task": "gö",
     }
     prefix = {"dtype": "float64", "shape": [0, 2], "data": b""}
-    request = {"request_id": 3, "episode": 1, "tick": 7, "observation": observation, "prefix": prefix, "budget_ns": 0, "link_ns": 0}
-    spelt = {"version": 1, "type": "ask", "session": "s", "request": request, "jpegs": {}}
+    request = {
+        "request_id": 3,
+        "episode": 1,
+        "tick": 7,
+        "observation": observation,
+        "prefix": prefix,
+        "budget_ns": 0,
+        "link_ns": 0,
+    }
+    spelt = {"version": 1, "type": "ask", "session": "s", "request": request, "cameras": [], "jpeg": False}
     assert msgpack.unpackb(wire.encode(ask())) == spelt
     assert wire.encode(wire.decode(msgpack.packb(spelt | {"added_later": 1}))) == wire.encode(ask())
 
@@ -50,7 +58,7 @@ def test_the_other_messages_round_trip():
     assert {name: [field.name for field in fields(kind)] for name, kind in wire.TYPES.items() if name != "chunk"} == {
         "hello": ["session", "robot", "task", "policy"],
         "welcome": ["name", "policy", "path", "max_message_bytes"],
-        "ask": ["session", "request", "jpegs"],
+        "ask": ["session", "request", "cameras", "jpeg"],
         "ping": ["session"],
         "pong": [],
         "bye": ["session"],
@@ -75,7 +83,11 @@ values = st.recursive(
 @given(st.data(), values)
 def test_a_message_with_any_field_replaced_is_read_or_refused(data, value):
     node = message = msgpack.unpackb(wire.encode(ask()))
-    while isinstance(node[key := data.draw(st.sampled_from(sorted(node)))], dict) and node[key] and data.draw(st.integers(0, 4)):
+    while (
+        isinstance(node[key := data.draw(st.sampled_from(sorted(node)))], dict)
+        and node[key]
+        and data.draw(st.integers(0, 4))
+    ):
         node = node[key]
     node[key] = value
     with contextlib.suppress(wire.WireError):

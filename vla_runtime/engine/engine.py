@@ -22,6 +22,7 @@ from vla_runtime.engine.options import EngineOptions
 FIXED_COSTS = {1: 0.001, 32: 0.003}
 SECOND_NS = 10**9
 STARTING_NS = 20_000_000  # spent on new prompts in one step, before the running jobs get their pass
+FLOOR_TICKS = 1
 BURST_REQUESTS = 8  # a session that keeps asking at over twice the usual rate...
 DEMOTION_NS = SECOND_NS  # ...counts as having this much more time
 
@@ -119,7 +120,7 @@ class Engine:
             self.decoder.step()
         pieces, now_ns = [], self.clock()
         for session, job in list(self._jobs.items()):
-            if job.started_ns is not None and (piece := job.collect()) is not None:
+            if job.started_ns is not None and (piece := job.collect(now_ns)) is not None:
                 timed = replace(piece, queue_ns=job.started_ns - job.arrived_ns, engine_ns=now_ns - job.started_ns)
                 pieces.append((session, timed))
                 if piece.final:
@@ -128,8 +129,8 @@ class Engine:
 
     def weights(self, jobs: list[Job], now_ns: int) -> dict[Job, float]:
         """Inverse to the time that each robot has left, and 1 for the most urgent."""
-        tick_ns = SECOND_NS // self.spec.rate_hz
-        left_ns = {job: max(job.dry_at_ns - now_ns, 0) + tick_ns for job in jobs}
+        floor_ns = FLOOR_TICKS * SECOND_NS // self.spec.rate_hz
+        left_ns = {job: max(job.dry_at_ns - now_ns, 0) + floor_ns for job in jobs}
         least_ns = min(left_ns.values(), default=0)
         return {job: least_ns / own_ns for job, own_ns in left_ns.items()}
 

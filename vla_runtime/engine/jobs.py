@@ -13,6 +13,7 @@ from vla_runtime.decode.sequence import Drafter, Sequence
 from vla_runtime.engine.action_drafter import ActionDrafter, bin_bounds
 
 MAX_BUDGET_NS = 60 * 10**9
+LEAD_TICKS = 2  # a step is sent this long before its tick. A message for each pass would cost more than a small policy
 NEXT_CHUNK_TICKS = 4  # of a chunk, kept for the engine to begin the next
 
 
@@ -49,9 +50,12 @@ class Job(ABC):
         except Exception as error:
             self._error = error
 
-    def collect(self) -> ActionChunk | None:
-        """The steps verified since the last call, if there are any."""
+    def collect(self, now_ns: int) -> ActionChunk | None:
+        """The steps verified since the last piece. Between the first and the last, they wait until they are needed."""
         if self._error is None:
+            needed_ns = (self._next_step - LEAD_TICKS) * 10**9 // self.spec.rate_hz - self.request.link_ns
+            if self._next_step > len(self.request.prefix) and now_ns - self.arrived_ns < needed_ns and self._running():
+                return None
             try:
                 return self._new_steps()
             except Exception as error:
@@ -66,6 +70,9 @@ class Job(ABC):
 
     @abstractmethod
     def cancel(self) -> None: ...
+
+    def _running(self) -> bool:
+        return False
 
     @abstractmethod
     def _begin(self) -> None: ...
@@ -134,6 +141,9 @@ class TokenJob(Job):
         )
         self._decoder.add(sequence)
         self._sequence = sequence
+
+    def _running(self) -> bool:
+        return self._sequence is not None and self._sequence.finish_reason is None
 
     def _drafter(self) -> Drafter:
         codec = self._policy.codec

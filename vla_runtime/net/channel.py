@@ -2,12 +2,12 @@
 
 import contextlib
 import secrets
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from vla_runtime.addresses import Address
 from vla_runtime.compatibility import Layout
@@ -16,6 +16,7 @@ from vla_runtime.errors import EngineError, InputError
 from vla_runtime.net import wire
 from vla_runtime.net.keys import ENGINE, Keys
 
+NOBLOCK, MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)  # arithmetic on the enums is slow
 NUDGE_S = 0.5  # a hello or a ping goes out when nothing else has for this long
 FIRST_SILENCE_S = 120.0  # an engine listens while it loads, and its first chunks may compile
 BAD_HANDSHAKES = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -51,20 +52,23 @@ class Channel:
         self._socket.close(linger=200 if self.lost_at is None else 0)
         self._context.term()
 
-    def send(self, message: wire.Message) -> None:
+    def send(self, message: wire.Message, pictures: Sequence[zmq.Frame] = ()) -> None:
         """What cannot go now is dropped: it would be old when it arrived."""
-        frame = wire.encode(message, self.welcome.max_message_bytes if self.welcome else wire.MAX_MESSAGE_BYTES)
+        frames: list[Any] = [wire.encode(message), *pictures]
+        size = sum(map(len, frames))
+        wire.check_size(size, self.welcome.max_message_bytes if self.welcome else wire.MAX_MESSAGE_BYTES)
         self._sent_at = time.monotonic()
         with contextlib.suppress(zmq.Again):
-            self._socket.send(frame, zmq.NOBLOCK, copy=False)
-            self.sent_bytes += len(frame)
+            for number, frame in enumerate(frames, 1):
+                self._socket.send(frame, NOBLOCK if number == len(frames) else NOBLOCK | MORE)
+            self.sent_bytes += size
 
-    def attend(self, timeout_ms: int, wake_fd: int | None = None) -> None:
-        """Waits for a message or for `wake_fd`, and keeps the session up. Raises what trying again cannot mend."""
+    def attend(self, timeout_ms: int, wake_fd: int | None = None) -> bool:
+        """Waits for a message or for `wake_fd`, and says whether that woke it. Raises what trying again cannot mend."""
         sources: list[Any] = [self._socket, self._monitor, *([] if wake_fd is None else [wake_fd])]
         ready = dict(zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], timeout_ms))
         if self._monitor in ready:
-            self._note(recv_monitor_message(self._monitor)["event"])
+            self._note(int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder))
         if self._socket in ready:
             self._take(self._socket.recv())
         now = time.monotonic()
@@ -76,6 +80,7 @@ class Channel:
         if now - self._sent_at > NUDGE_S:
             hello = wire.Hello(self.session, self._robot, self._task, self._policy)
             self.send(wire.Ping(self.session) if self.lost_at is None else hello)
+        return wake_fd in ready
 
     def _open(self) -> None:
         self._socket = socket = self._context.socket(zmq.DEALER)

@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import Self, get_args
 
 import numpy as np
+import zmq
 
 from vla_runtime.addresses import Address
 from vla_runtime.compatibility import Layout, check_robot, check_task
-from vla_runtime.contracts import ActionChunk, ChunkRequest, RobotSpec
+from vla_runtime.contracts import ActionChunk, ChunkRequest, Observation, RobotSpec
 from vla_runtime.control.link import Arrival
 from vla_runtime.errors import EngineError, InputError
 from vla_runtime.net import wire
 from vla_runtime.net.channel import FIRST_SILENCE_S, Channel
-from vla_runtime.net.frames import Frames, to_jpeg
+from vla_runtime.net.frames import Frames, from_raw, to_jpeg
 from vla_runtime.net.keys import keys_for
 
 CONNECT_S = 10  # for anything to listen at the address
@@ -51,7 +52,7 @@ class RemoteLink:
         self._jpeg = frames == "jpeg" or (frames == "auto" and not address.is_loopback)
         self._watch, self._reconnect_s = watch, reconnect_s
         self.added_delay_ns = 0  # replies are held back this long, to model a slow link
-        self._outbox: deque[ChunkRequest] = deque(maxlen=1)  # only the newest observation is worth sending
+        self._outbox: deque[tuple[ChunkRequest, dict[str, zmq.Frame]]] = deque(maxlen=1)  # the newest alone
         self._inbox: deque[Arrival] = deque(maxlen=1024)
         self._failure: EngineError | None = None
         self._sent: tuple[int, int, int] | None = None  # a request's id; when encoding began, and ended
@@ -67,7 +68,6 @@ class RemoteLink:
         self.spec, self.path, self.policy = welcome.policy, welcome.path, welcome.name
         self._bell, self._ear = socket.socketpair()  # wakes the I/O thread; closing it ends the thread
         self._bell.setblocking(False)
-        self._ear.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="vla-io", daemon=True)
         self._thread.start()
 
@@ -84,9 +84,16 @@ class RemoteLink:
         self._channel.silence_s = SILENCE_S + 2 * chunk_ns / 1e9
 
     def submit(self, request: ChunkRequest) -> None:
-        seen = request.observation  # copied, since a camera may reuse its buffer
-        images = {name: np.array(seen.images[name]) for name in self.spec.cameras if name in seen.images}
-        self._outbox.append(replace(request, observation=replace(seen, images=images, state=np.array(seen.state))))
+        """Copies the observation, since a camera may reuse its buffer."""
+        seen, pictures, misfits = request.observation, {}, {}
+        for name in self.spec.cameras.keys() & seen.images.keys():
+            image = np.ascontiguousarray(seen.images[name])
+            if image.dtype == np.uint8 and image.shape == (*self.spec.cameras[name], 3):
+                pictures[name] = zmq.Frame(image, copy=True)
+            else:
+                misfits[name] = image.copy()  # the engine's fault will say what is wrong with it
+        observation = Observation(images=misfits, state=np.array(seen.state), task=seen.task)
+        self._outbox.append((replace(request, observation=observation), pictures))
         with contextlib.suppress(BlockingIOError):
             self._bell.send(b"!")
 
@@ -118,12 +125,11 @@ class RemoteLink:
         channel = self._channel
         try:
             while True:
-                with contextlib.suppress(BlockingIOError):
-                    if not self._ear.recv(4096):
-                        return
+                rung = channel.attend(WATCH_EVERY_MS, self._ear.fileno())
+                if rung and not self._ear.recv(4096):
+                    return
                 if self._outbox:
-                    self._send(self._outbox.popleft())
-                channel.attend(WATCH_EVERY_MS, self._ear.fileno())
+                    self._send(*self._outbox.popleft())
                 if channel.lost_at is not None:
                     self._watch()
                     if time.monotonic() - channel.lost_at > self._reconnect_s:
@@ -134,18 +140,13 @@ class RemoteLink:
         finally:
             channel.close()
 
-    def _send(self, request: ChunkRequest) -> None:
-        began_ns, jpegs = time.monotonic_ns(), {}
+    def _send(self, request: ChunkRequest, pictures: dict[str, zmq.Frame]) -> None:
+        began_ns = time.monotonic_ns()
         if self._jpeg:
-            images = dict(request.observation.images)
-            for name, image in list(images.items()):
-                if image.dtype == np.uint8 and image.shape == (
-                    *self.spec.cameras[name],
-                    3,
-                ):  # or the engine says why not
-                    jpegs[name] = to_jpeg(images.pop(name))
-            request = replace(request, observation=replace(request.observation, images=images))
-        self._channel.send(wire.Ask(self._channel.session, request, jpegs))
+            images = {name: from_raw(own.buffer, name, self.spec.cameras[name]) for name, own in pictures.items()}
+            pictures = {name: zmq.Frame(to_jpeg(image), copy=True) for name, image in images.items()}
+        ask = wire.Ask(self._channel.session, request, tuple(pictures), self._jpeg)
+        self._channel.send(ask, list(pictures.values()))
         self._sent = request.request_id, began_ns, time.monotonic_ns()
 
     def _on_piece(self, piece: ActionChunk) -> None:

@@ -1,4 +1,4 @@
-"""Camera frames as JPEG."""
+"""Camera frames as they travel: raw, or as JPEG."""
 
 import io
 from typing import Literal
@@ -20,7 +20,13 @@ def to_jpeg(image: Image) -> bytes:
     return buffer.getvalue()
 
 
-def from_jpeg(data: bytes, camera: str, shape: tuple[int, int] | None = None) -> Image:
+def from_raw(data: memoryview, camera: str, shape: tuple[int, int]) -> Image:
+    if len(data) != shape[0] * shape[1] * 3:
+        raise InputError(f"The camera {camera!r} must give uint8 {(*shape, 3)}, and gave {len(data)} bytes.")
+    return np.frombuffer(data, np.uint8).reshape(*shape, 3)
+
+
+def from_jpeg(data: bytes | memoryview, camera: str, shape: tuple[int, int] | None = None) -> Image:
     """The size is checked from the header, before any pixel is decoded."""
     from PIL.JpegImagePlugin import JpegImageFile
 

@@ -13,7 +13,8 @@ from vla_runtime.compatibility import check_task
 from vla_runtime.contracts import ActionChunk
 from vla_runtime.errors import InputError
 from vla_runtime.net import wire
-from vla_runtime.net.frames import from_jpeg
+from vla_runtime.net.channel import MORE, NOBLOCK
+from vla_runtime.net.frames import from_jpeg, from_raw
 from vla_runtime.net.keys import Keys
 
 if TYPE_CHECKING:  # the port is taken before torch is imported, so that a mistake shows at once
@@ -76,25 +77,29 @@ class Server:
 
     def step(self) -> None:
         """Never waits. With nothing to do it takes a few microseconds."""
-        asks: dict[Guest, wire.Ask] = {}
+        asks: dict[Guest, tuple[wire.Ask, list[zmq.Frame]]] = {}
         began = time.monotonic()
         while cast(int, self.socket.get(zmq.EVENTS)) & POLLIN and (now := time.monotonic()) < began + READING_S:
             peer, *frames = self.socket.recv_multipart(copy=False)
             try:
-                if len(frames) != 1:
-                    raise wire.WireError("A message is one frame.")
-                self._handle(peer.bytes, wire.decode(frames[0].buffer), asks, now)
+                wire.check_size(sum(map(len, frames)))
+                message = wire.decode(frames[0].buffer)
+                if len(frames) != 1 + (len(message.cameras) if isinstance(message, wire.Ask) else 0):
+                    raise wire.WireError("A message is one frame, and one more for each camera that an ask names.")
+                if (guest := self._handle(peer.bytes, message, now)) is not None:
+                    asks[guest] = cast(wire.Ask, message), frames[1:]
             except wire.WireError as error:
                 code = "version" if isinstance(error, wire.OtherVersion) else "malformed"
                 self._send(peer.bytes, wire.Refusal(code, str(error)))
         for guest, ask in asks.items():
             if guest.session in self._by_session:
-                self._submit(guest, ask)
+                self._submit(guest, *ask)
         self._sweep(began)
         for session, piece in self.fleet.step():
             self._send(self._by_session[session].peer, piece)
 
-    def _handle(self, peer: bytes, message: wire.Message, asks: dict[Guest, wire.Ask], now: float) -> None:
+    def _handle(self, peer: bytes, message: wire.Message, now: float) -> Guest | None:
+        """Gives the guest, if this is its newest ask."""
         if isinstance(message, wire.Hello):
             self._send(peer, self._greet(peer, message, now))
         elif not isinstance(message, wire.Ask | wire.Ping | wire.Bye):
@@ -108,7 +113,9 @@ class Server:
             if isinstance(message, wire.Ping):
                 self._send(peer, wire.Pong())
             elif guest.newest_id is None or message.request.request_id > guest.newest_id:
-                guest.newest_id, asks[guest] = message.request.request_id, message
+                guest.newest_id = message.request.request_id
+                return guest
+        return None
 
     def _greet(self, peer: bytes, hello: wire.Hello, now: float) -> wire.Message:
         from vla_runtime.engine.fleet import EngineFull
@@ -132,12 +139,13 @@ class Server:
         guest.peer, guest.heard_at = peer, now
         return guest.welcome
 
-    def _submit(self, guest: Guest, ask: wire.Ask) -> None:
+    def _submit(self, guest: Guest, ask: wire.Ask, pictures: list[zmq.Frame]) -> None:
         request, cameras = ask.request, guest.welcome.policy.cameras
         images = {name: image for name, image in request.observation.images.items() if name in cameras}
         try:
-            for name in cameras.keys() & ask.jpegs.keys():
-                images[name] = from_jpeg(ask.jpegs[name], name, (cameras[name][0], cameras[name][1]))
+            for name, picture in dict(zip(ask.cameras, pictures, strict=True)).items():
+                if name in cameras:
+                    images[name] = (from_jpeg if ask.jpeg else from_raw)(picture.buffer, name, cameras[name])
         except InputError as error:
             fault = ActionChunk(request_id=request.request_id, first_step=0, actions=np.empty((0, 0)), fault=str(error))
             self._send(guest.peer, fault)
@@ -160,5 +168,5 @@ class Server:
     def _send(self, peer: bytes, message: wire.Message) -> None:
         frame = wire.encode(message)
         with contextlib.suppress(zmq.Again):  # a client that does not read must not stall the others
-            self.socket.send(peer, zmq.NOBLOCK | zmq.SNDMORE)
-            self.socket.send(frame, zmq.NOBLOCK)
+            self.socket.send(peer, NOBLOCK | MORE)
+            self.socket.send(frame, NOBLOCK)

@@ -1,8 +1,8 @@
-"""The messages: one msgpack map in one frame, data only. docs/protocol.md describes them."""
+"""The messages: a msgpack map, data only. docs/protocol.md describes them."""
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -48,7 +48,8 @@ class Welcome:
 class Ask:
     session: str
     request: ChunkRequest
-    jpegs: Mapping[str, bytes] = field(default_factory=dict)  # by camera, in place of the observation's images
+    cameras: tuple[str, ...] = ()  # whose pictures follow, in a frame each, so that they need not be copied
+    jpeg: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,16 +78,16 @@ NAMES = {kind: "chunk" if kind is ActionChunk else kind.__name__.lower() for kin
 TYPES = {name: kind for kind, name in NAMES.items()}
 
 
-def encode(message: Message, limit: int = MAX_MESSAGE_BYTES) -> bytes:
+def encode(message: Message) -> bytes:
     header = {"version": PROTOCOL_VERSION, "type": NAMES[type(message)]}
     frame: bytes = msgpack.packb(header | _plain(message), default=_plain, unicode_errors="replace")
-    _check_size(frame, limit)  # ZeroMQ would lose it without a word
+    check_size(len(frame))
     return frame
 
 
 def decode(frame: bytes | memoryview) -> Message:
     """Keys that this release does not know are ignored, so that later ones can add some."""
-    _check_size(frame, MAX_MESSAGE_BYTES)
+    check_size(len(frame))
     containers = 0
 
     def counted(container: Any) -> Any:
@@ -113,9 +114,10 @@ def decode(frame: bytes | memoryview) -> Message:
     return message
 
 
-def _check_size(frame: bytes | memoryview, limit: int) -> None:
-    if len(frame) > limit:
-        raise WireError(f"A message of {len(frame)} bytes is over the limit of {limit}. Send smaller images, or JPEG.")
+def check_size(size: int, limit: int = MAX_MESSAGE_BYTES) -> None:
+    """Also before sending: ZeroMQ would lose the message without a word."""
+    if size > limit:
+        raise WireError(f"A message of {size} bytes is over the limit of {limit}. Send smaller images, or JPEG.")
 
 
 def _plain(value: Any) -> Any:

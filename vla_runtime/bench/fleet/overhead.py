@@ -3,6 +3,8 @@
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from itertools import count
 from statistics import median
 from typing import Any
 
@@ -35,25 +37,30 @@ class Instant:
         return np.zeros((16, len(NAMES)))
 
 
-def round_trips(seconds: float) -> dict[str, Any]:
-    """From handing over three raw frames until the chunk can be polled. Between requests all threads go to sleep."""
+def round_trips(seconds: float) -> list[dict[str, Any]]:
+    """From handing over three raw frames until the chunk can be polled.
+
+    At 30 Hz all threads go to sleep between requests, and waking them is much of the time.
+    """
     robot = RobotSpec(rate_hz=30, axes=tuple(Axis(name, -1, 1) for name in NAMES), state_names=NAMES, cameras=CAMERAS)
     images = {name: np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8) for name, shape in CAMERAS.items()}
-    observation, durations_ns = Observation(images=images, state=np.zeros(7, np.float32), task="stay"), []
+    observation, rows = Observation(images=images, state=np.zeros(7, np.float32), task="stay"), []
     with (
         served(policy=f"{__name__}:Instant", bind="127.0.0.1:0", http="127.0.0.1:0") as server,
         RemoteLink(server["bind"], robot, observation.task) as link,
     ):
-        for number in range(max(round(30 * seconds), 1)):
-            request = ChunkRequest(
-                request_id=number, episode=0, tick=0, observation=observation, prefix=np.zeros((2, 7))
-            )
-            began_ns = time.monotonic_ns()
-            link.submit(request)
-            while not (arrivals := link.poll()):
-                time.sleep(1 / 30)
-            durations_ns.append(arrivals[0].at_ns - began_ns)
-    return {"round_trips": len(durations_ns), **{f"{rank}_ms": ms for rank, ms in percentiles_ms(durations_ns).items()}}
+        asked = ChunkRequest(request_id=0, episode=0, tick=0, observation=observation, prefix=np.zeros((2, 7)))
+        numbers = count()
+        for pace, pause_s in (("30 Hz", 1 / 30), ("back to back", 1 / 500)):
+            durations_ns = []
+            for _ in range(max(round(30 * seconds), 1)):
+                request, began_ns = replace(asked, request_id=next(numbers)), time.monotonic_ns()
+                link.submit(request)
+                while not (arrivals := link.poll()):
+                    time.sleep(pause_s)
+                durations_ns.append(arrivals[0].at_ns - began_ns)
+            rows.append({"pace": pace, **{f"{rank}_ms": ms for rank, ms in percentiles_ms(durations_ns).items()}})
+    return rows
 
 
 def client_import() -> dict[str, float]:
