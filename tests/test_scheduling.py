@@ -111,9 +111,9 @@ def test_a_robot_that_never_stops_asking_loses_its_urgency():
 
 
 def test_urgency_starves_fewer_ticks_than_first_come_first_served(recording):
-    urgent, in_order, costs = Engine(load()), Engine(load()), modelled.CostModel(4, 0.125)
+    urgent, in_order, costs = Engine(load()), Engine(load()), modelled.CostModel(4, 0.1)
     in_order.weights = modelled.first_come_first_served
-    ours, theirs = (modelled.starved_share(engine, recording, 20, costs, 3) for engine in (urgent, in_order))
+    ours, theirs = (modelled.starved_share(engine, recording, 25, costs, 2) for engine in (urgent, in_order))
     assert ours < theirs
 
 

@@ -22,7 +22,7 @@ from vla_runtime.engine.options import EngineOptions
 FIXED_COSTS = {1: 0.001, 32: 0.003}
 SECOND_NS = 10**9
 STARTING_NS = 20_000_000  # spent on new prompts in one step, before the running jobs get their pass
-FLOOR_TICKS = 1
+FLOOR_TICKS = 6  # added to each robot's time left. With less, an overloaded engine gives up too much throughput
 BURST_REQUESTS = 8  # a session that keeps asking at over twice the usual rate...
 DEMOTION_NS = SECOND_NS  # ...counts as having this much more time
 
@@ -128,7 +128,7 @@ class Engine:
         return pieces
 
     def weights(self, jobs: list[Job], now_ns: int) -> dict[Job, float]:
-        """Inverse to the time that each robot has left, and 1 for the most urgent."""
+        """About inverse to the time that each robot has left, and 1 for the most urgent."""
         floor_ns = FLOOR_TICKS * SECOND_NS // self.spec.rate_hz
         left_ns = {job: max(job.dry_at_ns - now_ns, 0) + floor_ns for job in jobs}
         least_ns = min(left_ns.values(), default=0)

@@ -54,7 +54,8 @@ class Turns:
         began = now = self._clock()
         self._owed_s = max(self._owed_s - (now - self._text_since), -TEXT_TURN_S)
         if self._server is not None and self._owed_s <= 0:
-            with torch.inference_mode(False):  # a policy must not inherit the paused pass's mode
+            # A policy must not inherit the paused pass's mode.
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
                 while self._owed_s < TEXT_TURN_S:
                     self._server.step()
                     before, now = now, self._clock()

@@ -27,10 +27,10 @@ from vla_runtime.text.model import DEFAULT_VISION_MODEL
 from vla_runtime.workers import worker_pool
 
 OURS, BASELINE = "speculation and batching", "both off"
-COUNTS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 15, 16, 18, 20, 21, 22, 24, 28, 32, 40, 48, 64)
+COUNTS = (2, 3, 4, 5, 6, 8, 10, 12, 13, 14, 15, 16, 18, 20, 22, 24, 28, 32, 40, 48, 64)
 GOOD, HOPELESS = 0.01, 0.2  # shares of ticks starved
 ROBOTS_BESIDE_TEXT, ENDURING_ROBOTS, MODELLED_ROBOTS = 4, 8, 100
-COST_MODELS = tuple(modelled.CostModel(4, row_ms) for row_ms in (0.02, 0.025, 0.03))
+COST_MODELS = tuple(modelled.CostModel(4, row_ms) for row_ms in (0.018, 0.022, 0.026, 0.03))
 RECORDED_EPISODES, RECORDED_DELAY_NS = 6, 100 * MILLISECOND_NS
 
 
