@@ -147,6 +147,7 @@ def test_completions(server, stock):
     done = server.complete(prompt=["héllo", "x"], n=2, logprobs=1)
     assert [choice.text == text for choice in done.choices] == [True, True, False, False]
     assert (done.usage.prompt_tokens, done.usage.completion_tokens) == (7, 64)
+    assert (done.choices[0].logprobs.text_offset[0], done.choices[2].logprobs.text_offset[0]) == (5, 1)
     assert len(done.choices[0].logprobs.tokens) == len(done.choices[0].logprobs.text_offset) == 16
     assert server.complete(prompt=ids).choices[0].text == text
     assert "".join(chunk.choices[0].text for chunk in server.complete(stream=True, echo=True)) == "héllo" + text
@@ -204,7 +205,7 @@ def image(url):
         ({"extra_body": {"temprature": 1}}, 400, "temprature", "not supported"),
         (image("picture.png"), 400, "messages", "No URL or path is fetched"),
         (image("data:image/png;base64,!"), 400, "messages", "base64"),
-        (image("data:image/png;base64,AAAA"), 400, "messages", "damaged"),
+        ({"messages": [{"role": "user", "content": "," * 300_000}]}, 413, None, "commas and brackets"),
         (image(f"data:image/png;base64,{base64.b64encode(png()).decode()}"), 400, "messages", "reads no images"),
     ],
 )
@@ -237,6 +238,15 @@ def test_a_full_queue_refuses_and_a_disconnect_cancels(server, stream):
     eventually(lambda: server.metric("requests_finished_total", reason="cancelled") == cancelled + 12)
     assert server.metric("kv_cache_used_tokens") == server.metric("requests_running") == 0
     assert server.chat().choices
+
+
+def test_a_request_with_a_whole_batch_of_choices_lets_a_later_one_in(folder):
+    with serving("--model", folder, "--max-batch", "4", "--http", "127.0.0.1:0") as process:
+        server = Server(process)
+        with server.chat(**ENDLESS, n=4, stream=True):
+            eventually(lambda: server.metric("requests_running") == 4)
+            assert server.chat().choices
+            assert server.metric("requests_finished_total") == 1
 
 
 def test_one_failing_request_fails_alone_and_a_signal_ends_the_rest_with_an_error(stock, tmp_path):

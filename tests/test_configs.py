@@ -39,6 +39,7 @@ def test_an_option_wins_over_the_file_and_the_files_top_is_its_models_default(tm
         ("x", "off", "float32"),
         ("z", 4, "float32"),
     ]
+    assert list(read(serving, tmp_path, text, policy="other").policies) == ["other"]
     both = robot.make_config(LAUNCH / "so101.toml", {"options": {"port": "COM3"}, "task": "wave"})
     assert (both.options["port"], both.options["id"], both.task) == ("COM3", "my_arm", "wave")
 

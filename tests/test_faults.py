@@ -21,9 +21,11 @@ from vla_runtime.net import wire
 @pytest.fixture
 def bystander(endpoint):
     with own_loop(endpoint) as probe:
+        since = len(probe.sent)
         yield probe
         probe.runs()
     assert probe.notices == []
+    assert "0" * STEPS not in "".join(str(int(row[2] != 0)) for row in probe.sent[since:])  # it never ran dry for long
 
 
 def test_an_engine_that_is_killed_and_started_again(tmp_path):
@@ -158,7 +160,9 @@ def test_a_camera_that_stalls(endpoint, bystander):
         stalled, mended = threading.Event(), threading.Event()
         probe.on_observe = lambda: stalled.set() or mended.wait()
         assert stalled.wait(60)
+        since = len(probe.sent)
         probe.holds(at_most=0)  # the watchdog's, since the control thread is stuck
+        assert probe.sent[since][0] - probe.sent[since - 1][0] < 1  # loosely, since the machine may be busy
         time.sleep(STEPS / 30)
         mended.set()
         probe.runs()

@@ -22,7 +22,7 @@ class Flight:
         self.rail, self.clock, self.notices, self.policy = Rail(), VirtualClock(), [], Clockwork()
         self.link = VirtualLink(Engine(self.policy), "go", self.clock, ticks_to_ns(delay_ticks, 30))
         spec = replace(Rail.spec, axes=(replace(Rail.spec.axes[0], max_step=max_step), Rail.spec.axes[1]))
-        pacing = Pacing(expected_delay_ns=ticks_to_ns(2, 30), **pacing)
+        pacing = Pacing(**{"expected_delay_ns": ticks_to_ns(2, 30)} | pacing)
         self.pilot = Pilot(spec, self.link, self.clock, pacing, self.rail.observe(), notify=self.notices.append)
 
     def run(self, ticks):
@@ -48,7 +48,9 @@ def test_a_stall_of_the_users_own_loop_is_a_gap_too():
     flight = Flight()
     flight.run(20)
     flight.clock.sleep_until(7 * SECOND_NS)
+    flight.rail.sent.append([-200, 0])  # where it has fallen meanwhile
     assert not any(flight.run(30))
+    assert {x for x, _ in flight.rail.sent[-30:]} == {-200}
     assert "over 5 s" in flight.notices[0]
 
 
@@ -105,6 +107,31 @@ def test_a_repeated_piece_is_ignored_and_a_lost_one_is_made_up_for(order, asked_
     assert flight.run(60)[2:] == [True] * 58
     assert [x for x, _ in flight.rail.sent[2:]] == list(range(2, 60))
     assert (len(flight.policy.prefixes) > 8) == asked_again
+
+
+def test_the_wait_in_stop_and_go_is_no_gap():
+    flight = Flight(delay_ticks=180, execution="sync", expected_delay_ns=6 * SECOND_NS)
+    assert sum(flight.run(400)) == 16
+
+
+@pytest.mark.parametrize("rolling", [False, True])
+def test_with_sensors_and_motors_out_only_a_rolling_robot_is_still_sent_holds(rolling):
+    flight = Flight()
+    flight.run(10 if rolling else 1)
+    flight.pilot.sent(None)
+    for number in range(30):
+        command = flight.pilot.command(lambda: 1 / 0)
+        flight.pilot.sent(OSError(number))
+    assert (command is not None, len(flight.notices) <= 2) == (rolling, True)
+
+
+def test_an_absurd_reading_is_never_held():
+    flight = Flight()
+    flight.run(10)
+    flight.pilot.pause()
+    flight.pilot.resume()
+    assert flight.pilot.command(lambda: replace(flight.rail.observe(), state=np.array([9999.0, 0])))[0] == 9
+    assert "far outside its range" in flight.pilot.trouble
 
 
 def test_a_hold_goes_out_before_a_final_error_is_raised():

@@ -68,7 +68,7 @@ def at_a_terminal(*arguments):
 def test_the_keys_and_the_question_before_letting_go(endpoint, ending, answer, last):
     with at_a_terminal(*LOGGED, "--server", endpoint) as robot:
         settles_on(len("go"))
-        for keys, task_length in [(" ", 0), (" ", 2), ("tgo q \x7fé\n", len("go qé")), ("\x1a", 0), (" ", 5)]:
+        for keys, task_length in [(" ", 0), (" ", 2), ("tgo\x1b[D q \x7fé\n", len("go qé")), ("\x1a", 0), (" ", 5)]:
             robot.type(keys)
             settles_on(task_length)
         robot.type(ending)
@@ -99,7 +99,9 @@ def test_a_dry_run_does_everything_but_move(endpoint):
 
 @pytest.mark.parametrize("home", [False, True])
 def test_it_goes_home_only_when_asked(endpoint, home):
-    run_robot(server=endpoint, robot=(probe := Probe()), task="go", duration_s=1, home=home, release=True)
+    options = {"duration_s": 1, "home": home, "release": True, "limits": {"pixel": {"max_step": 10}}}
+    run_robot(server=endpoint, robot=(probe := Probe()), task="go", **options)
+    assert not any(row[4] for row in probe.sent if not row[2])  # no velocity outlasts the policy's actions
     assert (max(row[1] for row in probe.sent) > -0.5, probe.arm == -0.5, probe.calls[-1]) == (True, home, "release")
 
 

@@ -140,6 +140,10 @@ def test_admission_follows_the_measured_load():
         fleet.submit(sessions[0], request())
         fleet.step()
     assert fill(fleet) == 11
+    policy.predict = lambda *_: setattr(policy, "now_ns", policy.now_ns + 20 * MS)  # faults, which leave the load alone
+    for _ in range(1000):
+        fleet.submit(sessions[0], request())
+        fleet.step()
     fleet.leave(sessions.pop())
     assert fill(fleet) == 11
 
@@ -149,10 +153,12 @@ def test_text_gets_the_slack_and_never_less_than_its_share(robots_busy, share):
     world = SimpleNamespace(text_ms=0, robots_ms=0, fleet=SimpleNamespace(busy=False), longest_wait_ms=0)
 
     def robots_step():
+        assert not torch.is_inference_mode_enabled()
         due_ms = robots_busy * 100 * ((world.text_ms + world.robots_ms) // 100 + 1)  # their work comes in bursts
         world.robots_ms += world.robots_ms < due_ms
         world.fleet.busy = world.robots_ms < due_ms
 
+    @torch.inference_mode()
     def text_step():
         for _ in range(30):  # layers
             turns.give_way()
@@ -186,4 +192,4 @@ def test_robots_served_inside_a_pass_of_text_change_neither(engine, recording, t
         while text.jobs:
             text.step()
         outputs.append(job.token_ids)
-    assert (outputs[0], len(chunks), len(pauses)) == (outputs[1], 1, 6 * model.runner.layer_count)
+    assert (outputs[0], len(chunks), len(pauses)) == (outputs[1], 1, 6 * (model.runner.layer_count + 1))

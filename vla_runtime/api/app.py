@@ -18,7 +18,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from vla_runtime.api.errors import ApiError
-from vla_runtime.api.jobs import make_jobs
+from vla_runtime.api.jobs import image_urls, make_jobs, read_pictures
 from vla_runtime.api.metrics import Metrics
 from vla_runtime.api.replies import ChatReply, CompletionReply, Json, Reply
 from vla_runtime.api.schema import ChatRequest, CompletionRequest, parse
@@ -37,7 +37,8 @@ class Api:
         self.services: Mapping[str, TextService] | None = None  # by the model's name
         self._api_key, self._max_queue = api_key, max_queue
         self._places_taken = 0  # one for each unfinished choice, or request still being read
-        self._preparer = ThreadPoolExecutor(1, "vla-prompts")  # keeps tokenising and images off the event loop
+        self._preparer = ThreadPoolExecutor(1, "vla-prompts")  # keeps tokenising off the event loop
+        self._viewer = ThreadPoolExecutor(1, "vla-images")  # and a large image from delaying other requests
         self._metrics = Metrics(lambda: {name: service.figures for name, service in (self.services or {}).items()})
         self.registry = self._metrics.registry
         routes = [
@@ -75,7 +76,13 @@ class Api:
             asked = await loop.run_in_executor(self._preparer, partial(parse, body, kind))
             assert isinstance(asked, ChatRequest | CompletionRequest)
             service = self._service(asked.model)
-            jobs = await loop.run_in_executor(self._preparer, make_jobs, asked, service.engine, service.speculation)
+            pictures = (
+                await loop.run_in_executor(self._viewer, read_pictures, urls, service.engine)
+                if (urls := image_urls(asked))
+                else []
+            )
+            making = partial(make_jobs, asked, pictures, service.engine, service.speculation)
+            jobs = await loop.run_in_executor(self._preparer, making)
             if len(jobs) > self._max_queue:
                 raise ApiError(400, f"This server takes {self._max_queue} choices at once at most.", "n")
             places += self._take_places(len(jobs) - 1)
@@ -181,13 +188,18 @@ async def _whole(
     gathered: list[list[Delta]] = [[] for _ in range(choices)]
     async for index, delta in deltas:
         gathered[index].append(delta)
-    await _json(reply.whole(gathered))(request.scope, request.receive, send)
+    body = "".join(json.JSONEncoder().iterencode(reply.whole(gathered)))  # unlike dumps, it lets other threads run
+    await Response(body, media_type="application/json")(request.scope, request.receive, send)
 
 
 async def _stream(reply: Reply, deltas: AsyncIterator[tuple[int, Delta]], send: Send) -> None:
     async def emit(chunks: list[Json]) -> None:
         events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
-        await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT_S):
+                await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+        except TimeoutError:  # a client that has stopped reading would keep its places for ever
+            raise ClientDisconnect from None
 
     await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
     await emit(reply.opening())

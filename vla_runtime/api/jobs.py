@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from vla_runtime.api.errors import ApiError
-from vla_runtime.api.schema import ChatRequest, CompletionRequest, ImageUrl, Message, TextPart
+from vla_runtime.api.schema import ChatRequest, CompletionRequest, ImagePart, ImageUrl, Message, TextPart
 from vla_runtime.decode.errors import DecodeError, PromptTooLong
 from vla_runtime.text.engine import TextEngine
 from vla_runtime.text.job import TextJob
@@ -20,10 +20,24 @@ from vla_runtime.text.settings import Settings
 SEEDS = 2**64  # choice i has the seed `seed + i * SEEDS`, so that it is no other request's first choice
 
 
-def make_jobs(request: ChatRequest | CompletionRequest, engine: TextEngine, speculation: str | int) -> list[TextJob]:
+def image_urls(request: ChatRequest | CompletionRequest) -> list[ImageUrl]:
+    contents = [message.content for message in request.messages] if isinstance(request, ChatRequest) else []
+    return [part.image_url for parts in contents for part in parts if isinstance(part, ImagePart)]
+
+
+def read_pictures(urls: list[ImageUrl], engine: TextEngine) -> list[Picture]:
+    with _blaming("messages"):
+        files = [_file(image.url) for image in urls[: MAX_IMAGES + 1]]
+        engine.prompter.check_images(len(urls))  # before any is decoded
+        return [Picture.read(file, tiled=image.detail != "low") for file, image in zip(files, urls, strict=True)]
+
+
+def make_jobs(
+    request: ChatRequest | CompletionRequest, pictures: list[Picture], engine: TextEngine, speculation: str | int
+) -> list[TextJob]:
     field = "messages" if isinstance(request, ChatRequest) else "prompt"
     with _blaming(field):
-        prompts = _prompts(request, engine)
+        prompts = _prompts(request, iter(pictures), engine)
         for prompt in prompts:
             engine.decoder.check_length(len(prompt.ids))
     longest, context = max(len(prompt.ids) for prompt in prompts), engine.decoder.context_tokens
@@ -51,36 +65,33 @@ def make_jobs(request: ChatRequest | CompletionRequest, engine: TextEngine, spec
         engine.decoder.check_tokens(settings.logit_bias)
     seed = secrets.randbelow(SEEDS) if request.seed is None else request.seed % SEEDS
     with _blaming(field):
-        return [engine.prepare(p, replace(settings, seed=seed + i * SEEDS)) for p in prompts for i in range(request.n)]
+        jobs = [engine.prepare(p, replace(settings, seed=seed + i * SEEDS)) for p in prompts for i in range(request.n)]
+    for job in jobs[-(-engine.decoder.batching.max_batch // 2) :]:
+        job.sequence.weight = 0.99  # beyond half a batch, a request's choices give way to later requests
+    return jobs
 
 
-def _prompts(request: ChatRequest | CompletionRequest, engine: TextEngine) -> list[Prompt]:
+def _prompts(request: ChatRequest | CompletionRequest, pictures: Iterator[Picture], engine: TextEngine) -> list[Prompt]:
     if isinstance(request, CompletionRequest):
         return [engine.prompter.raw(one) if isinstance(one, str) else Prompt(one) for one in request.prompts]
-    parts = [part for message in request.messages if isinstance(message.content, list) for part in message.content]
-    if sum(not isinstance(part, TextPart) for part in parts) > MAX_IMAGES:  # before any is decoded
-        raise DecodeError(f"A prompt may have {MAX_IMAGES} images at most.")
-    return [engine.prompter.chat([_turn(message) for message in request.messages])]
+    return [engine.prompter.chat([_turn(message, pictures) for message in request.messages])]
 
 
-def _turn(message: Message) -> Turn:
+def _turn(message: Message, pictures: Iterator[Picture]) -> Turn:
     role = "system" if message.role == "developer" else message.role
     if isinstance(message.content, str):
         return Turn(role, [message.content])
-    return Turn(
-        role, [part.text if isinstance(part, TextPart) else _picture(part.image_url) for part in message.content]
-    )
+    return Turn(role, [part.text if isinstance(part, TextPart) else next(pictures) for part in message.content])
 
 
-def _picture(image: ImageUrl) -> Picture:
+def _file(url: str) -> bytes:
     """Only ever from the request's own bytes."""
-    if (header := re.match(r"data:[^,]{0,100};base64,", image.url, re.IGNORECASE)) is None:
+    if (header := re.match(r"data:[^,]{0,100};base64,", url, re.IGNORECASE)) is None:
         raise DecodeError("An image must be a data URL, as in data:image/png;base64,... No URL or path is fetched.")
     try:
-        data = base64.b64decode("".join(image.url[header.end() :].split()), validate=True)
+        return base64.b64decode("".join(url[header.end() :].split()), validate=True)
     except (binascii.Error, ValueError) as error:
         raise DecodeError("An image's data URL is not valid base64.") from error
-    return Picture.read(data, tiled=image.detail != "low")
 
 
 @contextmanager

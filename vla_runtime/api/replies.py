@@ -48,7 +48,7 @@ class Reply(ABC):
         return self._head | {"object": self.chunk_kind, "choices": choices} | usage
 
     def _choice(self, index: int, content: Json, tokens: list[Token], finish_reason: str | None) -> Json:
-        logprobs = None if self._request.alternatives is None else self._logprobs(tokens)
+        logprobs = None if self._request.alternatives is None else self._logprobs(index, tokens)
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _usage(self) -> Json:
@@ -75,7 +75,7 @@ class Reply(ABC):
     def _piece(self, text: str) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, tokens: list[Token]) -> Json: ...
+    def _logprobs(self, index: int, tokens: list[Token]) -> Json: ...
 
 
 class ChatReply(Reply):
@@ -91,7 +91,7 @@ class ChatReply(Reply):
     def _piece(self, text: str) -> Json:
         return {"delta": {"content": text} if text else {}}
 
-    def _logprobs(self, tokens: list[Token]) -> Json:
+    def _logprobs(self, index: int, tokens: list[Token]) -> Json:
         content = [
             self._entry(token.id, own.chosen) | {"top_logprobs": [self._entry(*other) for other in own.top]}
             for token in tokens
@@ -120,8 +120,13 @@ class CompletionReply(Reply):
     def _piece(self, text: str) -> Json:
         return {"text": text}
 
-    def _logprobs(self, tokens: list[Token]) -> Json:
+    def _logprobs(self, index: int, tokens: list[Token]) -> Json:
         known = [(token, token.logprobs) for token in tokens if token.logprobs is not None]
+        assert isinstance(self._request, CompletionRequest)
+        prompt = self._request.prompts[index // self._request.n]
+        start = len(
+            prompt if isinstance(prompt, str) else b"".join(map(self._token_bytes, prompt)).decode(errors="replace")
+        )
         return {
             "tokens": [self._spelling(token.id) for token in tokens],
             "token_logprobs": [max(LEAST_LOGPROB, own.chosen) for _, own in known],
@@ -129,5 +134,5 @@ class CompletionReply(Reply):
                 {self._spelling(id_): max(LEAST_LOGPROB, value) for id_, value in (*own.top, (token.id, own.chosen))}
                 for token, own in known
             ],
-            "text_offset": [token.offset for token in tokens],
+            "text_offset": [start + token.offset for token in tokens],
         }

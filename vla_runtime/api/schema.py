@@ -10,6 +10,7 @@ from vla_runtime.text.settings import MAX_STOP_CHARACTERS, MAX_STOPS, MAX_TOP_LO
 
 MAX_CHOICES = 64  # prompts times n
 MAX_MESSAGES = 4096
+MAX_VALUES = 2**18  # parsing holds the GIL throughout, and robots may be waiting for it
 # OpenAI's options that we lack, each with the values that ask for nothing. Clients often send those unasked.
 IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "annotations": ([],),
@@ -154,6 +155,8 @@ Kind = TypeVar("Kind", bound=Request)
 
 
 def parse(body: bytes, kind: type[Kind]) -> Kind:
+    if sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise ApiError(413, f"The body may have {MAX_VALUES} commas and brackets at most.", code="request_too_large")
     try:
         data = json.loads(body)
     except (ValueError, RecursionError) as error:

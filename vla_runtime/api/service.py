@@ -42,6 +42,7 @@ class TextService:
             if deliver is not None:
                 self._receivers[job] = deliver
                 self.engine.submit(job)
+                self.engine.decoder.runner.pause()
             elif self._receivers.pop(job, None) is not None:
                 self.engine.cancel(job)
                 self._finished["cancelled"] += 1

@@ -22,6 +22,8 @@ def measure_delay(link: Link, observe: Callable[[], Observation]) -> tuple[int, 
     timings: list[tuple[int, int]] = []
     patience_ns, prefix = FIRST_PATIENCE_NS, np.empty((0, len(link.spec.action_names)))
     for request_id in count(-(2**31)):  # below the ids of a run
+        if link.trouble is not None:
+            logging.getLogger(__name__).warning("Waiting for the engine. %s", link.trouble)
         while link.trouble is not None:
             link.poll()
             time.sleep(0.02)

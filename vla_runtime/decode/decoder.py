@@ -83,6 +83,7 @@ class Decoder:
         load, started = load_of(list(feeds.values())), self._clock()
         for sequence, logits in self._forward(feeds).items():
             if logits.shape[0]:  # none while a long prompt is still going in
+                self.runner.pause()  # sampling over a large vocabulary takes milliseconds a row
                 try:
                     self._verify(sequence, drafts[sequence], logits)
                 except Exception as error:  # from its own grammar or drafter
@@ -176,7 +177,9 @@ class Decoder:
         if isinstance(prompt, Tensor):
             well_formed = prompt.is_floating_point() and prompt.shape[1:] == (width,)
         else:
-            well_formed = isinstance(prompt, list) and all(isinstance(token, Integral) for token in prompt)
+            well_formed = isinstance(prompt, list) and all(
+                issubclass(kind, Integral) for kind in set(map(type, prompt))
+            )
         if not well_formed:
             raise DecodeError(f"A prompt is a list of token ids, or a tensor of embeddings, [length, {width}].")
         self.check_length(sequence.length if len(prompt) else 0)

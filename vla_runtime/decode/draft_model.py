@@ -87,6 +87,7 @@ class ModelDrafter:
 
     def _add_token(self, sequence: Sequence, guess: Guess, logits: Tensor) -> bool:
         """Also adds those that the grammar then fixes. Says whether another could follow."""
+        self.runner.pause()
         draft, grammar = guess.tokens, sequence.grammar
         if logits.shape[1] != self.target_vocabulary:
             logits = F.pad(logits.float(), (0, self.target_vocabulary - logits.shape[1]), value=-1e30)

@@ -27,6 +27,7 @@ class Served:
     counts: Counter[str] = field(default_factory=Counter)
     busy_s: float = 0.0  # this and the next fade together
     chunks: float = 0.0
+    unfinished_s: float = 0.0
 
     @property
     def robot_load(self) -> float:
@@ -34,15 +35,17 @@ class Served:
         return self.busy_s / self.chunks * self.engine.chunks_per_second if self.chunks else 0.0
 
     def record(self, seconds: float, pieces: list[ActionChunk]) -> None:
-        # A process that was frozen in a step has not become slower.
-        self.busy_s += min(seconds, 20 * self.busy_s / self.chunks) if self.chunks else seconds
+        """Time counts once it has led to a chunk, and only so much: a process that was frozen has not become slower."""
+        self.unfinished_s += seconds
+        if self.chunks:
+            self.unfinished_s = min(self.unfinished_s, (20 + self.robots) * self.busy_s / self.chunks)
         for piece in pieces:
-            if piece.fault is not None:
-                self.counts["fault"] += 1
-            elif piece.final:
-                self.counts["done"] += 1
-                kept = 1 - 1 / CHUNKS_REMEMBERED
-                self.busy_s, self.chunks = self.busy_s * kept, self.chunks * kept + 1
+            if piece.final:
+                self.counts["done" if piece.fault is None else "fault"] += 1
+                if piece.fault is None:
+                    kept = 1 - 1 / CHUNKS_REMEMBERED
+                    self.busy_s, self.chunks = self.busy_s * kept + self.unfinished_s, self.chunks * kept + 1
+                self.unfinished_s = 0.0
 
 
 class Fleet:
@@ -86,7 +89,9 @@ class Fleet:
         served.engine.cancel(session)
         served.robots -= 1
 
-    def submit(self, session: Session, request: ChunkRequest) -> None:
+    def submit(self, session: Session, request: ChunkRequest, reading_s: float = 0.0) -> None:
+        """`reading_s` is what its pictures took to decode, which is part of the load."""
+        self._homes[session].record(reading_s, [])
         self._homes[session].engine.submit(session, request)
 
     def step(self) -> list[tuple[Session, ActionChunk]]:

@@ -51,6 +51,7 @@ class RemoteLink:
             raise InputError(f"frames must be auto, raw or jpeg, not {frames!r}.")
         self._jpeg = frames == "jpeg" or (frames == "auto" and not address.is_loopback)
         self._watch, self._reconnect_s = watch, reconnect_s
+        self.longest_outage_s = 0.0
         self.added_delay_ns = 0  # replies are held back this long, to model a slow link
         self._outbox: deque[tuple[ChunkRequest, dict[str, zmq.Frame]]] = deque(maxlen=1)  # the newest alone
         self._inbox: deque[Arrival] = deque(maxlen=1024)
@@ -132,7 +133,8 @@ class RemoteLink:
                     self._send(*self._outbox.popleft())
                 if channel.lost_at is not None:
                     self._watch()
-                    if time.monotonic() - channel.lost_at > self._reconnect_s:
+                    self.longest_outage_s = max(self.longest_outage_s, time.monotonic() - channel.lost_at)
+                    if self.longest_outage_s > self._reconnect_s:
                         raise EngineError(f"{channel.trouble} It did not come back in {self._reconnect_s:g} s.")
         except Exception as error:
             known = isinstance(error, EngineError | InputError | wire.WireError)

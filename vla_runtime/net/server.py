@@ -140,7 +140,7 @@ class Server:
         return guest.welcome
 
     def _submit(self, guest: Guest, ask: wire.Ask, pictures: list[zmq.Frame]) -> None:
-        request, cameras = ask.request, guest.welcome.policy.cameras
+        request, cameras, began = ask.request, guest.welcome.policy.cameras, time.monotonic()
         images = {name: image for name, image in request.observation.images.items() if name in cameras}
         try:
             for name, picture in dict(zip(ask.cameras, pictures, strict=True)).items():
@@ -150,7 +150,8 @@ class Server:
             fault = ActionChunk(request_id=request.request_id, first_step=0, actions=np.empty((0, 0)), fault=str(error))
             self._send(guest.peer, fault)
         else:
-            self.fleet.submit(guest.session, replace(request, observation=replace(request.observation, images=images)))
+            request = replace(request, observation=replace(request.observation, images=images))
+            self.fleet.submit(guest.session, request, time.monotonic() - began)
 
     def _sweep(self, read_at: float) -> None:
         """Silence counts only while we listen: a long step or a freeze here is no robot's fault."""

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vla_runtime.compatibility import check_observation, check_task
+from vla_runtime.compatibility import check_task
 from vla_runtime.contracts import Floats, Image, Observation, RobotSpec
 from vla_runtime.control.clock import MILLISECOND_NS, WallClock
 from vla_runtime.control.controller import Pacing
@@ -18,7 +18,7 @@ from vla_runtime.control.delay import check_delay, measure_delay
 from vla_runtime.errors import InputError
 from vla_runtime.net.client import RemoteLink
 from vla_runtime.net.frames import Frames
-from vla_runtime.robot.limits import with_limits
+from vla_runtime.robot.limits import check_reading, with_limits
 from vla_runtime.robot.pilot import CONFIRM_AFTER_S, Observe, Pilot
 
 
@@ -67,10 +67,12 @@ class PolicyClient:
     def act(self, state: ArrayLike, images: Mapping[str, Image] | None = None) -> Floats:
         """This tick's command, within the limits: a verified action, or a hold. Send it, whichever it is.
 
-        The first call times three chunks. Later ones never wait for the engine, only for their tick.
+        The first call times three chunks, and holds. Later ones never wait for the engine, only for their tick.
         """
         observe = self._renaming(lambda: Observation(state=np.asarray(state, np.float32), images=images or {}))
-        command = (self._pilot or self._start(observe)).command(observe)
+        if self._pilot is None:  # by the end of that, the observation is too old to plan from
+            return self._start(observe).controller.last_command.copy()
+        command = self._pilot.command(observe)
         assert command is not None  # only a failed send withholds one, and we hear of none
         return command
 
@@ -111,14 +113,18 @@ class PolicyClient:
     def _renaming(self, observe: Observe) -> Observe:
         def renamed() -> Observation:
             seen = observe()
-            images = {new: seen.images[old] for old, new in self._names.items() if old in seen.images}
+            images = {
+                new: seen.images[old]
+                for old, new in self._names.items()
+                if old in seen.images and new in self._robot.cameras
+            }
             return Observation(images=images, state=seen.state, task=self._task)
 
         return renamed
 
     def _start(self, observe: Observe) -> Pilot:
         def checked() -> Observation:
-            check_observation(self._robot, seen := observe())
+            check_reading(self._robot, seen := observe())
             return seen
 
         first_ns, whole_ns = measure_delay(self._link, checked)
@@ -127,6 +133,7 @@ class PolicyClient:
             check_delay(self._link.spec, first_ns)
         pacing = replace(self._pacing, expected_delay_ns=first_ns if self._pacing.execution == "async" else whole_ns)
         self._pilot = Pilot(self._robot, self._link, WallClock(), pacing, checked(), *self._pilot_options)
+        self._pilot.note_gap(self._link.longest_outage_s)
         if self._pausing:
             self._pilot.pause()
         return self._pilot

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from vla_runtime.compatibility import check_observation
 from vla_runtime.contracts import Driver, Observation, RobotSpec
 from vla_runtime.control.safety import Limits
 from vla_runtime.errors import DriverError, InputError
 from vla_runtime.robot.drivers import blaming_driver, make_driver
-from vla_runtime.robot.limits import with_limits
+from vla_runtime.robot.limits import check_reading, with_limits
 
 TICKS = 10
 TOLERANCE = 0.05  # of an axis's range
@@ -41,12 +40,6 @@ def _exercise(driver: Driver, spec: RobotSpec, send: bool) -> list[str]:
     limits, seconds = Limits(spec), []
     rest = limits.at_rest(_observe(driver, spec).state)
     slack = np.array([TOLERANCE * (axis.high - axis.low) for axis in spec.axes])
-    if outside := [
-        f"{axis.name} reads {value:g}, outside its range of {axis.low:g} to {axis.high:g}. Check its units."
-        for axis, value, own in zip(spec.axes, rest, slack, strict=True)
-        if not axis.low - own <= value <= axis.high + own
-    ]:
-        return outside
     for _ in range(TICKS):
         began = time.perf_counter()
         if send:
@@ -66,8 +59,5 @@ def _exercise(driver: Driver, spec: RobotSpec, send: bool) -> list[str]:
 def _observe(driver: Driver, spec: RobotSpec) -> Observation:
     with blaming_driver("be read"):
         seen = driver.observe()
-    arrays = [seen.state, *seen.images.values()] if isinstance(seen, Observation) else [None]
-    if not all(isinstance(array, np.ndarray) for array in arrays):
-        raise InputError("observe must return an Observation whose state and images are numpy arrays.")
-    check_observation(spec, seen)
+    check_reading(spec, seen)
     return seen

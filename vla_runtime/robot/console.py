@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import os
+import re
 import select
 import shutil
 import signal
@@ -75,7 +76,9 @@ class Console:
                     keys = b""
                 self.quitting |= not keys  # the terminal has gone
                 keyboard = keyboard if keys else None
-                for key in decoder.decode(keys):
+                for key in re.sub(
+                    r"\x1b[\[O][0-9;]*[@-~]", "", decoder.decode(keys)
+                ):  # arrows and the like are no keys
                     self._press(key, pilot)
             closed, now = self._closed.is_set(), time.monotonic()
             if now - history[-1][0] >= REDRAW_S:

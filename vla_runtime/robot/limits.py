@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from vla_runtime.contracts import Axis, RobotSpec
+import numpy as np
+
+from vla_runtime.compatibility import check_observation
+from vla_runtime.contracts import Axis, Observation, RobotSpec
 from vla_runtime.control.safety import Limits
 from vla_runtime.errors import InputError
 from vla_runtime.tables import check_keys
@@ -62,3 +65,19 @@ def with_limits(robot: RobotSpec) -> RobotSpec:
         return replace(axis, max_step=max(axis.high - axis.low, 1e-9) / (SWEEP_S[axis.kind] * robot.rate_hz))
 
     return replace(robot, axes=tuple(map(stepped, robot.axes)))
+
+
+def check_reading(robot: RobotSpec, seen: Observation, anchoring: bool = True) -> None:
+    """A hold sends the measured pose to the motors, so one that is a whole range outside its own is not believed."""
+    arrays = [seen.state, *seen.images.values()] if isinstance(seen, Observation) else [None]
+    if not all(isinstance(array, np.ndarray) for array in arrays):
+        raise InputError("observe must return an Observation whose state and images are numpy arrays.")
+    check_observation(robot, seen)
+    for axis in robot.axes if anchoring else ():
+        if axis.kind in SWEEP_S:
+            value, width = seen.state[robot.state_names.index(axis.name)], axis.high - axis.low
+            if width and not axis.low - width <= value <= axis.high + width:
+                raise InputError(
+                    f"{axis.name} reads {value:g}, far outside its range of {axis.low:g} to {axis.high:g}. "
+                    "Check its units, or move it nearer by hand."
+                )

@@ -7,13 +7,14 @@ from dataclasses import replace
 from statistics import median_low
 from typing import Any
 
-from vla_runtime.compatibility import REPLAN_TICKS, check_observation, check_task
+from vla_runtime.compatibility import REPLAN_TICKS, check_task
 from vla_runtime.contracts import Floats, Observation, RobotSpec
 from vla_runtime.control.clock import MILLISECOND_NS, SECOND_NS, Clock, ticks_to_ns
 from vla_runtime.control.controller import DELAYS_REMEMBERED, Controller, Pacing
 from vla_runtime.control.delay import delay_problem
 from vla_runtime.control.link import Link
 from vla_runtime.errors import EngineError
+from vla_runtime.robot.limits import check_reading
 
 Observe = Callable[[], Observation]
 CONFIRM_AFTER_S = 5.0
@@ -48,7 +49,8 @@ class Pilot:
         self._next_tick = self._moved_at = self._observed_at = 0
         self._sensor_fault: str | None = None
         self._send_fault: tuple[int, str] | None = None  # since when, and why
-        self._adrift = False  # the robot may not be where it was last sent
+        self._adrift = True  # the robot may not be where it was last sent
+        self._rolling = False  # the last command that it took had a velocity
         self._failure: EngineError | None = None
         self._said: str | None = None
         self._delay_pointed_out = delay_problem(link.spec, pacing.expected_delay_ns) is not None
@@ -69,6 +71,10 @@ class Pilot:
 
     def stop_and_go(self) -> None:
         self._orders.append(lambda: self._start_over(self.task, replace(self.controller.pacing, execution="sync")))
+
+    @property
+    def has_orders(self) -> bool:
+        return bool(self._orders)
 
     @property
     def trouble(self) -> str | None:
@@ -118,16 +124,21 @@ class Pilot:
         self._comment()
         failing_for = 0 if self._send_fault is None else now - self._send_fault[0]
         lost = self._sensor_fault is not None and failing_for > RESENDING_S * self._robot.rate_hz
-        return None if lost else record.command.copy()
+        return None if lost and not self._rolling else record.command.copy()
 
     def sent(self, error: Exception | None) -> None:
         """What became of the last command."""
         if error is None:
-            self._send_fault = None
+            last = self.controller.last_command
+            self._send_fault, self._rolling = None, bool((last != self.controller.limits.hold(last)).any())
         else:
-            since = self._next_tick if self._send_fault is None else self._send_fault[0]
-            self._send_fault, self._adrift = (since, f"The motors take no command ({_named(error)})."), True
+            self._send_fault = self._send_fault or (self._next_tick, f"The motors take no command ({_named(error)}).")
+            self._adrift = True
             self.controller.forget()
+
+    def note_gap(self, seconds: float) -> None:
+        if self.paused is None and seconds > self._confirm_after_s:
+            self._pause(f"Paused, after holding for over {self._confirm_after_s:g} s. Check the scene, then resume.")
 
     def _catch_up(self) -> int:
         """The tick that it is now. Those that were missed are gone, with their actions."""
@@ -135,13 +146,14 @@ class Pilot:
         now = max((self._clock.now_ns() - controller.start_ns) * rate_hz // SECOND_NS, self._next_tick)
         if now - self._next_tick > self._link.spec.chunk_steps:
             controller.forget()
+            self._adrift = True
         else:
             for missed in range(self._next_tick, now):
                 controller.command(missed, stalled=True)
         self._count(moving=False, limited=False, ticks=now - self._next_tick)
         self._next_tick = now
-        if self.paused is None and now - self._moved_at > self._confirm_after_s * rate_hz:
-            self._pause(f"Paused, after holding for over {self._confirm_after_s:g} s. Check the scene, then resume.")
+        usual_s = controller.pacing.expected_delay_ns / SECOND_NS if controller.pacing.execution == "sync" else 0
+        self.note_gap((now - self._moved_at) / rate_hz - usual_s)  # the wait in stop-and-go is no gap
         return now
 
     def _plan(self, now: int, observe: Observe) -> None:
@@ -156,7 +168,7 @@ class Pilot:
             ):
                 self._observe(now, observe)
         except SensorFault as fault:
-            self._sensor_fault, self._adrift = f"The robot cannot be read ({fault}).", True
+            self._sensor_fault, self._adrift = self._sensor_fault or f"The robot cannot be read ({fault}).", True
             self.controller.forget()
         except EngineError as error:
             self._failure = error
@@ -166,7 +178,7 @@ class Pilot:
         began_ns, self._observed_at = self._clock.now_ns(), now
         try:
             seen = observe()
-            check_observation(self._robot, seen)
+            check_reading(self._robot, seen, anchoring=self._adrift)
         except Exception as error:
             raise SensorFault(_named(error)) from error
         self._observing_ns = self._clock.now_ns() - began_ns

@@ -59,10 +59,10 @@ def run_robot(*, config: str | Path | None = None, **options: Any) -> dict[str, 
             with frozen_heap(), console.attending(pilot, client.status):
                 try:
                     _drive(pilot, observe, motors, console, settings)
+                    if settings.home and pilot.trouble is None:
+                        _go_home(start, pilot, motors, console, spec)
                 finally:
                     motors.hold()
-            if settings.home and pilot.trouble is None:
-                _go_home(start, pilot, motors, spec)
         except KeyboardInterrupt:
             ended = "interrupted"
         return client.status() | {"ended": ended, "dry_run": settings.dry_run}
@@ -99,11 +99,12 @@ def _drive(pilot: Pilot, observe: Observe, motors: Watchdog, console: Console, s
             pilot.sent(error)
 
 
-def _go_home(start: Floats, pilot: Pilot, motors: Watchdog, spec: RobotSpec) -> None:
-    """Straight back to where the run began, slowly. Grippers keep what they hold."""
-    limits, command = pilot.controller.limits, pilot.controller.last_command
-    goal = np.where([axis.kind == "position" for axis in spec.axes], start, limits.hold(command))
+def _go_home(start: Floats, pilot: Pilot, motors: Watchdog, console: Console, spec: RobotSpec) -> None:
+    """Straight back to where the run began, slowly, unless a key stops it. Grippers keep what they hold."""
+    limits, console.quitting = pilot.controller.limits, False
+    command = limits.hold(pilot.controller.last_command)
+    goal = np.where([axis.kind == "position" for axis in spec.axes], start, command)
     while not np.array_equal(following := limits.command(goal, command, HOMING_EASE), command):
-        if motors.send(command := following) is not None:
+        if console.quitting or pilot.has_orders or motors.send(command := following) is not None:
             return
         time.sleep(1 / spec.rate_hz)

@@ -64,6 +64,8 @@ def make_config(file: str | Path | None, given: dict[str, Any]) -> ServeConfig:
     model_keys, policy_keys = ({own.name for own in fields(kind)} - {"ref"} for kind in (ModelConfig, PolicyConfig))
     known = [*(own.name for own in fields(ServeConfig)), *sorted(model_keys), "policy", "model"]
     tables.check_keys([*table, *given], known)
+    for single in given.keys() & {"policy", "model"}:
+        table.pop(single, None)
     if file is not None:
         _locate(table, file)
     merged = table | given

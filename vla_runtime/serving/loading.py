@@ -1,5 +1,6 @@
 """Loads and warms up what a server is configured to serve."""
 
+import sys
 from dataclasses import asdict
 
 import torch
@@ -20,6 +21,8 @@ from vla_runtime.text.model import TextModel
 
 def set_threads(settings: ServeConfig) -> None:
     """With robots one core stays free: when one of torch's threads loses its core, all the others wait for it."""
+    if settings.policies:  # each kernel call gives up the GIL, and would wait 5 ms for the HTTP thread to give it back
+        sys.setswitchinterval(1e-4)
     torch.set_num_threads(settings.threads or max(torch.get_num_threads() - bool(settings.policies), 1))
 
 

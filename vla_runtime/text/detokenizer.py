@@ -17,6 +17,8 @@ class Detokenizer:
         self._tokenizer = tokenizer
         # A token's spelling can depend on the ones before it (a leading space), so some are always decoded again.
         self._context = [token for token in prompt[-4:] if token >= 0]
+        while self._decode(self._context).startswith("\ufffd"):  # half a character would spoil the bytes after it
+            del self._context[0]
         self._held: list[int] = []
 
     def add(self, token: int) -> str:

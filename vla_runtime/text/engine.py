@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterator
+from weakref import WeakValueDictionary
 
 import torch
 
+from vla_runtime.decode.costs import Load
 from vla_runtime.decode.decoder import Decoder
 from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.decode.draft_model import ModelDrafter
@@ -18,7 +20,8 @@ from vla_runtime.text.model import TextModel
 from vla_runtime.text.prompts import Prompt, Prompter
 from vla_runtime.text.settings import Settings
 
-LOOKING_S = 0.2  # of the vision tower, between two passes for the other jobs
+LOOKING_PASSES = 2  # the vision tower may take as long as this many passes, between two for the other jobs
+LOOKING_S = 0.2  # with no other job
 PAUSE_EVERY_S = 0.025
 
 
@@ -35,6 +38,7 @@ class TextEngine:
         self.token_bytes = TokenBytes(model.checkpoint.tokenizer)
         self.jobs: dict[TextJob, None] = {}  # the unfinished ones, by age
         self._looking: dict[TextJob, Iterator[None]] = {}  # those whose images are not yet embedded
+        self._embedded = WeakValueDictionary[tuple[int, ...], torch.Tensor]()  # so that a request's choices share one
 
     def give_way_to(self, pause: Callable[[], None]) -> None:
         """`pause` is then called in each layer, and layers are kept short. Its time must not show on our clock."""
@@ -71,9 +75,11 @@ class TextEngine:
         self.decoder.cancel(job.sequence)
 
     def step(self) -> list[tuple[TextJob, Delta]]:
-        """A spell of the vision tower for the oldest job that needs it, and one pass for the others together."""
+        """A spell of the vision tower for the shortest prompt that needs it, and one pass for the others together."""
         if self._looking:
-            (job, work), until = next(iter(self._looking.items())), self._clock() + LOOKING_S
+            job, work = min(self._looking.items(), key=lambda item: len(item[0].prompt.ids))
+            pass_s = self.decoder.speculator.costs.seconds(Load(len(self.decoder.sequences) + 1))
+            until = self._clock() + (LOOKING_PASSES * pass_s if self.decoder.sequences else LOOKING_S)
             try:
                 with torch.inference_mode():
                     for _ in work:
@@ -91,12 +97,13 @@ class TextEngine:
 
     def _embed(self, job: TextJob) -> Iterator[None]:
         assert self._tower is not None
-        features = []
-        for picture in job.prompt.pictures:
-            features.append((yield from self._tower.look(picture)))
-        ids = torch.tensor(job.prompt.ids, device=self.decoder.runner.device)
-        rows = self.decoder.runner.embed(ids.clamp(min=0))
-        rows[ids < 0] = torch.cat(features).to(rows.dtype)
-        job.sequence.prompt = rows
+        if (rows := self._embedded.get(key := tuple(job.prompt.ids))) is None:
+            features = []
+            for picture in job.prompt.pictures:
+                features.append((yield from self._tower.look(picture)))
+            ids = torch.tensor(job.prompt.ids, device=self.decoder.runner.device)
+            rows = self.decoder.runner.embed(ids.clamp(min=0))
+            rows[ids < 0] = torch.cat(features).to(rows.dtype)
+        job.sequence.prompt = self._embedded[key] = rows
         self.decoder.add(job.sequence)
         del self._looking[job]

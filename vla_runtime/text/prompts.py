@@ -42,13 +42,16 @@ class Prompter:
         self._check(text)
         return Prompt(list(self._tokenizer.encode(text, verbose=False)))
 
+    def check_images(self, count: int) -> None:
+        if count and self._tiling is None:
+            raise DecodeError("This model reads no images. Choose a vision-language model, such as SmolVLM2.")
+        if count > MAX_IMAGES:
+            raise DecodeError(f"A prompt may have {MAX_IMAGES} images at most, and this one has {count}.")
+
     def chat(self, turns: list[Turn]) -> Prompt:
         """What a turn says stays text, even if it spells one of the template's own tokens."""
         pictures = [part for turn in turns for part in turn.parts if isinstance(part, Picture)]
-        if pictures and self._tiling is None:
-            raise DecodeError("This model reads no images. Choose a vision-language model, such as SmolVLM2.")
-        if len(pictures) > MAX_IMAGES:
-            raise DecodeError(f"A prompt may have {MAX_IMAGES} images at most, and this one has {len(pictures)}.")
+        self.check_images(len(pictures))
         if not self.chats:
             raise DecodeError("This model has no chat template. Give it plain text to continue.")
         self._check("".join(part for turn in turns for part in turn.parts if isinstance(part, str)))

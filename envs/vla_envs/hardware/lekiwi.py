@@ -84,11 +84,15 @@ class LeKiwi:
 
     def _listen(self) -> None:
         with self._listener(self._context) as socket:
+            last_at, backlog_until = math.inf, 0.0
             while not self._closed.is_set():
                 frames = None
                 while socket.poll(0 if frames else 50):
                     frames, arrived_at = socket.recv_multipart(), time.monotonic()
-                if frames:
+                    if arrived_at - last_at > MAX_AGE_S:  # after a stall of the link, old messages come first
+                        backlog_until = arrived_at + MAX_AGE_S
+                    last_at = arrived_at
+                if frames and arrived_at > backlog_until:
                     try:
                         self._newest = arrived_at, _parse(frames)
                     except Exception as error:  # a damaged message raises nearly anything

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib
+import logging
 import math
 import pkgutil
 from collections.abc import Iterator
@@ -26,7 +27,10 @@ def make_driver(robot: Any, options: dict[str, Any], rate_hz: int = 30) -> "LeRo
 class LeRobotDriver:
     def __init__(self, robot: Any, rate_hz: int) -> None:
         self._robot, self._bus_lost = robot, False
-        self._cut_torque(False)  # at once: LeRobot also disconnects a robot that is garbage
+        if not self._cut_torque(False):  # at once: LeRobot also disconnects a robot that is garbage
+            logging.getLogger(__name__).warning(
+                "This robot may go limp when the run ends, whatever you answer then. Support it before you quit."
+            )
         features, ranges = robot.observation_features, _ranges(robot)
         self.spec = RobotSpec(
             rate_hz=rate_hz,
@@ -57,8 +61,10 @@ class LeRobotDriver:
 
     def send_action(self, action: Floats) -> None:
         """Writes to a motor bus get no answer, so only a read shows that its power is off and the arm has fallen."""
-        keeps_moving = any(axis.kind == "velocity" for axis in self.spec.axes)
-        if self._bus_lost and not keeps_moving:
+        has_wheels = any(axis.kind == "velocity" for axis in self.spec.axes)
+        if self._bus_lost and (not has_wheels or hasattr(self._robot, "stop_base")):
+            if has_wheels:
+                self._robot.stop_base()
             raise ConnectionError("the motor bus does not answer")
         self._robot.send_action({axis.name: value for axis, value in zip(self.spec.axes, action.tolist(), strict=True)})
 

@@ -14,7 +14,7 @@ from vla_runtime.bench.served import request
 from vla_runtime.errors import EngineError
 from vla_runtime.net.frames import to_jpeg
 
-Kind = Literal["chat", "long prompts", "images"]
+Kind = Literal["chat", "long prompts", "16 sampled", "images"]
 LONG_PROMPT_CHARACTERS = 4000
 
 
@@ -27,14 +27,16 @@ def chat(server: dict[str, Any], kind: Kind, begin_at: float, seconds: float) ->
             break
         body = {"model": server["models"][0], "messages": [{"role": "user", "content": _content(kind, number)}]}
         body |= {"max_tokens": 64 if kind == "chat" else 8, "temperature": 0}
+        body |= {"n": 16, "temperature": 1, "top_p": 0.9} if kind == "16 sampled" else {}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         with closing(request(server["http"], "/v1/chat/completions", body)) as sent, sent.getresponse() as response:
             if response.status != 200:
                 raise EngineError(f"The server refused a request: {response.read().decode()}")
             events = [(time.monotonic(), json.loads(line[6:])) for line in response if line.startswith(b"data: {")]
         tokens += events[-1][1]["usage"]["completion_tokens"]
-        waits.append(events[1][0] - asked_at)  # the first event is the role's
-        gaps += [later[0] - earlier[0] for earlier, later in pairwise(events[1:])]
+        times = [at for at, event in events if any("role" not in choice["delta"] for choice in event["choices"])]
+        waits.append(times[0] - asked_at)
+        gaps += [later - earlier for earlier, later in pairwise(times)]
     return {
         "requests": len(waits),
         "tokens_per_second": tokens / (time.monotonic() - began),
@@ -47,7 +49,7 @@ def _content(kind: Kind, number: int) -> str | list[dict[str, Any]]:
     """No two are alike, so none is found in a cache."""
     text = f"{time.monotonic_ns() % 10**6}. {CHAT[number % len(CHAT)]}"
     if kind != "images":
-        return text if kind == "chat" else " ".join([text, *CHAT * 10])[:LONG_PROMPT_CHARACTERS]
+        return " ".join([text, *CHAT * 10])[:LONG_PROMPT_CHARACTERS] if kind == "long prompts" else text
     jpeg = to_jpeg(np.random.default_rng().integers(0, 256, (480, 640, 3), np.uint8))
     image = {"url": f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}", "detail": "low"}
     return [{"type": "image_url", "image_url": image}, {"type": "text", "text": "What do you see?"}]

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from vla_runtime.text.model import DEFAULT_VISION_MODEL
 from vla_runtime.workers import worker_pool
 
 OURS, BASELINE = "speculation and batching", "both off"
-COUNTS = (2, 3, 4, 5, 6, 8, 10, 12, 13, 14, 15, 16, 18, 20, 22, 24, 28, 32, 40, 48, 64)
+COUNTS = (2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 28, 32, 40, 48, 64)
 GOOD, HOPELESS = 0.01, 0.2  # shares of ticks starved
 ROBOTS_BESIDE_TEXT, ENDURING_ROBOTS, MODELLED_ROBOTS = 4, 8, 100
 COST_MODELS = tuple(modelled.CostModel(4, row_ms) for row_ms in (0.018, 0.022, 0.026, 0.03))
@@ -54,7 +55,7 @@ def measure(
     if "capacity" in parts:
         figures |= _capacity(recording, serving, sorted(set(robots or COUNTS)), seconds, report)
     texts: list[tuple[str, str, tuple[Kind, ...]]] = [
-        ("text", model, ("chat", "long prompts")),
+        ("text", model, ("chat", "long prompts", "16 sampled")),
         ("images", DEFAULT_VISION_MODEL, ("images",)),
     ]
     for part, ref, kinds in texts:
@@ -114,9 +115,14 @@ def _capacity(
                         if rows[-1]["starved_tick_rate"] > HOPELESS:
                             del going[mode]
             report("fleet sizes", done, len(counts))
-    carried = {
-        mode: max((row["robots"] for row in rows if row["mode"] == mode and row["starved_tick_rate"] < GOOD), default=0)
+    good = {
+        mode: [row["robots"] for row in rows if row["mode"] == mode and row["starved_tick_rate"] < GOOD]
         for mode in (OURS, BASELINE)
+    }
+    # In doubt, against us: ours counts up to its first failure, and the baseline up to its last success.
+    carried = {
+        OURS: max(takewhile(good[OURS].__contains__, counts), default=0),
+        BASELINE: max(good[BASELINE], default=0),
     }
     ratio = carried[OURS] / carried[BASELINE] if carried[BASELINE] else None
     return {"points": rows, "most_robots_under_1_percent": carried, "over_both_off": ratio}
