@@ -38,6 +38,7 @@ prepare() {
         # Where 3.12 is neither present nor to be had, any Python that the project supports will do.
         "$uv" python find >/dev/null 2>&1 || "$uv" python install --no-bin || export UV_PYTHON=">=3.11"
         "$uv" sync --inexact "$@"
+        "$venv/bin/python" -m compileall -q vla_runtime policies envs || true  # uv compiles all but our own source
     ) >&2
     touch "$stamp"
 }
