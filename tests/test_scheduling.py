@@ -111,9 +111,15 @@ def test_a_robot_that_never_stops_asking_loses_its_urgency():
 
 
 def test_urgency_starves_fewer_ticks_than_first_come_first_served(recording):
-    urgent, in_order, costs = Engine(load()), Engine(load()), modelled.CostModel(4, 0.1)
-    in_order.weights = modelled.first_come_first_served
-    ours, theirs = (modelled.starved_share(engine, recording, 25, costs, 2) for engine in (urgent, in_order))
+    """Summed over loads near the engine's limit, since one short run of a small fleet is chaotic."""
+    urgent, in_order = [Engine(load()) for _ in range(3)], [Engine(load()) for _ in range(3)]
+    for engine in in_order:
+        engine.weights = modelled.first_come_first_served
+    costs = [modelled.CostModel(4, row_ms) for row_ms in (0.09, 0.1, 0.11)]
+    ours, theirs = (
+        sum(modelled.starved_share(engine, recording, 25, own, 2) for engine, own in zip(engines, costs, strict=True))
+        for engines in (urgent, in_order)
+    )
     assert ours < theirs
 
 
