@@ -109,7 +109,8 @@ def test_it_succeeds_and_speculation_changes_only_the_passes(tmp_path_factory, l
     assert fast | {"out": None} == again | {"out": None}
     assert fast["actions_sha256"] == plain["actions_sha256"]
     assert (fast["success_rate"], fast["starved_tick_rate"], plain["tokens_per_pass"]) == (1, 0, 1)
-    assert fast["tokens_per_pass"] > 5
+    assert fast["tokens_per_pass"] > 4  # the planner gives up passes where rows cost more than they save
+    assert rollout(tmp_path_factory, latency_ms=latency_ms, speculation=12)["tokens_per_pass"] > 5
 
 
 def test_stop_and_go_works_only_without_delay(tmp_path_factory):

@@ -31,6 +31,7 @@ class KVCache:
 
     def _grown(self, old: Tensor) -> Tensor:
         _, heads, slots, dim = old.shape
-        grown = torch.empty(1, heads, self.pool.capacity_blocks * BLOCK_TOKENS, dim, dtype=old.dtype, device=old.device)
+        # Zeros, so that the memory is taken now, and does not creep up as finished requests' prefixes fill it.
+        grown = torch.zeros(1, heads, self.pool.capacity_blocks * BLOCK_TOKENS, dim, dtype=old.dtype, device=old.device)
         grown[:, :, :slots] = old
         return grown

@@ -18,6 +18,7 @@ HORIZON_PASSES = 5  # of the draft model, looked ahead; the plan is made again a
 UNSEEN = "unseen"  # a drafter's name and its one grade: the draft model's tokens, before their confidence is known
 PROBING_SHARE = 0.005  # of the time, spent on finding out whether an idle draft model has become useful
 PLAN_EVERY_S = 0.005  # for each sequence. Planning each step would slow a tiny model by a sixth
+EAGER_STEPS = 200  # at first, acceptance is learnt from the steps between plans too
 LIKELY_TOKENS = 128  # still to come, where the limit is further off
 
 
@@ -39,6 +40,7 @@ class Speculator:
         self._acceptance = Acceptance()
         self._offers: dict[Sequence, Offer] = {}
         self._unplanned_s, self._plain_s, self._row_price, self._deepest = math.inf, 0.0, 0.0, 0
+        self._coasted = 0
         self.model_s = 0.0  # spent in the draft model, so far
         self._probing_credit_s = 0.0
         self._probed: Sequence | None = None  # while its probes keep being right
@@ -55,7 +57,9 @@ class Speculator:
         bids = {sequence: self._free_bid(sequence) for sequence in sequences if sequence.depth is None}
         if coasting:
             self._coast(bids)
-            self._offers = {}  # the steps that are planned teach enough
+            self._coasted += 1
+            if self._coasted > EAGER_STEPS:
+                self._offers = {}  # from then on, the steps that are planned teach enough
         elif bids:
             self._plan(bids, self._prices(plain, len(bids), rows + sum(o.depth for o in offers.values())), backlog_rows)
         while wanting := self._wanting():

@@ -19,7 +19,7 @@ from vla_runtime.engine.loading import load_policy
 from vla_runtime.engine.options import EngineOptions
 
 # For runs that must repeat: the shape of a small policy's cost curve on a CPU, in seconds by rows.
-FIXED_COSTS = {1: 0.001, 32: 0.003}
+FIXED_COSTS = {1: 0.001, 32: 0.002}
 SECOND_NS = 10**9
 STARTING_NS = 20_000_000  # spent on new prompts in one step, before the running jobs get their pass
 FLOOR_TICKS = 6  # added to each robot's time left. With less, an overloaded engine gives up too much throughput
