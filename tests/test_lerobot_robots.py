@@ -149,6 +149,17 @@ def test_nothing_is_written_to_a_bus_that_has_lost_power(buses, options):
     assert buses[0].goals == []
 
 
+def test_on_a_lost_bus_wheels_are_still_stopped_and_the_arm_is_left_alone(buses, options):
+    robot = (driver := make_driver("lekiwi", options | {"id": "kiwi"}))._robot
+    robot.connect(calibrate=False)
+    buses[0].powered, written = False, []
+    buses[0].sync_write_register = lambda motors, name, values, retries: written.append((name, values))
+    for call in (driver.observe, lambda: driver.send_action(np.ones(9))):
+        with pytest.raises(ConnectionError):
+            call()
+    assert written == [("goal_velocity", [0, 0, 0])]
+
+
 @pytest.mark.parametrize(
     ("robot", "changes", "message"),
     [

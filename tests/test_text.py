@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from tiny_models import byte_tokenizer, greedy, reachable, save_text_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from vla_runtime import DecodeError, TextGenerator
 from vla_runtime.decode.sequence import Sequence
@@ -40,6 +41,14 @@ def test_a_split_character_is_held_back(text):
     detokenizer = Detokenizer(TOKENIZER, TOKENIZER.encode("日本"))
     assert "".join(map(detokenizer.add, TOKENIZER.encode(text))) == text
     assert detokenizer.flush() == ""
+
+
+def test_a_prompt_that_ends_in_spelt_bytes_spoils_no_character():
+    bytes_only = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    backend = Tokenizer(models.BPE(bytes_only, [], byte_fallback=True))
+    backend.decoder = decoders.ByteFallback()
+    detokenizer = Detokenizer(PreTrainedTokenizerFast(tokenizer_object=backend), list("日本".encode()))
+    assert "".join(map(detokenizer.add, "語です".encode())) + detokenizer.flush() == "語です"
 
 
 @given(st.text("abé", max_size=20), st.lists(st.text("abé", min_size=1, max_size=3), max_size=3), st.integers(1, 9))
