@@ -14,13 +14,12 @@ from vla_runtime.decode.devices import resolve_device, resolve_dtype
 from vla_runtime.decode.options import Batching
 from vla_runtime.decode.runner import Runner
 from vla_runtime.decode.speculator import Speculator
-from vla_runtime.engine.jobs import CallJob, Job, TokenJob
+from vla_runtime.engine.jobs import SECOND_NS, CallJob, Job, TokenJob
 from vla_runtime.engine.loading import load_policy
 from vla_runtime.engine.options import EngineOptions
 
 # For runs that must repeat: the shape of a small policy's cost curve on a CPU, in seconds by rows.
 FIXED_COSTS = {1: 0.001, 32: 0.002}
-SECOND_NS = 10**9
 STARTING_NS = 20_000_000  # spent on new prompts in one step, before the running jobs get their pass
 FLOOR_TICKS = 6  # added to each robot's time left. With less, an overloaded engine gives up too much throughput
 BURST_REQUESTS = 8  # a session that keeps asking at over twice the usual rate...
@@ -47,12 +46,8 @@ class Engine:
     ) -> None:
         self.policy, self.spec, self.clock = policy, policy.spec, clock
         self._depth, batching = resolve_depth(speculation), Batching(max_batch=max_batch)
-        self.decoder, self._max_batch = None, 1
-        if isinstance(policy, TokenPolicy):
-            self.decoder, self._max_batch = (
-                Decoder(Runner(policy.decoder, portable=portable), None, batching),
-                max_batch,
-            )
+        runner = Runner(policy.decoder, portable=portable) if isinstance(policy, TokenPolicy) else None
+        self.decoder = None if runner is None else Decoder(runner, batching=batching)
         self.chunks_per_second = self.spec.rate_hz / max(min(REPLAN_TICKS, self.spec.chunk_steps // 2), 1)  # a robot's
         self._jobs: dict[Session, Job] = {}
 
@@ -110,8 +105,9 @@ class Engine:
     def step(self) -> list[tuple[Session, ActionChunk]]:
         """One pass for the most urgent jobs together. Returns the steps that it verified, and the faults."""
         began_ns = self.clock()
+        places = 1 if self.decoder is None else self.decoder.batching.max_batch
         weights = self.weights(list(self._jobs.values()), began_ns)
-        for job in sorted(weights, key=lambda job: -weights[job])[: self._max_batch]:
+        for job in sorted(weights, key=lambda job: -weights[job])[:places]:
             if job.started_ns is None and (now_ns := self.clock()) - began_ns < STARTING_NS:
                 job.start(now_ns)
         for job, weight in weights.items():

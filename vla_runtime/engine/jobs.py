@@ -12,7 +12,8 @@ from vla_runtime.decode.lookup import LookupDrafter
 from vla_runtime.decode.sequence import Drafter, Sequence
 from vla_runtime.engine.action_drafter import ActionDrafter, bin_bounds
 
-MAX_BUDGET_NS = 60 * 10**9
+SECOND_NS = 10**9
+MAX_BUDGET_NS = 60 * SECOND_NS
 LEAD_TICKS = 2  # a step is sent this long before its tick. A message for each pass would cost more than a small policy
 NEXT_CHUNK_TICKS = 4  # of a chunk, kept for the engine to begin the next
 
@@ -34,7 +35,7 @@ class Job(ABC):
 
         Each step that is sent moves this on, but only so far: the robot cannot ask again until the chunk has ended.
         """
-        request, tick_ns = self.request, 10**9 // self.spec.rate_hz
+        request, tick_ns = self.request, SECOND_NS // self.spec.rate_hz
         link_ns, left_ns = (min(max(ns, 0), MAX_BUDGET_NS) for ns in (request.link_ns, request.budget_ns))
         if self._next_step > len(request.prefix):
             left_ns = max(left_ns, self._next_step * tick_ns)
@@ -53,7 +54,7 @@ class Job(ABC):
     def collect(self, now_ns: int) -> ActionChunk | None:
         """The steps verified since the last piece. Between the first and the last, they wait until they are needed."""
         if self._error is None:
-            needed_ns = (self._next_step - LEAD_TICKS) * 10**9 // self.spec.rate_hz - self.request.link_ns
+            needed_ns = (self._next_step - LEAD_TICKS) * SECOND_NS // self.spec.rate_hz - self.request.link_ns
             if self._next_step > len(self.request.prefix) and now_ns - self.arrived_ns < needed_ns and self._running():
                 return None
             try:

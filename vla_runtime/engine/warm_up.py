@@ -5,7 +5,8 @@ import logging
 import numpy as np
 
 from vla_runtime.contracts import ChunkRequest, Floats, Observation
-from vla_runtime.engine.engine import SECOND_NS, Engine
+from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.jobs import SECOND_NS
 from vla_runtime.errors import InputError
 
 TASK = "pick up the object"  # unless the policy has an `example_task`
