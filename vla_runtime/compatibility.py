@@ -1,7 +1,7 @@
 """Checks that a robot, and what it sends, are what a policy was trained on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -9,8 +9,11 @@ import numpy as np
 from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec, RobotSpec
 from vla_runtime.errors import InputError
 
-REPLAN_TICKS = 8  # a robot asks for a chunk this often, and the engine counts on that
+STAND_IN_RATE_HZ, STAND_IN_CAMERA = 30, (224, 224)
+ENVIRONMENT_STATE = "environment_state."  # begins the names of state values that describe the scene, not the robot
 MAX_TASK_CHARACTERS = 2000
+MAX_RATE_HZ = 10_000
+MAX_CAMERA_SIDE = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,23 +38,58 @@ def check_task(task: str) -> None:
         raise InputError("The task is not valid UTF-8. Check your terminal's encoding.")
 
 
-def check_robot(policy: PolicySpec, robot: RobotSpec | Layout) -> None:
-    """The robot may have more cameras than the policy reads."""
+def check_robot(policy: PolicySpec, robot: RobotSpec | Layout) -> PolicySpec:
+    """Gives `policy` with all that it leaves open taken from the robot, which may have more cameras than it reads."""
     robot = Layout.of(robot) if isinstance(robot, RobotSpec) else robot
     cameras = robot.cameras
     if cameras.keys() >= policy.cameras.keys():
         cameras = {name: cameras[name] for name in policy.cameras}
+    policy = replace(
+        policy,
+        rate_hz=policy.rate_hz or robot.rate_hz,
+        action_names=_completed(policy.action_names, robot.action_names),
+        state_names=_completed(policy.state_names, robot.state_names) or robot.state_names,
+        cameras={name: own if any(own) else cameras.get(name, own) for name, own in policy.cameras.items()},
+    )
     sides = {
         "rate in Hz": (policy.rate_hz, robot.rate_hz),
-        "axes": (list(policy.action_names), list(robot.action_names)),
-        "state": (list(policy.state_names), list(robot.state_names)),
-        "cameras": tuple({name: tuple(shape) for name, shape in side.items()} for side in (policy.cameras, cameras)),
+        "axes": (_listed(policy.action_names), _listed(robot.action_names)),
+        "state": (_listed(policy.state_names), _listed(robot.state_names)),
+        "cameras": tuple(
+            {name: tuple(shape) if any(shape) else "any size" for name, shape in side.items()}
+            for side in (policy.cameras, cameras)
+        ),
     }
     if differences := [
         f"{what}: policy {ours}, robot {theirs}" for what, (ours, theirs) in sides.items() if ours != theirs
     ]:
         hint = " Cameras can be renamed." if cameras and cameras.keys() != policy.cameras.keys() else ""
         raise InputError(f"The policy does not fit this robot ({'; '.join(differences)}).{hint}")
+    if not 0 < policy.rate_hz <= MAX_RATE_HZ:
+        raise InputError(f"The robot's rate must be from 1 to {MAX_RATE_HZ} Hz, not {policy.rate_hz}.")
+    for name, shape in policy.cameras.items():
+        if not all(0 < side <= MAX_CAMERA_SIDE for side in shape):
+            raise InputError(f"The camera {name!r} must have sides of 1 to {MAX_CAMERA_SIDE} pixels, not {shape}.")
+    return policy
+
+
+def with_stand_ins(policy: PolicySpec) -> PolicySpec:
+    """For running a policy with no robot."""
+    cameras = {name: shape if any(shape) else STAND_IN_CAMERA for name, shape in policy.cameras.items()}
+    return replace(policy, rate_hz=policy.rate_hz or STAND_IN_RATE_HZ, cameras=cameras)
+
+
+def replan_ticks(policy: PolicySpec) -> int:
+    """An asynchronous robot asks for a chunk this often, and the engine counts on that."""
+    return max(min(policy.replan_steps, policy.chunk_steps // 2), 1)
+
+
+def _completed(ours: tuple[str, ...], theirs: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(own or other for own, other in zip(ours, theirs, strict=True)) if len(ours) == len(theirs) else ours
+
+
+def _listed(names: tuple[str, ...]) -> list[str] | str:
+    return list(names) if any(names) or not names else f"{len(names)} unnamed values"
 
 
 def check_observation(reader: PolicySpec | RobotSpec, observation: Observation) -> None:
@@ -65,7 +103,10 @@ def check_observation(reader: PolicySpec | RobotSpec, observation: Observation) 
 
 
 def check_request(policy: PolicySpec, request: ChunkRequest) -> None:
-    check_observation(policy, request.observation)
+    if len(request.history) != policy.history_ticks:
+        raise InputError(f"The policy reads {policy.history_ticks} earlier observations, not {len(request.history)}.")
+    for observation in (*request.history, request.observation):
+        check_observation(policy, observation)
     prefix = request.prefix
     if prefix.shape[1:] != (len(policy.action_names),) or len(prefix) >= policy.chunk_steps:
         raise InputError(f"A prefix of shape {prefix.shape} does not fit chunks of {policy.chunk_steps} steps.")

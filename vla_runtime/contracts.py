@@ -34,11 +34,15 @@ class RobotSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class PolicySpec:
+    """What a checkpoint does not say is taken from the robot: a rate of 0, a name of "", a camera of (0, 0)."""
+
     rate_hz: int
     action_names: tuple[str, ...]
-    state_names: tuple[str, ...]
+    state_names: tuple[str, ...]  # none at all: the policy reads no state
     cameras: Mapping[str, tuple[int, int]]  # name -> (height, width)
     chunk_steps: int
+    replan_steps: int = 8  # of a chunk, played before the robot asks again; in async, half a chunk at most
+    history_ticks: int = 0  # how many observations before the present one the policy reads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +61,7 @@ class ChunkRequest:
     tick: int
     observation: Observation
     prefix: Floats  # [steps, axes]: actions already committed, from `tick` on; may be empty
+    history: tuple[Observation, ...] = ()  # of the `history_ticks` ticks before `tick`, oldest first
     budget_ns: int = 0  # until the robot runs out of actions
     link_ns: int = 0  # what the last round trip took outside the engine
 
@@ -104,6 +109,22 @@ class Policy(Protocol):
 
 
 @runtime_checkable
+class BatchPolicy(Protocol):
+    """A policy without tokens that computes several robots' chunks in one call."""
+
+    spec: PolicySpec
+
+    def check_task(self, task: str) -> None:
+        """Raises InputError if the policy cannot follow this instruction."""
+
+    def new_memory(self) -> Any:
+        """What it keeps from one of a robot's chunks to the next. Each robot gets a new one for each episode."""
+
+    def predict_batch(self, requests: Sequence[ChunkRequest], memories: Sequence[Any]) -> Sequence[Floats]:
+        """[chunk_steps, axes] for each. If it raises, each request is tried alone, with the same memory."""
+
+
+@runtime_checkable
 class TokenPolicy(Protocol):
     """A policy whose chunk is written token by token by a transformers decoder, which the engine runs."""
 
@@ -121,6 +142,9 @@ class TokenPolicy(Protocol):
 
     def prompt(self, observation: Observation) -> Any:
         """A list of token ids, or a tensor of embeddings, [length, hidden]."""
+
+
+AnyPolicy: TypeAlias = Policy | BatchPolicy | TokenPolicy
 
 
 class Robot(Protocol):

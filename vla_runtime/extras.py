@@ -6,8 +6,10 @@ from importlib.util import find_spec
 from vla_runtime.errors import InputError
 
 MODULES = {
-    "engine": ("torch", "transformers", "psutil", "pydantic", "starlette", "uvicorn", "prometheus_client"),
-    "lerobot": ("lerobot",),
+    "engine": ("torch", "transformers", "psutil", "scipy", "pydantic", "starlette", "uvicorn", "prometheus_client"),
+    "lerobot": ("lerobot", "datasets", "av", "diffusers", "num2words"),
+    "pusht": ("gym_pusht",),
+    "rerun": ("rerun",),
     "sim": ("mujoco", "gymnasium", "matplotlib"),
 }
 

@@ -4,11 +4,12 @@ import importlib
 import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Literal, cast
 
+from vla_runtime import tables
 from vla_runtime.errors import InputError
 
 Kind = Literal["policy", "env", "robot", "trainer"]
@@ -30,7 +31,7 @@ def find(kind: Kind, ref: str) -> Callable[..., Any]:
         factory: Callable[..., Any] = registered[ref].load()
         return factory
     if not re.fullmatch(r"\w[\w.]*:\w+", ref):
-        folder = "a checkpoint's folder, " if kind == "policy" else ""
+        folder = "a checkpoint's folder or Hugging Face id, " if kind == "policy" else ""
         raise InputError(
             f"Unknown {kind} {ref!r}. Choose {', '.join(sorted(registered.names))}, {folder}or module:factory."
         )
@@ -48,11 +49,30 @@ def find(kind: Kind, ref: str) -> Callable[..., Any]:
 
 def make(kind: Kind, ref: str, *arguments: Any, **offered: Any) -> Any:
     """Calls the factory with `arguments`, and with those of `offered` that it names."""
-    factory = find(kind, ref)
+    return call(find(kind, ref), f"{kind} {ref!r}", arguments, None, offered)
+
+
+def call(
+    factory: Callable[..., Any],
+    what: str,
+    arguments: Sequence[Any],
+    options: Mapping[str, Any] | None,
+    offered: Mapping[str, Any],
+) -> Any:
+    """`options` are the user's, so each must be one of its parameters, and of the plain type that it is given."""
     try:
         signature = inspect.signature(factory)
-        wanted = {name: value for name, value in offered.items() if name in signature.parameters}
-        signature.bind(*arguments, **wanted)
     except (TypeError, ValueError) as error:
-        raise InputError(f"Cannot call the {kind} {ref!r} ({error}). Give its arguments defaults.") from error
-    return factory(*arguments, **wanted)
+        raise InputError(f"Cannot call the {what} ({error}).") from error
+    own = {name: one for name, one in list(signature.parameters.items())[len(arguments) :] if name not in offered}
+    given = dict(options or {})
+    if not any(one.kind is one.VAR_KEYWORD for one in own.values()):
+        tables.check_keys(given, list(own), of=f" for the {what}")
+    for name in given.keys() & own.keys():
+        given[name] = tables.checked(given[name], own[name].annotation, name)
+    given |= {name: value for name, value in offered.items() if name in signature.parameters}
+    try:
+        signature.bind(*arguments, **given)
+    except TypeError as error:
+        raise InputError(f"Cannot call the {what} ({error}). Give its arguments defaults.") from error
+    return factory(*arguments, **given)

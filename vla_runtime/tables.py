@@ -44,12 +44,12 @@ def beside(file: str | Path, name: Any) -> Any:
     return str(path) if path is not None and os.path.exists(path) else name  # noqa: PTH110 (Path.exists may raise)
 
 
-def check_keys(given: Collection[str], known: Collection[str], where: str = "") -> None:
+def check_keys(given: Collection[str], known: Collection[str], where: str = "", of: str = "") -> None:
     for key in given:
         if key not in known:
             nearest = difflib.get_close_matches(str(key).lower(), known, 1, 0.5)
             hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The keys here are: {', '.join(known) or 'none'}."
-            raise InputError(f"Unknown key {where + str(key)!r}. {hint}")
+            raise InputError(f"Unknown key {where + str(key)!r}{of}. {hint}")
 
 
 def build(kind: type[Table], table: Mapping[str, Any], where: str = "") -> Table:
@@ -59,6 +59,14 @@ def build(kind: type[Table], table: Mapping[str, Any], where: str = "") -> Table
         if field.name not in table and field.default is MISSING and field.default_factory is MISSING:
             raise InputError(f"{where}{field.name} is missing. Give it as an option, or in the --config file.")
     return kind(**{key: _value(value, hints[key], where + key) for key, value in table.items()})
+
+
+def checked(value: Any, kind: Any, where: str) -> Any:
+    """`value` as the plain type `kind`. A value of any other type is passed as it is."""
+    kinds = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    if not all(one is type(None) or get_origin(one) is Literal or one in tuple(WORDS) for one in kinds):
+        return value
+    return _value(str(value) if kinds[0] is str and type(value) in (int, float) else value, kind, where)
 
 
 def _value(value: Any, kind: Any, where: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from vla_runtime.compatibility import REPLAN_TICKS
+from vla_runtime.compatibility import replan_ticks
 from vla_runtime.contracts import ChunkRequest, Floats, Observation, RobotSpec
 from vla_runtime.control.clock import Clock, ticks_covering, ticks_to_ns
 from vla_runtime.control.link import Arrival, Link
@@ -114,7 +114,7 @@ class Controller:
         self._in_flight, self._gathered = None, []
 
     def _request_is_due(self, now: int) -> bool:
-        ticks_left, overdue = self.timeline.ticks_left(now), now - self._asked_at >= REPLAN_TICKS
+        ticks_left, overdue = self.timeline.ticks_left(now), now - self._asked_at >= replan_ticks(self._link.spec)
         if self._in_flight is not None or self._link.trouble is not None or (self._faults_in_a_row > 1 and not overdue):
             return False
         if ticks_left == 0 or self.pacing.execution == "sync":
@@ -174,7 +174,7 @@ class Controller:
         if piece.final:
             # The robot has stood still, so the chunk starts now, unless its observation is unusually old.
             if self.pacing.execution == "sync" and now - record.tick <= self._patience_ticks():
-                actions = np.concatenate(self._gathered)[:REPLAN_TICKS]
+                actions = np.concatenate(self._gathered)[: self._link.spec.replan_steps]
                 record.steps_in_time = self.timeline.place(record.request_id, now, actions, now)
             self._whole_delays_ticks.append(now - record.tick)
             record.last_step_ns, self._faults_in_a_row, self.fault = at_ns, 0, None

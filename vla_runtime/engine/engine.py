@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
 
-from vla_runtime.compatibility import REPLAN_TICKS
-from vla_runtime.contracts import ActionChunk, ChunkRequest, Policy, TokenPolicy
+from vla_runtime.compatibility import Layout, check_robot, replan_ticks, with_stand_ins
+from vla_runtime.contracts import ActionChunk, AnyPolicy, ChunkRequest, Policy, PolicySpec, TokenPolicy
 from vla_runtime.decode.costs import CostCurve
 from vla_runtime.decode.decoder import Decoder
 from vla_runtime.decode.depth import resolve_depth
@@ -14,9 +14,11 @@ from vla_runtime.decode.devices import resolve_device, resolve_dtype
 from vla_runtime.decode.options import Batching
 from vla_runtime.decode.runner import Runner
 from vla_runtime.decode.speculator import Speculator
-from vla_runtime.engine.jobs import SECOND_NS, CallJob, Job, TokenJob
+from vla_runtime.engine.call_job import Caller, CallJob
+from vla_runtime.engine.jobs import SECOND_NS, Job
 from vla_runtime.engine.loading import load_policy
 from vla_runtime.engine.options import EngineOptions
+from vla_runtime.engine.token_job import TokenJob
 
 # For runs that must repeat: the shape of a small policy's cost curve on a CPU, in seconds by rows.
 FIXED_COSTS = {1: 0.001, 32: 0.002}
@@ -30,15 +32,20 @@ DEMOTION_NS = SECOND_NS  # ...counts as having this much more time
 class Session:
     """One robot."""
 
+    spec: PolicySpec  # the policy's, completed by this robot's
     depth: int | None
     last_job: Job | None = None
     paid_until_ns: int = 0  # each request moves this on; it runs ahead of the clock while the robot asks too often
+
+    @property
+    def chunks_per_second(self) -> float:
+        return self.spec.rate_hz / replan_ticks(self.spec)
 
 
 class Engine:
     def __init__(
         self,
-        policy: Policy | TokenPolicy,
+        policy: AnyPolicy,
         speculation: str | int = "auto",
         portable: bool = False,
         max_batch: int = EngineOptions.max_batch,
@@ -48,13 +55,14 @@ class Engine:
         self._depth, batching = resolve_depth(speculation), Batching(max_batch=max_batch)
         runner = Runner(policy.decoder, portable=portable) if isinstance(policy, TokenPolicy) else None
         self.decoder = None if runner is None else Decoder(runner, batching=batching)
-        self.chunks_per_second = self.spec.rate_hz / max(min(REPLAN_TICKS, self.spec.chunk_steps // 2), 1)  # a robot's
+        self._caller = None if isinstance(policy, TokenPolicy) else Caller(policy, max_batch, clock)
         self._jobs: dict[Session, Job] = {}
 
     @classmethod
     def load(cls, options: EngineOptions) -> "Engine":
         device = resolve_device(options.device)
-        policy = load_policy(options.policy, device=str(device), dtype=resolve_dtype(options.dtype, device))
+        dtype = resolve_dtype(options.dtype, device)
+        policy = load_policy(options.policy, options.policy_options, device=str(device), dtype=dtype)
         return cls(policy, options.speculation, options.portable, options.max_batch)
 
     @property
@@ -67,10 +75,14 @@ class Engine:
         return min(job.dry_at_ns for job in self._jobs.values())
 
     @property
+    def max_batch(self) -> int:
+        return self._caller.max_batch if self._caller else cast(Decoder, self.decoder).batching.max_batch
+
+    @property
     def path(self) -> str:
         """How the policy is run, for reports."""
         if self.decoder is None:
-            return "one call for each chunk"
+            return "one call for each chunk" if self.max_batch == 1 else "one call for each batch of chunks"
         depth = "auto" if self._depth is None else self._depth
         return f"{self.decoder.runner.path}, {self.decoder.runner.device}, depth {depth}"
 
@@ -79,19 +91,21 @@ class Engine:
         if self.decoder is not None:
             self.decoder.speculator = Speculator(CostCurve(FIXED_COSTS, learns=False), None)
 
-    def open_session(self, task: str) -> Session:
+    def open_session(self, task: str, robot: Layout | None = None) -> Session:
+        spec = with_stand_ins(self.spec) if robot is None else check_robot(self.spec, robot)
         self.policy.check_task(task)
-        return Session(self._depth)
+        return Session(spec, self._depth)
 
     def submit(self, session: Session, request: ChunkRequest) -> None:
         """Replaces the session's unfinished request, if it has one."""
         self.cancel(session)
         job: Job
         if self.decoder is None:
-            job = CallJob(cast(Policy, self.policy), request)
+            job = CallJob(cast(Policy, self.policy), session.spec, request, session.last_job)
         else:
-            job = TokenJob(cast(TokenPolicy, self.policy), request, self.decoder, session.depth, session.last_job)
-        job.arrived_ns, price_ns = self.clock(), int(SECOND_NS / self.chunks_per_second / 2)
+            policy = cast(TokenPolicy, self.policy)
+            job = TokenJob(policy, session.spec, request, self.decoder, session.depth, session.last_job)
+        job.arrived_ns, price_ns = self.clock(), int(SECOND_NS / session.chunks_per_second / 2)
         owed_ns = max(session.paid_until_ns - job.arrived_ns, 0)
         if owed_ns > BURST_REQUESTS * price_ns:
             job.demoted_ns = DEMOTION_NS
@@ -105,14 +119,16 @@ class Engine:
     def step(self) -> list[tuple[Session, ActionChunk]]:
         """One pass for the most urgent jobs together. Returns the steps that it verified, and the faults."""
         began_ns = self.clock()
-        places = 1 if self.decoder is None else self.decoder.batching.max_batch
         weights = self.weights(list(self._jobs.values()), began_ns)
-        for job in sorted(weights, key=lambda job: -weights[job])[:places]:
-            if job.started_ns is None and (now_ns := self.clock()) - began_ns < STARTING_NS:
-                job.start(now_ns)
-        for job, weight in weights.items():
-            job.weigh(weight)
-        if self.decoder is not None:
+        urgent = sorted(weights, key=lambda job: -weights[job])[: self.max_batch]
+        if self._caller is not None:
+            self._caller.run(cast(list[CallJob], urgent))
+        elif self.decoder is not None:
+            for job in urgent:
+                if job.started_ns is None and (now_ns := self.clock()) - began_ns < STARTING_NS:
+                    job.start(now_ns)
+            for job, weight in weights.items():
+                job.weigh(weight)
             self.decoder.step()
         pieces, now_ns = [], self.clock()
         for session, job in list(self._jobs.items()):
@@ -125,8 +141,7 @@ class Engine:
 
     def weights(self, jobs: list[Job], now_ns: int) -> dict[Job, float]:
         """About inverse to the time that each robot has left, and 1 for the most urgent."""
-        floor_ns = FLOOR_TICKS * SECOND_NS // self.spec.rate_hz
-        left_ns = {job: max(job.dry_at_ns - now_ns, 0) + floor_ns for job in jobs}
+        left_ns = {job: max(job.dry_at_ns - now_ns, 0) + FLOOR_TICKS * SECOND_NS // job.spec.rate_hz for job in jobs}
         least_ns = min(left_ns.values(), default=0)
         return {job: least_ns / own_ns for job, own_ns in left_ns.items()}
 

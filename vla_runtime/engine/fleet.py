@@ -25,15 +25,15 @@ class Served:
     name: str
     engine: Engine
     robots: int = 0
+    chunks_per_second: float = 0.0  # that they ask for together
     counts: Counter[str] = field(default_factory=Counter)
     busy_s: float = 0.0  # this and the next fade together
     chunks: float = 0.0
     unfinished_s: float = 0.0
 
     @property
-    def robot_load(self) -> float:
-        """The share of the time that one more robot takes."""
-        return self.busy_s / self.chunks * self.engine.chunks_per_second if self.chunks else 0.0
+    def chunk_s(self) -> float:
+        return self.busy_s / self.chunks if self.chunks else 0.0
 
     def record(self, seconds: float, pieces: list[ActionChunk]) -> None:
         """Time counts once it has led to a chunk, and only so much: a process that was frozen has not become slower."""
@@ -63,7 +63,7 @@ class Fleet:
 
     @property
     def load(self) -> float:
-        return sum(served.robots * served.robot_load for served in self.policies.values())
+        return sum(served.chunks_per_second * served.chunk_s for served in self.policies.values())
 
     def warm_up(self) -> None:
         for served in self.policies.values():
@@ -73,22 +73,25 @@ class Fleet:
 
     def admit(self, policy: str | None, robot: Layout, task: str) -> tuple[Served, Session]:
         served = self._choose(policy, robot)
-        session, count = served.engine.open_session(task), len(self._homes)
+        session, count = served.engine.open_session(task, robot), len(self._homes)
+        own_load = session.chunks_per_second * served.chunk_s
         if count >= (self._max_robots or MAX_ROBOTS):
             raise EngineFull(f"The engine is full: it has {count} robots, which is its limit.")
-        if self._max_robots is None and count and self.load + served.robot_load > SAFE_LOAD * self._share:
+        if self._max_robots is None and count and self.load + own_load > SAFE_LOAD * self._share:
             raise EngineFull(
                 f"The engine is full: its {count} robots take {self.load:.0%} of its time, and this one would take "
-                f"{served.robot_load:.0%}. Stop one, use a faster engine, or start it with --max-robots."
+                f"{own_load:.0%}. Stop one, use a faster engine, or start it with --max-robots."
             )
         self._homes[session] = served
         served.robots += 1
+        served.chunks_per_second += session.chunks_per_second
         return served, session
 
     def leave(self, session: Session) -> None:
         served = self._homes.pop(session)
         served.engine.cancel(session)
         served.robots -= 1
+        served.chunks_per_second = max(served.chunks_per_second - session.chunks_per_second, 0.0)
 
     def submit(self, session: Session, request: ChunkRequest, reading_s: float = 0.0) -> None:
         """`reading_s` is what its pictures took to decode, which is part of the load."""

@@ -1,16 +1,11 @@
 """The work for one chunk request. Whatever goes wrong in it becomes a fault: its robot holds, the others carry on."""
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
 
 import numpy as np
 
 from vla_runtime.compatibility import check_request
-from vla_runtime.contracts import ActionChunk, ChunkRequest, Floats, Policy, TokenPolicy
-from vla_runtime.decode.decoder import Decoder
-from vla_runtime.decode.lookup import LookupDrafter
-from vla_runtime.decode.sequence import Drafter, Sequence
-from vla_runtime.engine.action_drafter import ActionDrafter, bin_bounds
+from vla_runtime.contracts import ActionChunk, AnyPolicy, ChunkRequest, Floats, PolicySpec
 
 SECOND_NS = 10**9
 MAX_BUDGET_NS = 60 * SECOND_NS
@@ -19,8 +14,9 @@ NEXT_CHUNK_TICKS = 4  # of a chunk, kept for the engine to begin the next
 
 
 class Job(ABC):
-    def __init__(self, policy: Policy | TokenPolicy, request: ChunkRequest) -> None:
-        spec = self.spec = policy.spec
+    def __init__(self, policy: AnyPolicy, spec: PolicySpec, request: ChunkRequest) -> None:
+        """`spec` is the policy's, completed by this robot's."""
+        self.spec = spec
         self.request, self._check_task = request, policy.check_task
         self.arrived_ns = self.demoted_ns = 0  # set by the engine
         self.started_ns: int | None = None
@@ -91,76 +87,3 @@ class Job(ABC):
             return None
         self._next_step += len(fresh)
         return ActionChunk(request_id=self.request.request_id, first_step=first, actions=fresh, final=final)
-
-
-class CallJob(Job):
-    def __init__(self, policy: Policy, request: ChunkRequest) -> None:
-        super().__init__(policy, request)
-        self._policy = policy
-
-    def weigh(self, weight: float) -> None:
-        pass
-
-    def cancel(self) -> None:
-        pass
-
-    def _begin(self) -> None:
-        self.actions = np.array(self._policy.predict(self.request.observation, self.request.prefix), dtype=np.float64)
-
-    def _new_steps(self) -> ActionChunk | None:
-        return self._piece(final=True)
-
-
-class TokenJob(Job):
-    def __init__(
-        self, policy: TokenPolicy, request: ChunkRequest, decoder: Decoder, depth: int | None, last: Job | None
-    ) -> None:
-        super().__init__(policy, request)
-        self._policy, self._decoder, self._depth = policy, decoder, depth
-        self._sequence: Sequence | None = None
-        self._previous = self.actions  # what the last chunk planned for this one's ticks
-        if last is not None and last.request.episode == request.episode and last.request.tick <= request.tick:
-            self._previous = last.actions[request.tick - last.request.tick :]
-
-    def weigh(self, weight: float) -> None:
-        if self._sequence is not None:
-            self._sequence.weight = weight
-
-    def cancel(self) -> None:
-        if self._sequence is not None:
-            self._decoder.cancel(self._sequence)
-
-    def _begin(self) -> None:
-        codec = self._policy.codec
-        sequence = Sequence(
-            prompt=self._policy.prompt(self.request.observation),
-            output=codec.encode(self.request.prefix),
-            max_tokens=self._decoder.context_tokens,  # the grammar ends a chunk
-            grammar=codec.allowed,
-            drafter=None if self._depth == 0 else self._drafter(),
-            depth=self._depth,
-        )
-        self._decoder.add(sequence)
-        self._sequence = sequence
-
-    def _running(self) -> bool:
-        return self._sequence is not None and self._sequence.finish_reason is None
-
-    def _drafter(self) -> Drafter:
-        codec = self._policy.codec
-        if (bounds := bin_bounds(codec, self.shape[1])) is not None:
-            return ActionDrafter(bounds, codec.encode(self._previous))
-        return LookupDrafter()
-
-    def _new_steps(self) -> ActionChunk | None:
-        sequence = self._sequence
-        assert sequence is not None
-        if sequence.finish_reason == "error":
-            raise ValueError(sequence.error)
-        self.actions = self._policy.codec.decode(sequence.output)
-        piece = self._piece(final=sequence.finish_reason is not None)
-        if piece is None or not piece.final:
-            return piece
-        return replace(
-            piece, tokens=sequence.chosen_tokens, grammar_tokens=sequence.grammar_tokens, passes=sequence.passes
-        )

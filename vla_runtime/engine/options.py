@@ -1,6 +1,7 @@
 """What an engine is started with. Needs no torch, so the robot side can hold it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 MAX_ROBOTS = 256
 
@@ -8,6 +9,7 @@ MAX_ROBOTS = 256
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     policy: str = "reference"
+    policy_options: dict[str, Any] = field(default_factory=dict)  # its family's own, or its factory's
     speculation: str | int = "auto"
     device: str = "auto"
     dtype: str = "auto"

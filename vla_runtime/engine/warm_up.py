@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 
+from vla_runtime.compatibility import with_stand_ins
 from vla_runtime.contracts import ChunkRequest, Floats, Observation
 from vla_runtime.engine.engine import Engine
 from vla_runtime.engine.jobs import SECOND_NS
@@ -11,15 +12,18 @@ from vla_runtime.errors import InputError
 
 TASK = "pick up the object"  # unless the policy has an `example_task`
 TOGETHER = 8
+SLOW_NS = 2 * SECOND_NS  # a policy that takes longer for its first chunk is timed alone, to keep start-up short
 
 
 def warm_up(engine: Engine) -> float | None:
     """The seconds that one chunk takes among others; None if the policy makes nothing of a blank observation."""
     task, seconds = getattr(engine.policy, "example_task", TASK), []
     try:
+        began_ns = engine.clock()
         actions = _chunks(engine, task, np.empty((0, len(engine.spec.action_names))), 1)
+        together = TOGETHER if engine.clock() - began_ns < SLOW_NS else 1
         for _ in range(2):
-            count, began_ns = 1 if engine.decoder is None else TOGETHER, engine.clock()
+            count, began_ns = min(engine.max_batch, together), engine.clock()
             _chunks(engine, task, actions[: len(actions) // 4], count)
             seconds.append((engine.clock() - began_ns) / SECOND_NS / count)
     except InputError as error:
@@ -31,11 +35,13 @@ def warm_up(engine: Engine) -> float | None:
 
 
 def _chunks(engine: Engine, task: str, prefix: Floats, count: int) -> Floats:
-    spec, pieces = engine.spec, []
+    spec, pieces = with_stand_ins(engine.spec), []
     images = {name: np.full((*shape, 3), 127, np.uint8) for name, shape in spec.cameras.items()}
     observation = Observation(images=images, state=np.zeros(len(spec.state_names), np.float32), task=task)
+    history = (observation,) * spec.history_ticks
+    request = ChunkRequest(request_id=0, episode=0, tick=0, observation=observation, prefix=prefix, history=history)
     for session in [engine.open_session(task) for _ in range(count)]:
-        engine.submit(session, ChunkRequest(request_id=0, episode=0, tick=0, observation=observation, prefix=prefix))
+        engine.submit(session, request)
     while engine.busy:
         pieces += [piece for _, piece in engine.step()]
     if faults := [piece.fault for piece in pieces if piece.fault is not None]:

@@ -134,7 +134,7 @@ class Server:
                 served, session = self.fleet.admit(hello.policy, hello.robot, hello.task)
             except Exception as error:  # a policy's own check may raise anything
                 return wire.Refusal("full" if isinstance(error, EngineFull) else "unfit", str(error)[:4000])
-            welcome = wire.Welcome(served.name, served.engine.spec, served.engine.path)
+            welcome = wire.Welcome(served.name, session.spec, served.engine.path)
             guest = self._guests[hello.session] = self._by_session[session] = Guest(hello, welcome, session, peer, now)
         guest.peer, guest.heard_at = peer, now
         return guest.welcome

@@ -7,7 +7,7 @@ from dataclasses import replace
 from statistics import median_low
 from typing import Any
 
-from vla_runtime.compatibility import REPLAN_TICKS, check_task
+from vla_runtime.compatibility import check_task
 from vla_runtime.contracts import Floats, Observation, RobotSpec
 from vla_runtime.control.clock import MILLISECOND_NS, SECOND_NS, Clock, ticks_to_ns
 from vla_runtime.control.controller import DELAYS_REMEMBERED, Controller, Pacing
@@ -19,6 +19,7 @@ from vla_runtime.robot.limits import check_reading
 Observe = Callable[[], Observation]
 CONFIRM_AFTER_S = 5.0
 EASING_S = 0.25
+READ_EVERY_TICKS = 8  # while holding; half as often while running, where requests read the sensors too
 RESENDING_S = 0.25  # after a send fails. Later the arm may have fallen, and its old target would be a leap
 
 
@@ -163,9 +164,7 @@ class Pilot:
                 self.controller.plan(now, lambda: self._observe(now, observe))
             else:
                 self.controller.receive(now)
-            if now - self._observed_at > (
-                0 if self._adrift else 2 * REPLAN_TICKS if self.trouble is None else REPLAN_TICKS
-            ):
+            if now - self._observed_at > (0 if self._adrift else READ_EVERY_TICKS * (2 if self.trouble is None else 1)):
                 self._observe(now, observe)
         except SensorFault as fault:
             self._sensor_fault, self._adrift = self._sensor_fault or f"The robot cannot be read ({fault}).", True

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vla_runtime.collector import frozen_heap
-from vla_runtime.compatibility import check_robot
+from vla_runtime.compatibility import Layout
 from vla_runtime.contracts import Robot
 from vla_runtime.control.clock import Clock, VirtualClock, WallClock
 from vla_runtime.control.delay import measure_delay
@@ -33,8 +33,7 @@ def in_process(options: EngineOptions, robot: Robot, latency_ns: int) -> Iterato
     from vla_runtime.rollout.virtual_link import VirtualLink
 
     clock = VirtualClock()
-    link = VirtualLink(Engine.load(options), robot.observe().task, clock, latency_ns)
-    check_robot(link.spec, robot.spec)
+    link = VirtualLink(Engine.load(options), robot.observe().task, clock, latency_ns, Layout.of(robot.spec))
     yield Connection(link, clock, link.path, latency_ns)
 
 

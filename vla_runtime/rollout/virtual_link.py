@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from vla_runtime.compatibility import Layout
 from vla_runtime.contracts import ChunkRequest
 from vla_runtime.control.clock import Clock
 from vla_runtime.control.link import Arrival
@@ -13,9 +14,9 @@ from vla_runtime.engine.engine import Engine
 class VirtualLink:
     trouble: str | None = None
 
-    def __init__(self, engine: Engine, task: str, clock: Clock, delay_ns: int) -> None:
-        self.spec, self.path = engine.spec, engine.path
-        self._engine, self.session = engine, engine.open_session(task)
+    def __init__(self, engine: Engine, task: str, clock: Clock, delay_ns: int, robot: Layout | None = None) -> None:
+        self._engine, self.session = engine, engine.open_session(task, robot)
+        self.spec, self.path = self.session.spec, engine.path
         self._clock, self._delay_ns = clock, delay_ns
         self._pending: Arrival | None = None
         self._episode: int | None = None

@@ -12,7 +12,7 @@ from vla_runtime.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyConfig:
+class ServedConfig:
     ref: str
     speculation: str | int = "auto"
     max_batch: int = Batching.max_batch
@@ -26,7 +26,12 @@ class PolicyConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig(PolicyConfig):
+class PolicyConfig(ServedConfig):
+    policy_options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(ServedConfig):
     draft: str = "lookup"
     kv_cache_mb: float | None = None
     disable_speculation_above: int | None = None
@@ -62,7 +67,7 @@ def make_config(file: str | Path | None, given: dict[str, Any]) -> ServeConfig:
     """A keyword wins over the file. A model's key at the top of the file is the default for all its models."""
     table = {} if file is None else tables.read_toml(file)
     model_keys, policy_keys = ({own.name for own in fields(kind)} - {"ref"} for kind in (ModelConfig, PolicyConfig))
-    known = [*(own.name for own in fields(ServeConfig)), *sorted(model_keys), "policy", "model"]
+    known = [*(own.name for own in fields(ServeConfig)), *sorted(model_keys | policy_keys), "policy", "model"]
     tables.check_keys([*table, *given], known)
     for single in given.keys() & {"policy", "model"}:
         table.pop(single, None)
@@ -81,9 +86,9 @@ def make_config(file: str | Path | None, given: dict[str, Any]) -> ServeConfig:
         merged[group] = {name: defaults | one | overrides for name, one in named.items()}
     if not merged["models"] and (idle := sorted(merged.keys() & model_keys - policy_keys)):
         raise InputError(f"{idle[0]} is an option of a text model, and there is no --model.")
-    if not merged["policies"] and (idle := sorted(merged.keys() & {"bind", "keys", "max_robots"})):
+    if not merged["policies"] and (idle := sorted(merged.keys() & {"bind", "keys", "max_robots", "policy_options"})):
         raise InputError(f"{idle[0]} is an option for robots, and there is no --policy.")
-    return tables.build(ServeConfig, {key: value for key, value in merged.items() if key not in model_keys})
+    return tables.build(ServeConfig, {key: merged[key] for key in merged if key not in model_keys | policy_keys})
 
 
 def _locate(table: dict[str, Any], file: str | Path) -> None:

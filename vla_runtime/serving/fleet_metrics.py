@@ -19,7 +19,7 @@ class FleetMetrics(Collector):
         drafts = CounterMetricFamily("vla_action_drafts", "Drafted action tokens", labels=["policy", "outcome"])
         for name, served in self._fleet.policies.items():
             robots.add_metric([name], served.robots)
-            load.add_metric([name], served.robots * served.robot_load)
+            load.add_metric([name], served.chunks_per_second * served.chunk_s)
             for outcome in ("done", "fault"):
                 chunks.add_metric([name, outcome], served.counts[outcome])
             if served.engine.decoder is not None:

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from vla_policies.bins import BinCodec
+from vla_runtime.contracts import PolicySpec
 from vla_runtime.errors import InputError
 
 CONFIG_FILE = "vla_policy.json"
@@ -51,6 +52,16 @@ class ReferenceConfig:
                 raise ValueError(f"{name} must hold {count} finite numbers")
         if not set(self.action_names) <= set(self.state_names):
             raise ValueError("each of action_names must be among state_names")
+
+    @property
+    def spec(self) -> PolicySpec:
+        return PolicySpec(
+            rate_hz=self.rate_hz,
+            action_names=tuple(self.action_names),
+            state_names=tuple(self.state_names),
+            cameras={self.camera: (self.image_shape[0], self.image_shape[1])},
+            chunk_steps=self.chunk_steps,
+        )
 
     def codec(self) -> BinCodec:
         return BinCodec(self.action_low, self.action_high, self.bins, self.chunk_steps)

@@ -8,11 +8,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from vla_policies.reference.config import ReferenceConfig
+from vla_policies.reference.family import SHIPPED_CHECKPOINT
 from vla_policies.reference.network import ReferenceNetwork
-from vla_runtime.contracts import Observation, PolicySpec
+from vla_runtime.contracts import Observation
 from vla_runtime.errors import InputError
 
-SHIPPED_CHECKPOINT = Path(__file__).parent / "checkpoint"
 WEIGHTS_FILE = "model.safetensors"
 
 
@@ -21,13 +21,7 @@ class ReferencePolicy:
         self.config, self.network = config, network.eval()
         self.decoder = network.decoder
         self.codec = config.codec()
-        self.spec = PolicySpec(
-            rate_hz=config.rate_hz,
-            action_names=tuple(config.action_names),
-            state_names=tuple(config.state_names),
-            cameras={config.camera: (config.image_shape[0], config.image_shape[1])},
-            chunk_steps=config.chunk_steps,
-        )
+        self.spec = config.spec
         self.example_task = config.words[0]
         self._pose_columns = [config.state_names.index(name) for name in config.action_names]
 

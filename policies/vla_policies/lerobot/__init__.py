@@ -1,0 +1,1 @@
+"""LeRobot's policies, through its own classes and processors."""

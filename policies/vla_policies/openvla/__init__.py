@@ -1,0 +1,1 @@
+"""OpenVLA checkpoints, without their remote code."""

@@ -1,0 +1,1 @@
+"""LeRobot's pi0_fast, through the decoding core."""

@@ -1,0 +1,32 @@
+"""Recognises and describes the checkpoints that `vla train` writes."""
+
+from pathlib import Path
+from typing import Any
+
+from vla_policies.reference.config import ReferenceConfig
+from vla_runtime.checkpoints import MANIFEST, Description, read_json
+from vla_runtime.contracts import TokenPolicy
+
+SHIPPED_CHECKPOINT = Path(__file__).parent / "checkpoint"
+
+
+def recognises(folder: Path) -> bool:
+    return read_json(folder / MANIFEST).get("family") == "reference"
+
+
+def describe(folder: Path = SHIPPED_CHECKPOINT) -> Description:
+    config = ReferenceConfig.load(folder)
+    return Description(
+        kind="reference",
+        spec=config.spec,
+        facts={"codec": f"{config.bins} bins, a token for each value", "words": " ".join(config.words)},
+        speed=("Speculation, which is on by default: its tokens are drafted, and verified exactly.",),
+    )
+
+
+def load(folder: Path = SHIPPED_CHECKPOINT, *, device: str = "cpu", dtype: Any = None) -> TokenPolicy:
+    import torch
+
+    from vla_policies.reference import policy
+
+    return policy.load(folder, device=device, dtype=dtype or torch.float32)

@@ -1,0 +1,5 @@
+from pathlib import Path
+
+
+def recognises(folder: Path) -> bool:
+    return False

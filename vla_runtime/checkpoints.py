@@ -1,0 +1,121 @@
+"""Finds a policy checkpoint's folder, and the family that reads it. Needs no torch."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, Protocol
+
+from vla_runtime import plugins
+from vla_runtime.contracts import AnyPolicy, PolicySpec
+from vla_runtime.errors import InputError
+
+FAMILIES = "vla_runtime.families"
+MANIFEST = "vla_policy.json"
+MAX_JSON_BYTES = 64 * 2**20
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "policy_p*processor*.safetensors"]
+WEIGHT_FILES = ["*.safetensors"]  # never pickles, and never code
+NESTED = ["checkpoints/*", "*training_state/*"]
+CHECKPOINT_PLACES = (".", "pretrained_model", "last/pretrained_model", "checkpoints/last/pretrained_model")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What `vla inspect` says of a checkpoint."""
+
+    kind: str  # such as "LeRobot act"
+    spec: PolicySpec
+    facts: Mapping[str, str] = field(default_factory=dict)
+    speed: tuple[str, ...] = ()  # what will speed it up, a sentence each
+    problems: tuple[str, ...] = ()  # what would stop it from loading, with the remedy
+
+
+class Family(Protocol):
+    """A module, registered under FAMILIES. Only `load` may import torch. Users' options are keyword parameters."""
+
+    def recognises(self, folder: Path) -> bool: ...
+
+    def describe(self, folder: Path, **options: Any) -> Description: ...
+
+    def load(self, folder: Path, **options: Any) -> AnyPolicy: ...
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is over {MAX_JSON_BYTES // 2**20} MiB")
+        table = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from error
+    if not isinstance(table, dict):
+        raise InputError(f"Cannot read {path}: it holds no JSON object.")
+    return table
+
+
+def is_checkpoint(ref: str) -> bool:
+    """As against a registered name, or module:factory."""
+    if not ref or plugins.is_named("policy", ref):
+        return False
+    return os.path.exists(os.path.expanduser(ref)) or "/" in ref  # noqa: PTH110 (Path.exists may raise)
+
+
+def locate(ref: str, weights: bool = True) -> Path:
+    """A folder, a training run's last checkpoint, or the download of `owner/name[@revision]`."""
+    folder = Path(os.path.expanduser(ref))
+    if os.path.isfile(folder):  # noqa: PTH113
+        raise InputError(f"{ref} is a file. Name the checkpoint's folder.")
+    if not os.path.isdir(folder):  # noqa: PTH112
+        folder = _download(ref, SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES)
+    # A copy of a run often loses the link named last.
+    steps = [path for pattern in ("*", "checkpoints/*") for path in folder.glob(pattern) if path.name.isdecimal()]
+    numbered = [path / "pretrained_model" for path in sorted(steps, key=lambda path: -int(path.name))]
+    for place in [*(folder / name for name in CHECKPOINT_PLACES), *numbered]:
+        if (place / MANIFEST).is_file() or (place / "config.json").is_file():
+            return place
+    raise InputError(
+        f"{ref} has no {MANIFEST} and no config.json. Name a checkpoint's folder, or a training run that has saved one."
+    )
+
+
+def family_of(folder: Path) -> Family:
+    """Only installed families are asked: a checkpoint must not be able to name code to run."""
+    families = entry_points(group=FAMILIES)
+    for entry in sorted(families, key=lambda entry: entry.name):
+        family: Family = entry.load()
+        if family.recognises(folder):
+            return family
+    if manifest := read_json(folder / MANIFEST):
+        raise InputError(f"{folder} is of the family {manifest.get('family')!r}, which is not installed.")
+    model_type = read_json(folder / "config.json").get("model_type")
+    raise InputError(
+        f"{folder} is of no known family ({', '.join(sorted(families.names))})."
+        + (f" A {model_type} model needs a {MANIFEST} that names its prompt and codec." if model_type else "")
+    )
+
+
+def _download(ref: str, patterns: list[str]) -> Path:
+    if not (match := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", ref)):
+        raise InputError(f"There is no folder {ref}.")
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise InputError(f'There is no folder {ref}, and a download needs: pip install ".[engine]"') from None
+    try:
+        # A published run may hold every step's weights, and the optimiser's.
+        top = Path(snapshot_download(match[1], revision=match[2], allow_patterns=patterns, ignore_patterns=NESTED))
+        if (top / MANIFEST).is_file() or (top / "config.json").is_file():
+            return top
+        wanted = {"allow_patterns": patterns, "ignore_patterns": ["*training_state/*"]}
+        return Path(snapshot_download(match[1], revision=match[2], **wanted))  # type: ignore[call-overload]
+    except Exception as error:  # the hub's client raises its own errors, and its HTTP library's
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+        raise InputError(
+            f"There is no folder {ref}, and Hugging Face gave no such model ({cause}). "
+            "Check the name; a private or gated model needs `hf auth login`."
+        ) from error
