@@ -1,0 +1,1 @@
+"""Gymnasium environments and LeRobot's environment configs, as simulators."""
