@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from vla_envs.conveyor.simulator import Conveyor
-from vla_policies.bins import BinCodec
+from vla_policies.codecs.bins import BinCodec
 from vla_policies.reference.policy import SHIPPED_CHECKPOINT, load
 
 from vla_runtime import InputError, run_rollout
@@ -129,7 +129,7 @@ def test_the_drafter_moves_on_from_the_last_verified_value():
 
 def test_bins_round_trip_and_refuse_another_axis_token():
     codec, actions = BinCodec([-1, 0], [1, 5], 256, 3), np.array([[-1, 5], [0.3, 2.2], [1, 0]])
-    assert (abs(codec.decode(codec.encode(actions)) - actions) <= codec.width / 2).all()
+    assert (abs(codec.decode(codec.encode(actions)) - actions) <= codec.grid.width / 2).all()
     assert codec.encode(np.array([[-9, 9]])) == [0, 511]
     with pytest.raises(ValueError, match="bins"):
         codec.decode([300, 300])

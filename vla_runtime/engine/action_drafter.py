@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from vla_runtime.contracts import ActionCodec
+from vla_runtime.contracts import ActionCodec, Floats
 from vla_runtime.decode.acceptance import Guess
-from vla_runtime.decode.sequence import Sequence
+from vla_runtime.decode.lookup import LookupDrafter
+from vla_runtime.decode.sequence import Drafter, Sequence
 
 FAR = 1e6  # beyond any axis's range
 
@@ -54,3 +55,10 @@ def bin_bounds(codec: ActionCodec, axes: int) -> list[tuple[int, int]] | None:
     if not len(bottom) == len(top) == axes:
         return None
     return [(min(pair), max(pair)) for pair in zip(bottom, top, strict=True)]
+
+
+def drafter_for(codec: ActionCodec, previous: Floats, played: Floats | None = None) -> Drafter:
+    """The drafter for one chunk. `previous` [steps, axes] is what the last chunk planned from this one's first tick."""
+    if getattr(codec, "streams", True) and (bounds := bin_bounds(codec, previous.shape[1])) is not None:
+        return ActionDrafter(bounds, codec.encode(previous))
+    return LookupDrafter()

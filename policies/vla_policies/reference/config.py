@@ -7,7 +7,7 @@ import unicodedata
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from vla_policies.bins import BinCodec
+from vla_policies.codecs.bins import BinCodec
 from vla_runtime.contracts import PolicySpec
 from vla_runtime.errors import InputError
 

@@ -58,7 +58,9 @@ def as_arrays(episodes: Sequence[Demonstration], config: ReferenceConfig) -> dic
         "words": np.array([config.word_ids(observation.task) for observation in observations]),
         "state": states,
         "keypoints": keypoints.astype(np.float32),
-        "pose": codec.levels(states[:, [config.state_names.index(n) for n in config.action_names]]).astype(np.float32),
-        "shown": codec.levels(np.array([episode.executed[ticks] for episode, ticks in chunks])).astype(np.float32),
-        "labels": codec.levels(np.array([episode.labels[ticks] for episode, ticks in chunks])).astype(np.float32),
+        "pose": codec.grid.levels(states[:, [config.state_names.index(n) for n in config.action_names]]).astype(
+            np.float32
+        ),
+        "shown": codec.grid.levels(np.array([episode.executed[ticks] for episode, ticks in chunks])).astype(np.float32),
+        "labels": codec.grid.levels(np.array([episode.labels[ticks] for episode, ticks in chunks])).astype(np.float32),
     }

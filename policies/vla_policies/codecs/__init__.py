@@ -1,0 +1,1 @@
+"""Ways to spell a chunk of actions as tokens. None needs torch."""

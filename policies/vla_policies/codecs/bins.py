@@ -1,0 +1,76 @@
+"""Action codecs with one token for each value."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vla_policies.codecs.grid import Grid
+from vla_runtime.contracts import Floats
+
+
+class BinCodec:
+    """Each axis has `bins` evenly spaced values from `low` to `high`, and a block of token ids from `first_id` on.
+
+    With `shared`, all axes use the same block; otherwise their blocks follow one another.
+    """
+
+    def __init__(
+        self,
+        low: Sequence[float] | Floats,
+        high: Sequence[float] | Floats,
+        bins: int,
+        chunk_steps: int,
+        *,
+        first_id: int = 0,
+        shared: bool = False,
+    ) -> None:
+        self.grid = Grid(low, high, bins)
+        self.bins, self.axes, self.chunk_steps = bins, self.grid.axes, chunk_steps
+        self._first_ids = [first_id + (0 if shared else axis * bins) for axis in range(self.axes)]
+
+    def encode(self, actions: Floats) -> list[int]:
+        return [self._first_ids[index % self.axes] + level for index, level in enumerate(self.grid.nearest(actions))]
+
+    def decode(self, tokens: Sequence[int]) -> Floats:
+        levels = [token - self._first_ids[index % self.axes] for index, token in enumerate(tokens)]
+        if not all(0 <= level < self.bins for level in levels):
+            raise ValueError("a token is not one of its axis's bins")
+        return self.grid.actions(levels)
+
+    def allowed(self, tokens: Sequence[int]) -> Sequence[int]:
+        if len(tokens) >= self.axes * self.chunk_steps:
+            return ()
+        first = self._first_ids[len(tokens) % self.axes]
+        return range(first, first + self.bins)
+
+
+class OpenVlaCodec:
+    """OpenVLA's bins: the last `bins` ids below `vocabulary`, shared by all axes, the lowest value at the highest id.
+
+    `bins` edges from `low` to `high` make one bin fewer. The spare token is for `high` itself, and means the last bin.
+    """
+
+    def __init__(
+        self,
+        low: Sequence[float] | Floats,
+        high: Sequence[float] | Floats,
+        *,
+        vocabulary: int = 32000,
+        bins: int = 256,
+        chunk_steps: int = 1,
+    ) -> None:
+        self.grid = Grid(low, high, bins - 1, centres=True)
+        self.bins, self.axes, self.chunk_steps = bins, self.grid.axes, chunk_steps
+        self._high, self._ids = np.array(high), range(vocabulary - bins, vocabulary)
+
+    def encode(self, actions: Floats) -> list[int]:
+        levels = zip(self.grid.nearest(actions), (actions >= self._high).ravel().tolist(), strict=True)
+        return [self._ids[0] if at_the_top else self._ids[-1] - level for level, at_the_top in levels]
+
+    def decode(self, tokens: Sequence[int]) -> Floats:
+        if not all(token in self._ids for token in tokens):
+            raise ValueError("a token is not one of the action bins")
+        return self.grid.actions([min(self._ids[-1] - token, self.bins - 2) for token in tokens])
+
+    def allowed(self, tokens: Sequence[int]) -> Sequence[int]:
+        return self._ids if len(tokens) < self.axes * self.chunk_steps else ()
