@@ -1,0 +1,90 @@
+"""A checkpoint in LeRobot's format: what it expects, and what would stop it from loading. Needs no torch."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from vla_policies.lerobot.layout import Wiring, read_spec, read_wiring
+from vla_policies.lerobot.options import Reading
+from vla_policies.lerobot.references import check_no_code, check_references, resolved
+from vla_policies.lerobot.saved import ACTION, Saved, name_of
+from vla_policies.lerobot.statistics import NORMALISERS, Statistics, check_statistics, read_statistics
+from vla_policies.lerobot.tensors import weight_files
+from vla_runtime.contracts import PolicySpec
+from vla_runtime.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    saved: Saved
+    options: Reading
+    wiring: Wiring
+    spec: PolicySpec
+    statistics_by_step: Mapping[str, Statistics]
+    problems: tuple[str, ...]
+
+    @classmethod
+    def read(cls, folder: Path, options: Reading, without_steps: Collection[str] = ()) -> Self:
+        """Raises only if it cannot be described. `without_steps` are processor steps that will not be run."""
+        saved, problems = Saved.read(folder), list[str]()
+        kept = {
+            file: [step for step in steps if name_of(step) not in without_steps]
+            for file, steps in saved.pipelines.items()
+        }
+        saved = resolved(replace(saved, pipelines=kept), options)
+        by_step = None
+        with _noting(problems):
+            weight_files(folder)
+        with _noting(problems):
+            by_step = read_statistics(saved, options.statistics)
+        wiring = read_wiring(saved, (by_step or {}).get(NORMALISERS[0], {}), options)
+        spec = read_spec(saved, wiring, options)
+        widths = {key: part.stop - part.start for key, part in wiring.vectors.items()}
+        widths = {ACTION: len(spec.action_names)} | widths | dict.fromkeys(wiring.cameras, 3)
+        if by_step is not None:
+            with _noting(problems):
+                check_statistics(saved, by_step, widths)
+        with _noting(problems):
+            _check_padding(saved, spec)
+        with _noting(problems):
+            check_references(saved)
+        if not options.trust_remote_code:
+            with _noting(problems):
+                check_no_code(saved)
+        return cls(
+            saved=saved,
+            options=options,
+            wiring=wiring,
+            spec=spec,
+            statistics_by_step=by_step or {},
+            problems=tuple(dict.fromkeys(problems)),
+        )
+
+    @property
+    def statistics(self) -> Statistics:
+        """The inputs' as the preprocessor has them, and the action's as the postprocessor has."""
+        before, after = (self.statistics_by_step.get(step, {}) for step in NORMALISERS)
+        return before | {key: values for key, values in after.items() if key == ACTION}
+
+    def check(self) -> None:
+        if self.problems:
+            raise InputError(self.problems[0])
+
+
+def _check_padding(saved: Saved, spec: PolicySpec) -> None:
+    for key, names in (("max_action_dim", spec.action_names), ("max_state_dim", spec.state_names)):
+        if len(names) > (most := saved.count(key, default=len(names))):
+            raise InputError(
+                f"{saved.folder} has {len(names)} values where its {key} is {most}. "
+                "Its files must all come from one training run."
+            )
+
+
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        problems.append(str(error))

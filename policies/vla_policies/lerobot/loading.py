@@ -1,0 +1,166 @@
+"""Builds LeRobot's own configuration, network and processors from a checkpoint that has been read."""
+
+import io
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+import draccus
+import torch
+import transformers
+from lerobot.configs import PreTrainedConfig
+from lerobot.policies import PreTrainedPolicy, get_policy_class, make_pre_post_processors
+from lerobot.utils.import_utils import register_third_party_plugins
+from transformers import dynamic_module_utils
+
+from vla_policies.lerobot.checkpoint import Checkpoint
+from vla_policies.lerobot.references import CONSENT
+from vla_policies.lerobot.saved import PIPELINES, name_of
+from vla_policies.lerobot.tensors import weight_files
+from vla_policies.lerobot.weights import check_weights, load_compiled_parts, read_weights
+from vla_runtime.errors import InputError
+
+# The checkpoint overwrites a backbone's weights, and a compiled network would stall at each new batch size.
+FOR_INFERENCE = {
+    "pretrained_backbone_weights": None,
+    "load_vlm_weights": False,
+    "compile_model": False,
+    "gradient_checkpointing": False,
+    "use_amp": False,
+    "rtc_config": None,
+}
+FOR_TRAINING = ("optimizer_", "scheduler_")  # such settings may come and go between LeRobot's releases
+PI_TYPES = ("pi0", "pi05", "pi0_fast")
+
+
+def load_config(checkpoint: Checkpoint, device: str, dtype: torch.dtype, **changes: Any) -> Any:
+    """`changes` replace settings of config.json, and are plain data like them."""
+    checkpoint.check()
+    saved = checkpoint.saved
+    with guarded(checkpoint):
+        if saved.type not in PreTrainedConfig.get_known_choices():
+            register_third_party_plugins()
+        if saved.type not in (types := PreTrainedConfig.get_known_choices()):
+            raise InputError(
+                f"LeRobot has no policy type {saved.type!r}. Install its plug-in (lerobot_policy_*). "
+                f"It has: {', '.join(sorted(types))}."
+            )
+        known = {field.name for field in fields(types[saved.type])}
+        settings = {key: value for key, value in saved.config.items() if key in known}
+        if unknown := [key for key in saved.config if key not in (*known, "type") and not key.startswith(FOR_TRAINING)]:
+            raise InputError(
+                f"{saved.folder / 'config.json'} has settings that this LeRobot's {saved.type} lacks: "
+                f"{', '.join(unknown)}. Remove them if they do not change the network's output."
+            )
+        settings |= {key: value for key, value in FOR_INFERENCE.items() if key in known}
+        if saved.type in PI_TYPES:
+            settings["dtype"] = "float32" if dtype == torch.float32 else "bfloat16"
+        settings |= {"device": device, "pretrained_path": str(saved.folder), "pretrained_revision": None}
+        settings["trust_remote_code"] = checkpoint.options.trust_remote_code
+        return draccus.decode(types[saved.type], settings | changes)
+
+
+def load_network(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
+    """LeRobot's policy. float32 converts all of it; with another dtype it has LeRobot's own mix of precisions."""
+    folder = checkpoint.saved.folder
+    with guarded(checkpoint), ExitStack() as stack:
+        if config.type == "multi_task_dit":  # it has no setting to leave CLIP's weights alone
+            for clip in (transformers.CLIPVisionModel, transformers.CLIPTextModel):
+                stack.enter_context(patch.object(clip, "from_pretrained", classmethod(_without_weights)))
+        kind, weights = get_policy_class(config.type), read_weights(weight_files(folder))
+        network = kind.from_pretrained(str(folder), config=config, strict=False)
+        load_compiled_parts(network, weights)
+        own_loader = any(
+            getattr(kind, name).__func__ is not getattr(PreTrainedPolicy, name).__func__
+            for name in ("from_pretrained", "_load_checkpoint")
+        )
+        check_weights(network, weights, folder, may_drop=own_loader)
+        if dtype == torch.float32:
+            network.float()
+        elif config.type == "smolvla":  # loading the backbone's weights is what would have made it bfloat16
+            for name, parameter in network.named_parameters():
+                parameter.data = parameter.data.to(weights.get(name, parameter).dtype)
+        return network.to(config.device).eval().requires_grad_(False)
+
+
+def load_processors(checkpoint: Checkpoint, config: Any) -> tuple[Any, Any]:
+    """The preprocessor and the postprocessor. An older checkpoint's are made from the statistics among its weights."""
+    saved = checkpoint.saved
+    with guarded(checkpoint), tempfile.TemporaryDirectory() as staged:
+        if not saved.pipelines:
+            statistics = {
+                key: {part: torch.from_numpy(values) for part, values in own.items()}
+                for key, own in checkpoint.statistics.items()
+            }
+            pre, post = make_pre_post_processors(config, dataset_stats=statistics)
+            return pre, post
+        # LeRobot reads pipelines only from a folder, so it gets one with ours in place of the saved ones.
+        for path in saved.folder.absolute().iterdir():
+            if path.name not in PIPELINES:
+                Path(staged, path.name).symlink_to(path)
+        for file, device in zip(PIPELINES, (config.device, "cpu"), strict=True):
+            steps = [step | {"config": _settings(checkpoint, step, device)} for step in saved.pipelines[file]]
+            Path(staged, file).write_text(json.dumps({"name": Path(file).stem, "steps": steps}))
+        pre, post = make_pre_post_processors(config, pretrained_path=staged)
+        return pre, post
+
+
+@contextmanager
+def guarded(checkpoint: Checkpoint) -> Iterator[None]:
+    """In here nothing is unpickled, transformers does not offer to run code, and whatever fails is an InputError."""
+    folder = checkpoint.saved.folder
+
+    def refuse(file: Any, *_: Any, **__: Any) -> NoReturn:
+        raise InputError(f"{folder} needs {file}, a pickle, which is never opened. Convert it to safetensors.")
+
+    try:
+        with (
+            redirect_stdout(io.StringIO()),  # LeRobot prints its progress, and standard output may be JSON
+            patch.object(torch, "load", refuse),
+            patch.object(dynamic_module_utils, "TIME_OUT_REMOTE_CODE", 0),
+        ):
+            yield
+    except InputError:
+        raise
+    except Exception as error:  # LeRobot, draccus, transformers and torch each raise their own
+        raise InputError(f"LeRobot cannot load {folder}: {_explained(error, checkpoint.saved.type)}") from error
+
+
+def _explained(error: BaseException, policy_type: str) -> str:
+    chain = [error]
+    while chain[-1].__cause__ is not None:
+        chain.append(chain[-1].__cause__)
+    if ours := next((own for own in chain if isinstance(own, InputError)), None):
+        return str(ours)
+    if any("trust_remote_code=True" in str(own) for own in chain):
+        return f"it names code of its own. {CONSENT}"
+    telling = next((own for own in chain if isinstance(own, ImportError | OSError)), chain[-1])
+    cause = " ".join(str(telling).split())[:300].rstrip(".") or type(telling).__name__
+    if "not found in registry" in cause:
+        return f"{cause.partition('. Available')[0]}. Install the package that has this step."
+    if isinstance(telling, ImportError):
+        return cause + ("." if "pip install" in cause else f'. Try: pip install "lerobot[{policy_type}]"')
+    if isinstance(telling, OSError):
+        return f"{cause}. The policy options backbone and tokenizer name others; a gated one needs `hf auth login`."
+    return f"{cause}. Check its config.json, and that its files all come from one training run."
+
+
+def _settings(checkpoint: Checkpoint, step: dict[str, Any], device: str) -> dict[str, Any]:
+    settings = dict(step["config"])
+    if "device" in settings:
+        settings["device"] = device
+    if checkpoint.options.statistics is not None and name_of(step) in checkpoint.statistics_by_step:
+        chosen = checkpoint.statistics_by_step[name_of(step)]
+        settings["stats"] = {
+            key: {part: values.tolist() for part, values in own.items()} for key, own in chosen.items()
+        }
+    return settings
+
+
+def _without_weights(kind: Any, name: str) -> Any:
+    return kind(kind.config_class.from_pretrained(name))

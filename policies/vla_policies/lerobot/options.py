@@ -1,0 +1,27 @@
+"""What a user may say about a LeRobot checkpoint, with `--policy-option KEY=VALUE`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The options of every family that is saved in LeRobot's format."""
+
+    rate_hz: int | None = None
+    replan_steps: int | None = None
+    dataset: str | None = None  # the training data's folder, for its rate and its joints' names
+    check_names: bool = True  # off: joints are matched by their order alone
+    cameras: str | None = None  # with commas: those to read, where the policy can do without the others
+    statistics: str | None = None  # one of several sets
+    backbone: str | None = None  # a folder or Hugging Face id, in place of the saved one
+    tokenizer: str | None = None  # likewise
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Reading):
+    seed: int = 0
+    denoising_steps: int | None = None
+    temporal_ensemble: float | bool | None = None  # ACT's coefficient; true is the paper's
+    rtc: bool | None = None  # on for flow policies
+    rtc_horizon: int | None = None

@@ -1,0 +1,116 @@
+"""Finds and checks a checkpoint's statistics. Where they are missing, LeRobot would silently leave values unscaled."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vla_policies.lerobot.saved import ACTION, PADDING_TYPES, PIPELINES, STATE, Saved, name_of, read_features
+from vla_policies.lerobot.tensors import AGAIN, inside, read_small, weight_files
+from vla_runtime.contracts import Floats
+from vla_runtime.errors import InputError
+
+Statistics = dict[str, dict[str, Floats]]  # feature -> "mean", "q01"... -> values
+
+NORMALISERS = ("normalizer_processor", "unnormalizer_processor")
+NEEDED = {
+    "MEAN_STD": ("mean", "std"),
+    "MIN_MAX": ("min", "max"),
+    "QUANTILES": ("q01", "q99"),
+    "QUANTILE10": ("q10", "q90"),
+}
+EXACT_TYPES = ("act", "diffusion", *PADDING_TYPES)
+SET_MARK = ".buffer."  # as in so100.buffer.action
+# Older checkpoints keep them among the weights, as in normalize_inputs.[so100_]buffer_observation_state.mean.
+OLD_BUFFER = re.compile(r"(?:normalize_inputs|normalize_targets|unnormalize_outputs)\.(?:(.+?)_)?buffer_(.+)\.(\w+)")
+
+
+def read_statistics(saved: Saved, chosen_set: str | None) -> dict[str, Statistics]:
+    """By the name of the step that uses them."""
+    if not saved.pipelines:
+        found = dict.fromkeys(NORMALISERS, _among_weights(saved))
+    else:
+        found = {
+            name_of(step): _in_file(inside(saved.folder, step["state_file"])) if "state_file" in step else {}
+            for step in saved.steps
+            if name_of(step) in NORMALISERS
+        }
+    sets = sorted({key.partition(SET_MARK)[0] for own in found.values() for key in own if SET_MARK in key})
+    if chosen_set is None and sets and not all(ACTION in own for own in found.values()):
+        raise InputError(
+            f"{saved.folder} keeps its statistics in sets: {', '.join(sets)}. "
+            f"Choose your robot's, as in --policy-option statistics={sets[0]}."
+        )
+    if chosen_set is not None and chosen_set not in sets:
+        raise InputError(f"{saved.folder} has no statistics {chosen_set!r}. Its sets: {', '.join(sets) or 'none'}.")
+    prefix = f"{chosen_set}{SET_MARK}"
+    return {
+        step: {key: values for key, values in own.items() if SET_MARK not in key}
+        | {key.removeprefix(prefix): values for key, values in own.items() if key.startswith(prefix)}
+        for step, own in found.items()
+    }
+
+
+def check_statistics(saved: Saved, by_step: Mapping[str, Statistics], widths: Mapping[str, int]) -> None:
+    """`widths` has each feature that will pass through the processors; a camera's is its channels."""
+    for step, file in zip(NORMALISERS, PIPELINES, strict=True):
+        if step not in by_step and any("normaliz" in name_of(own).lower() for own in saved.pipelines[file]):
+            continue  # the type scales its values with a step of its own
+        settings = saved.settings(step)
+        modes = settings.get("norm_map", saved.config.get("normalization_mapping"))
+        if not isinstance(modes, dict):
+            raise InputError(f"{saved.folder} does not say how its values are normalised. {AGAIN}")
+        declared = read_features(settings.get("features"), saved.folder / file)
+        for key in widths if step == NORMALISERS[0] else [ACTION]:
+            kind = saved.features[key].kind if key in saved.features else "STATE"
+            # A type that we do not know may pad a vector first, and then declares the padded width.
+            padded = declared[key].shape[:1] if key in declared and saved.type not in EXACT_TYPES else ()
+            for part in NEEDED.get(str(modes.get(kind)), ()):
+                values = by_step.get(step, {}).get(key, {}).get(part)
+                _check(saved.folder, f"{part} of {key}", values, (widths[key], *padded), kind)
+
+
+def trained_state_width(saved: Saved, statistics: Statistics) -> int:
+    """A fine-tune's config keeps its base model's state width. Its statistics have its own."""
+    declared = saved.features[STATE].shape[0] if STATE in saved.features else 0
+    if saved.type not in PADDING_TYPES:
+        return declared
+    parts = [values for part, values in statistics.get(STATE, {}).items() if part != "count" and values.ndim]
+    return parts[0].shape[-1] if parts else declared
+
+
+def _check(folder: Path, what: str, values: Any, widths: tuple[int, ...], kind: str) -> None:
+    if values is None:
+        raise InputError(
+            f"{folder} lacks statistics: it has no {what}. {AGAIN} A base model must first be fine-tuned on your robot."
+        )
+    if not np.isfinite(values).all():
+        raise InputError(f"The statistics in {folder} are unusable: the {what} holds NaN or infinity. {AGAIN}")
+    if kind != "VISUAL" and (width := values.shape[-1] if values.ndim else 1) not in widths:
+        raise InputError(
+            f"The {what} in {folder} has {width} values, and its config.json says {widths[0]}. "
+            "Its files must all come from one training run."
+        )
+
+
+def _in_file(file: Path) -> Statistics:
+    if not file.exists():
+        raise InputError(f"{file.parent} lacks statistics: {file.name} is missing. {AGAIN}")
+    statistics: Statistics = {}
+    for name, values in read_small(file).items():
+        key, _, part = name.rpartition(".")
+        statistics.setdefault(key, {})[part] = values
+    return statistics
+
+
+def _among_weights(saved: Saved) -> Statistics:
+    """LeRobot's own migration turns each underscore into a dot, and so loses a camera named left_wrist."""
+    keys, statistics = {key.replace(".", "_"): key for key in saved.features}, Statistics()
+    for file in weight_files(saved.folder):
+        for name, values in read_small(file, OLD_BUFFER.fullmatch).items():
+            if (match := OLD_BUFFER.fullmatch(name)) and match[2] in keys:
+                key = f"{match[1]}{SET_MARK}{keys[match[2]]}" if match[1] else keys[match[2]]
+                statistics.setdefault(key, {})[match[3]] = values
+    return statistics

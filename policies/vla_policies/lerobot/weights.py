@@ -1,0 +1,68 @@
+"""Compares a loaded network with its files. Some of LeRobot's loaders return random weights when they fail."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from vla_policies.lerobot.statistics import OLD_BUFFER
+from vla_policies.lerobot.tensors import AGAIN
+from vla_runtime.errors import InputError
+
+COMPILED = "._orig_mod"  # in the names of a module that was saved under torch.compile
+GLANCE = 16  # values that are compared first, to tell most tensors apart without reading them
+
+
+def read_weights(files: Sequence[Path]) -> dict[str, Tensor]:
+    """Mapped into memory, not copied."""
+    return {
+        name: tensor for file in files for name, tensor in load_file(file).items() if not OLD_BUFFER.fullmatch(name)
+    }
+
+
+def load_compiled_parts(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    if parts := {name.replace(COMPILED, ""): tensor for name, tensor in weights.items() if COMPILED in name}:
+        network.load_state_dict(parts, strict=False)
+
+
+def check_weights(network: nn.Module, weights: Mapping[str, Tensor], folder: Path, may_drop: bool = False) -> None:
+    """Each of its tensors must have come from the files, and unless its loader `may_drop` some, all were used."""
+    loaded = network.state_dict()
+    spare = {name: tensor for name, tensor in weights.items() if name not in loaded}
+    wrong = []
+    for name, tensor in loaded.items():
+        if name in weights:
+            found = _same(tensor, weights[name])
+        elif source := next((other for other, own in spare.items() if _same(tensor, own)), None):  # it was renamed
+            found = spare.pop(source) is not None
+        else:  # it is tied to another. A norm's ones, or a bias's zeros, would match by chance
+            found = not tensor.numel() or (_varies(tensor) and any(_same(tensor, own) for own in weights.values()))
+        if not found:
+            wrong.append(name)
+    if wrong:
+        first = wrong[0]
+        if first not in weights:
+            cause = "is missing"
+        elif weights[first].shape != loaded[first].shape:
+            cause = f"has shape {list(weights[first].shape)}, and config.json asks for {list(loaded[first].shape)}"
+        else:
+            cause = "holds NaN" if weights[first].isnan().any() else "was not loaded"
+        raise InputError(f"The weights in {folder} are not whole ({len(wrong)} tensors): {first} {cause}. {AGAIN}")
+    if unused := [name for name, tensor in spare.items() if tensor.is_floating_point()]:
+        message = f"The weights in {folder} hold {len(unused)} tensors that its config.json has no place for"
+        if not may_drop:
+            raise InputError(f"{message}, such as {unused[0]}. Its files must all come from one training run.")
+        logging.getLogger(__name__).warning("%s, such as %s.", message, unused[0])
+
+
+def _same(loaded: Tensor, saved: Tensor) -> bool:
+    return loaded.shape == saved.shape and all(
+        torch.equal(loaded.flatten()[:count], saved.flatten()[:count].to(loaded)) for count in (GLANCE, None)
+    )
+
+
+def _varies(tensor: Tensor) -> bool:
+    return bool((tensor != tensor.flatten()[0]).any())
