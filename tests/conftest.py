@@ -15,6 +15,7 @@ reference.ref = "reference"
 garbled.ref = "probes:garbled"
 so101.ref = "toys:So101"
 lekiwi.ref = "toys:LeKiwi"
+historian.ref = "probes:Historian"
 """
 
 

@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +43,7 @@ class Stamper:
 
     def predict(self, observation, prefix):
         _, now, spoil = observation.state
-        arm, pixel = np.nan if spoil == NAN else 0.9, observation.images["top"][0, 0, 0]
+        arm, pixel = np.nan if spoil == NAN else 0.9, next(iter(observation.images.values()))[0, 0, 0]
         return np.array([[arm, now + step / 30, len(observation.task), pixel] for step in range(STEPS)])
 
 
@@ -50,6 +51,23 @@ class Sluggish(Stamper):
     def predict(self, observation, prefix):
         time.sleep(0.1)
         return super().predict(observation, prefix)
+
+
+class Historian(Stamper):
+    """In place of the task's length: whether its three readings are in order. The pixel is the oldest one's."""
+
+    spec = replace(Stamper.spec, history_ticks=2, cameras={"past": SPEC.cameras["top"]})
+
+    def new_memory(self):
+        return None
+
+    def predict_batch(self, requests, memories):
+        chunks = [self.predict(request.observation, request.prefix) for request in requests]
+        for chunk, request in zip(chunks, requests, strict=True):
+            older, newer = request.history
+            chunk[:, 2] = older.state[1] < newer.state[1] < request.observation.state[1]
+            chunk[:, 3] = older.images["past"][0, 0, 0]
+        return chunks
 
 
 def garbled():

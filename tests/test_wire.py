@@ -33,6 +33,7 @@ def test_version_1_is_spelt_like_this():
         "tick": 7,
         "observation": observation,
         "prefix": prefix,
+        "history": [],
         "budget_ns": 0,
         "link_ns": 0,
     }
@@ -63,6 +64,8 @@ def test_the_other_messages_round_trip():
         "pong": [],
         "bye": ["session"],
         "refusal": ["code", "reason"],
+        "inquiry": [],
+        "catalogue": ["policies"],
     }
     piece = wire.decode(wire.encode(ActionChunk(request_id=1, first_step=2, actions=np.eye(2)[::-1], fault="bad")))
     assert (piece.actions.tolist(), piece.first_step, piece.fault) == ([[0, 1], [1, 0]], 2, "bad")

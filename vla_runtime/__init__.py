@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vla_runtime.decode.errors import DecodeError
     from vla_runtime.errors import DriverError, EngineError, InputError
+    from vla_runtime.inspection import inspect_policy
     from vla_runtime.robot.client import PolicyClient
     from vla_runtime.robot.conformance import check_driver
     from vla_runtime.robot.run import run_robot
@@ -26,6 +27,7 @@ __all__ = [
     "PolicyClient",
     "TextGenerator",
     "check_driver",
+    "inspect_policy",
     "run_robot",
     "run_rollout",
     "serve",
@@ -40,6 +42,7 @@ _HOMES = {
     "PolicyClient": "robot.client",
     "TextGenerator": "text.generator",
     "check_driver": "robot.conformance",
+    "inspect_policy": "inspection",
     "run_robot": "robot.run",
     "run_rollout": "rollout.run",
     "serve": "serving.run",

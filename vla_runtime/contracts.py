@@ -20,11 +20,12 @@ class Axis:
     high: float
     kind: Literal["position", "delta", "velocity", "gripper"] | None = "position"  # None: likewise
     max_step: float | None = None  # the largest change of the command in one tick
+    start: float | None = None  # what a position or gripper axis holds before its first action; None: as measured
 
 
 @dataclass(frozen=True, kw_only=True)
 class RobotSpec:
-    """A position or gripper axis is measured by the state value of the same name."""
+    """A position or gripper axis with no `start` is measured by the state value of the same name."""
 
     rate_hz: int
     axes: tuple[Axis, ...]
@@ -83,7 +84,10 @@ class ActionChunk:
 
 
 class ActionCodec(Protocol):
-    """Spells a chunk as tokens, so that the tokens of its first steps are a prefix of the whole."""
+    """Spells a chunk as tokens, so that the tokens of its first steps are a prefix of the whole.
+
+    One that cannot sets `streams = False`: it gets no forced prefix, and decodes no steps until the output has ended.
+    """
 
     def encode(self, actions: Floats) -> list[int]:
         """[steps, axes] -> tokens."""
@@ -124,6 +128,19 @@ class BatchPolicy(Protocol):
         """[chunk_steps, axes] for each. If it raises, each request is tried alone, with the same memory."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    """For a token policy that has more to say than its prompt's rows."""
+
+    rows: Any  # a list of token ids, or a tensor of embeddings, [length, hidden]
+    two_way: bool = False  # the rows all see each other, as in PaliGemma
+    positions: NDArray[np.int64] | None = None  # [3, length]: rotary positions in time, height and width
+    origin: Floats | None = None  # [axes]: what the codec's actions are measured from
+    constrained: bool = True  # if not, the model may say any token, and one that the codec rejects is a fault
+    repetition_penalty: float = 1.0  # as in transformers
+    token_ids: Sequence[int] = ()  # of the rows, for that penalty
+
+
 @runtime_checkable
 class TokenPolicy(Protocol):
     """A policy whose chunk is written token by token by a transformers decoder, which the engine runs."""
@@ -141,7 +158,7 @@ class TokenPolicy(Protocol):
         """Raises InputError if the policy cannot follow this instruction."""
 
     def prompt(self, observation: Observation) -> Any:
-        """A list of token ids, or a tensor of embeddings, [length, hidden]."""
+        """A list of token ids, a tensor of embeddings, [length, hidden], or a `Prompt`."""
 
 
 AnyPolicy: TypeAlias = Policy | BatchPolicy | TokenPolicy
@@ -171,7 +188,10 @@ class Driver(Robot, Protocol):
 
 @runtime_checkable
 class Simulator(Robot, Protocol):
-    """A robot with episodes. The same seed, task and actions give the same episode."""
+    """A robot with episodes. The same seed, task and actions give the same episode.
+
+    It may also have `close()`, and `expert_action()`, which gives a scripted expert's next action.
+    """
 
     def reset(self, seed: int, task: str | None = None) -> None: ...
 

@@ -1,12 +1,42 @@
 """What the commands' parsers share. An option left out keeps the Python API's default."""
 
 import argparse
+import json
 from collections.abc import Callable
 from typing import Any, TextIO
 
 Options = dict[str, Any]
 Result = dict[str, Any]
 Run = Callable[[Options, TextIO | None], Result | None]  # the stream is where text may go as it comes; None with --json
+
+
+class Entry(argparse.Action):
+    """KEY=VALUE, into a table. Unless `const`, dots in a key nest, and a value that is JSON is read as that."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        key, equals, value = values.partition("=")
+        if not key.strip() or not equals:
+            raise argparse.ArgumentError(self, f"{values!r} is not {self.metavar}")
+        *path, last = [key.strip()] if self.const else key.strip().split(".")
+        table = vars(namespace).setdefault(self.dest, {})
+        for name in path:
+            if not isinstance(table := table.setdefault(name, {}), dict):
+                raise argparse.ArgumentError(self, f"{name} is given both as a value and as a table")
+        try:
+            table[last] = value if self.const else json.loads(value)
+        except (ValueError, RecursionError):
+            table[last] = value
+
+
+def add_table(
+    parser: argparse.ArgumentParser,
+    flag: str,
+    name: str,
+    about: str | None,
+    form: str = "KEY=VALUE",
+    plain: bool = False,
+) -> None:
+    parser.add_argument(flag, dest=name, action=Entry, const=plain, metavar=form, help=about)
 
 
 def add_command(
@@ -40,9 +70,24 @@ def add_speculation(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--speculation", metavar="auto|off|DEPTH", help="tokens drafted for each pass (default: auto)")
 
 
+def add_policy(parser: argparse.ArgumentParser) -> None:
+    about = "a checkpoint's folder or Hugging Face id, a name, or module:factory (default: reference)"
+    parser.add_argument("--policy", metavar="REF", help=about)
+
+
+def add_policy_options(parser: argparse.ArgumentParser) -> None:
+    add_table(parser, "--policy-option", "policy_options", "for the policy's family; `vla inspect` lists them")
+
+
 def add_policy_and_env(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--policy", metavar="REF", help="a name, a folder or module:factory (default: reference)")
-    parser.add_argument("--env", metavar="ID", help="a name or module:factory (default: conveyor)")
+    add_policy(parser)
+    parser.add_argument("--env", metavar="ID", help="a name, a Gymnasium id, lerobot/TYPE or module:factory")
+
+
+def add_recording(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--record", metavar="DIR", help="write a LeRobotDataset to this new folder")
+    about = "show the run in Rerun: in a new viewer, in FILE.rrd, or at a viewer's URL"
+    parser.add_argument("--rerun", nargs="?", const="live", metavar="FILE.rrd", help=about)
 
 
 def add_server(parser: argparse.ArgumentParser) -> None:

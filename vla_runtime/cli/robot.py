@@ -1,7 +1,5 @@
 """vla robot"""
 
-import argparse
-import json
 from typing import Any, TextIO
 
 from vla_runtime.cli import options as shared
@@ -14,11 +12,8 @@ def register(commands: Any) -> None:
     parser.add_argument("--robot", metavar="TYPE", help="a LeRobot type, a simulator's name or module:factory")
     parser.add_argument("--task", metavar="TEXT", help="the instruction")
     parser.add_argument("--config", metavar="FILE", help="TOML, with any of these options, and limits")
-    pair: Options = {"action": "append", "type": _pair}
-    parser.add_argument(
-        "--option", dest="options", metavar="KEY=VALUE", help="for the driver, as in port=/dev/ttyACM0", **pair
-    )
-    parser.add_argument("--rename-camera", dest="rename_cameras", metavar="ROBOT'S=POLICY'S", **pair)
+    shared.add_table(parser, "--option", "options", "for the driver, as in port=/dev/ttyACM0")
+    shared.add_table(parser, "--rename-camera", "rename_cameras", None, "ROBOT'S=POLICY'S", plain=True)
     shared.add_server(parser)
     parser.add_argument("--policy", metavar="NAME", help="default: the server's one that fits this robot")
     parser.add_argument("--rate-hz", type=int, metavar="N", help="for a driver with no rate of its own (default: 30)")
@@ -28,13 +23,12 @@ def register(commands: Any) -> None:
     parser.add_argument("--check", action="store_true", help="only check the driver; needs no server")
     parser.add_argument("--home", action="store_true", help="after q or the duration, go back to the first pose")
     parser.add_argument("--release", action="store_true", help="release the motors at the end without asking")
+    shared.add_recording(parser)
 
 
 def run(options: Options, stream: TextIO | None) -> Result:
     from vla_runtime.robot.run import run_robot
 
-    options["rename_cameras"] = dict(options.get("rename_cameras", ()))
-    options["options"] = _nested(options.get("options", ()))
     return _check(options) if options.pop("check", False) else run_robot(**options)
 
 
@@ -56,26 +50,3 @@ def _check(options: Options) -> Result:
     if problems := problems_of(driver, configured(driver.spec, settings.limits), send=not settings.dry_run):
         raise InputError(" ".join(problems))
     return {"conforms": True}
-
-
-def _pair(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not key or not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
-    return key.strip(), value
-
-
-def _nested(pairs: list[tuple[str, str]]) -> Options:
-    """Dots in a key make tables. A value is read as JSON if it is that, and as text otherwise."""
-    options: Options = {}
-    for key, text in pairs:
-        *path, last = key.split(".")
-        table = options
-        for name in path:
-            if not isinstance(table := table.setdefault(name, {}), dict):
-                raise InputError(f"The option {name} is given both as a value and as a table.")
-        try:
-            table[last] = json.loads(text)
-        except ValueError:
-            table[last] = text
-    return options

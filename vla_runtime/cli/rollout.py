@@ -11,6 +11,10 @@ from vla_runtime.cli.options import Options, Result
 def register(commands: Any) -> None:
     parser = shared.add_command(commands, "rollout", "Run a policy in closed loop on a simulator.", run, show)
     shared.add_policy_and_env(parser)
+    shared.add_policy_options(parser)
+    shared.add_table(parser, "--env-option", "env_options", "a keyword argument for the environment")
+    about = "where a Gymnasium environment has one of the policy's features"
+    shared.add_table(parser, "--map", "mapping", about, "POLICY'S=ENV'S", plain=True)
     parser.add_argument(
         "--task", metavar="TEXT", help="the instruction (default: the simulator draws one each episode)"
     )
@@ -24,6 +28,7 @@ def register(commands: Any) -> None:
     shared.add_server(parser)
     shared.add_model_options(parser)
     shared.add_out(parser)
+    shared.add_recording(parser)
     parser.add_argument("--no-pictures", dest="pictures", action="store_false", help="skip the GIF and the timeline")
 
 

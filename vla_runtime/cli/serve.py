@@ -12,7 +12,8 @@ from vla_runtime.cli.options import Options, Result
 def register(commands: Any) -> None:
     summary = "Serve policies to robots over ZeroMQ, and text models over OpenAI's API, from one engine."
     parser = shared.add_command(commands, "serve", summary, run, show=lambda _: "")
-    parser.add_argument("--policy", metavar="REF", help="a name, a folder or module:factory (default: reference)")
+    shared.add_policy(parser)
+    shared.add_policy_options(parser)
     parser.add_argument("--model", metavar="REF", help="a folder or Hugging Face id; alone, no policy is served")
     parser.add_argument("--config", metavar="FILE", help="TOML; it can name several policies and models")
     shared.add_draft(parser)

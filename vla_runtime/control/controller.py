@@ -11,10 +11,11 @@ import numpy as np
 from vla_runtime.compatibility import replan_ticks
 from vla_runtime.contracts import ChunkRequest, Floats, Observation, RobotSpec
 from vla_runtime.control.clock import Clock, ticks_covering, ticks_to_ns
+from vla_runtime.control.history import History
 from vla_runtime.control.link import Arrival, Link
 from vla_runtime.control.safety import Limits
 from vla_runtime.control.timeline import Timeline
-from vla_runtime.control.trace import RequestRecord, TickRecord
+from vla_runtime.control.trace import Frame, RequestRecord, TickRecord
 
 MARGIN_TICKS = 2  # ask this much earlier than the measured delay demands
 DELAYS_REMEMBERED = 6
@@ -28,6 +29,7 @@ class Pacing:
     prefix: bool = True  # async only: send the committed actions, so that the chunk continues them
     expected_delay_ns: int = 0  # until the controller has measured its own
     easing_ticks: int = 1  # after holding, the step limits grow back over this many
+    recording: bool = False  # the robot is read on every tick, not only for requests
 
 
 class Controller:
@@ -52,6 +54,8 @@ class Controller:
         self.delays_ticks = deque([expected_ticks], maxlen=DELAYS_REMEMBERED)  # to the first step
         self._whole_delays_ticks = deque(self.delays_ticks, maxlen=DELAYS_REMEMBERED)
         self._in_flight: RequestRecord | None = None
+        self.history = History(link.spec.history_ticks, pacing.recording)
+        self._placed: deque[tuple[RequestRecord, int]] = deque(maxlen=self._chunk_steps)  # and the tick of step 0
         self._gathered: list[Floats] = []  # the pieces of the chunk in flight
         self._asked_at = self._unanswered = self._faults_in_a_row = self._link_ns = 0
         self.fault: str | None = None  # the newest chunk's
@@ -65,6 +69,9 @@ class Controller:
 
     def plan(self, now: int, observe: Callable[[], Observation]) -> RequestRecord | None:
         """Takes in what has come. If a request is due, observes, sends it and returns its record."""
+        began_ns = self._clock.now_ns()
+        if self.history.every_tick:
+            self.history.look(now, observe)
         self.receive(now)
         if self._in_flight is not None and self._link.trouble is not None:
             self._drop_request()
@@ -73,7 +80,7 @@ class Controller:
             self._drop_request()
         if not self._request_is_due(now):
             return None
-        record = self._request(now, observe)
+        record = self._request(now, self.history.look(now, observe), began_ns)
         self.receive(now)  # a link with no delay answers at once
         return record
 
@@ -95,9 +102,29 @@ class Controller:
             lateness_ns=max(self._clock.now_ns() - self.deadline_ns(now), 0),
         )
 
+    def frame(self, now: int, tick: TickRecord) -> Frame | None:
+        """For the command that was just given. None if the robot has not been read."""
+        if (seen := self.history.newest) is None:
+            return None
+        step, latency_ns = -1, 0
+        for record, first_tick in self._placed:
+            if record.request_id == tick.request_id and record.first_step_ns is not None:
+                step, latency_ns = now - first_tick, record.first_step_ns - record.observed_ns
+        plan = np.array(self.timeline.ahead(now)).reshape(-1, len(tick.command))
+        return Frame(
+            episode=self._episode,
+            number=now,
+            observation=seen,
+            tick=tick,
+            chunk_step=step,
+            latency_ns=latency_ns,
+            plan=plan,
+        )
+
     def forget(self) -> None:
         """Nothing that was planned or asked for so far will be used."""
         self.timeline.clear()
+        self.history.clear()
         self._drop_request()
         self._episode, self._faults_in_a_row, self._eased_ticks, self.fault = self._episode + 1, 0, 0, None
 
@@ -121,15 +148,14 @@ class Controller:
             return ticks_left == 0
         return overdue or ticks_left <= max(self.delays_ticks) + MARGIN_TICKS
 
-    def _request(self, now: int, observe: Callable[[], Observation]) -> RequestRecord:
-        began_ns = self._clock.now_ns()
-        observation = observe()
+    def _request(self, now: int, observation: Observation, began_ns: int) -> RequestRecord:
         request = ChunkRequest(
             request_id=self._next_request_id,
             episode=self._episode,
             tick=now,
             observation=observation,
             prefix=self._committed(now),
+            history=self.history.before(now),
             budget_ns=ticks_to_ns(self.timeline.ticks_left(now), self._rate_hz),
             link_ns=self._link_ns,
         )
@@ -167,6 +193,7 @@ class Controller:
             record.first_step_ns, self._unanswered = at_ns, 0
             self._link_ns = max(at_ns - record.observed_ns - piece.queue_ns - piece.engine_ns, 0)
             self.delays_ticks.append(min(now - record.tick, self._chunk_steps))
+            self._placed.append((record, record.tick))
         if self.pacing.execution == "async":
             first_tick = record.tick + piece.first_step
             record.steps_in_time += self.timeline.place(record.request_id, first_tick, piece.actions, now)
@@ -176,6 +203,7 @@ class Controller:
             if self.pacing.execution == "sync" and now - record.tick <= self._patience_ticks():
                 actions = np.concatenate(self._gathered)[: self._link.spec.replan_steps]
                 record.steps_in_time = self.timeline.place(record.request_id, now, actions, now)
+                self._placed[-1] = record, now
             self._whole_delays_ticks.append(now - record.tick)
             record.last_step_ns, self._faults_in_a_row, self.fault = at_ns, 0, None
             record.tokens, record.grammar_tokens, record.passes = piece.tokens, piece.grammar_tokens, piece.passes

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -28,9 +29,9 @@ def measure_delay(link: Link, observe: Callable[[], Observation]) -> tuple[int, 
             link.poll()
             time.sleep(0.02)
         began_ns, first_ns, last_ns = time.monotonic_ns(), None, None
-        link.submit(
-            ChunkRequest(request_id=request_id, episode=request_id, tick=0, observation=observe(), prefix=prefix)
-        )
+        seen = observe()
+        request = ChunkRequest(request_id=request_id, episode=request_id, tick=0, observation=seen, prefix=prefix)
+        link.submit(replace(request, history=(seen,) * link.spec.history_ticks))
         while last_ns is None and link.trouble is None and time.monotonic_ns() - began_ns < patience_ns:
             time.sleep(0.002)
             for piece, at_ns in link.poll():

@@ -4,7 +4,7 @@ from vla_runtime.contracts import Robot
 from vla_runtime.control.clock import Clock
 from vla_runtime.control.controller import Controller, Pacing
 from vla_runtime.control.link import Link
-from vla_runtime.control.trace import Trace
+from vla_runtime.control.trace import Frame, Trace
 
 
 class ControlLoop:
@@ -16,15 +16,19 @@ class ControlLoop:
         self._robot, self._clock, self.trace = robot, clock, Trace()
         self.controller = Controller(robot.spec, link, clock, pacing, robot.observe().state, episode, first_request_id)
 
-    def tick(self) -> None:
+    def tick(self) -> Frame | None:
+        """Gives the tick's frame, if recording."""
         controller, now = self.controller, len(self.trace.ticks)
         self._clock.sleep_until(controller.deadline_ns(now))
         stalled = controller.is_over(now)
         if not stalled and (request := controller.plan(now, self._robot.observe)) is not None:
             self.trace.requests.append(request)
         record = controller.command(now, stalled)
+        if controller.pacing.recording:
+            controller.history.look(now, self._robot.observe)  # a stalled tick has not looked
         self._robot.send_action(record.command.copy())
         self.trace.ticks.append(record)
+        return controller.frame(now, record) if controller.pacing.recording else None
 
     def stop(self) -> None:
         """Tells the robot to hold. A velocity would otherwise stay in force."""

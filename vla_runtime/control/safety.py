@@ -15,8 +15,10 @@ class Limits:
         self._low, self._high = np.array([(axis.low, axis.high) for axis in robot.axes], dtype=np.float64).T
         self._max_step = np.array([np.inf if axis.max_step is None else axis.max_step for axis in robot.axes])
         self._stays = np.array([axis.kind in ("position", "gripper") for axis in robot.axes])
-        self._grips = np.array([axis.kind == "gripper" for axis in robot.axes])
-        kept = [axis.name for axis, stays in zip(robot.axes, self._stays, strict=True) if stays]
+        self._starts = np.where(self._stays, [axis.start or 0.0 for axis in robot.axes], 0.0)
+        self._measured = self._stays & [axis.start is None for axis in robot.axes]
+        self._keeps_last = (self._stays & ~self._measured) | [axis.kind == "gripper" for axis in robot.axes]
+        kept = [axis.name for axis, measured in zip(robot.axes, self._measured, strict=True) if measured]
         if unmeasured := [name for name in kept if name not in robot.state_names]:
             raise InputError(f"The robot's state has no value named {unmeasured[0]!r}, so that axis could not hold.")
         if not ((self._low <= self._high) & (self._max_step > 0)).all():
@@ -24,12 +26,15 @@ class Limits:
         self._state_columns = [robot.state_names.index(name) for name in kept]
 
     def at_rest(self, state: Floats, last: Floats | None = None) -> Floats:
-        """The command that keeps the robot where it is measured to be. A gripper keeps its `last`, and so its grasp."""
-        command = np.zeros(len(self._stays))
-        command[self._stays] = state[self._state_columns]
+        """The command that keeps the robot where it is measured to be.
+
+        A gripper keeps its `last`, and so its grasp. So does an axis with a `start`, which nothing measures.
+        """
+        command = self._starts.copy()
+        command[self._measured] = state[self._state_columns]
         if not np.isfinite(command).all():
             raise InputError(f"The robot's state is not finite ({state}), so it cannot be held. Check its sensors.")
-        return command if last is None else np.where(self._grips, last, command)
+        return command if last is None else np.where(self._keeps_last, last, command)
 
     def hold(self, last: Floats) -> Floats:
         return np.where(self._stays, last, 0.0)

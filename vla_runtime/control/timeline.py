@@ -21,6 +21,9 @@ class Timeline:
     def take(self, tick: int) -> tuple[int, Floats] | tuple[None, None]:
         return self._planned.pop(tick, (None, None))
 
+    def ahead(self, now_tick: int) -> list[Floats]:
+        return [action for tick, (_, action) in sorted(self._planned.items()) if tick > now_tick]
+
     def ticks_left(self, now_tick: int) -> int:
         """Until the end of what is planned."""
         return max(self._planned, default=now_tick - 1) + 1 - now_tick

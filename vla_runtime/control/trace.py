@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from vla_runtime.contracts import Floats
+from vla_runtime.contracts import Floats, Observation
 
 
 @dataclass(kw_only=True)
@@ -26,6 +26,19 @@ class TickRecord:
     request_id: int | None  # the chunk that it came from; None when the robot held
     limited: bool  # the limits changed the action
     lateness_ns: int  # from the tick's deadline to the command
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    """One tick as it is recorded."""
+
+    episode: int  # the controller's; on hardware a pause, a fault or a new task begins another
+    number: int  # of the tick
+    observation: Observation  # taken before the command
+    tick: TickRecord
+    chunk_step: int  # the command's place in its chunk; -1 when the robot held
+    latency_ns: int  # from that chunk's observation to its first step; 0 when the robot held
+    plan: Floats  # [steps, axes]: what is planned for the following ticks
 
 
 @dataclass

@@ -5,6 +5,7 @@ import secrets
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import zmq
@@ -31,12 +32,13 @@ class Channel:
         self,
         address: Address,
         keys: Keys | None,
-        hello: tuple[Layout, str, str | None],
+        hello: tuple[Layout, str, str | None] | None,  # robot, task and policy; None only to inquire
         on_piece: Callable[[ActionChunk], None],
     ) -> None:
         self._address, self._keys, self._on_piece = address, keys, on_piece
-        self._robot, self._task, self._policy = hello
         self.session = secrets.token_hex(16)
+        self._hello = None if hello is None else wire.Hello(self.session, *hello)
+        self.catalogue: wire.Catalogue | None = None
         self.welcome: wire.Welcome | None = None  # the first
         self.silence_s, self.sent_bytes = FIRST_SILENCE_S, 0
         self.lost_at: float | None = time.monotonic()  # None while the session stands
@@ -78,8 +80,7 @@ class Channel:
             self._socket.close()  # a cut link looks connected for many minutes
             self._open()
         if now - self._sent_at > NUDGE_S:
-            hello = wire.Hello(self.session, self._robot, self._task, self._policy)
-            self.send(wire.Ping(self.session) if self.lost_at is None else hello)
+            self.send(wire.Ping(self.session) if self.lost_at is None else self._hello or wire.Inquiry())
         return wake_fd in ready
 
     def _open(self) -> None:
@@ -126,10 +127,13 @@ class Channel:
         self._heard_at = time.monotonic()
         if isinstance(message, ActionChunk):
             self._on_piece(message)
-        elif isinstance(message, wire.Welcome):
+        elif isinstance(message, wire.Catalogue):
+            self.catalogue = message
+        elif isinstance(message, wire.Welcome) and self._hello is not None:
             if self.welcome is not None and message.policy != self.welcome.policy:
                 raise EngineError(f"The engine came back with another policy: {message.policy}.")
-            self.welcome, self._policy, self.lost_at = self.welcome or message, message.name, None
+            self.welcome, self.lost_at = self.welcome or message, None
+            self._hello = replace(self._hello, policy=message.name)
         elif isinstance(message, wire.Refusal):
             self._refused(message)
 

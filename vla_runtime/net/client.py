@@ -7,15 +7,16 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
-from typing import Self, get_args
+from typing import Self, TypeVar, get_args
 
 import numpy as np
 import zmq
 
 from vla_runtime.addresses import Address
 from vla_runtime.compatibility import Layout, check_robot, check_task
-from vla_runtime.contracts import ActionChunk, ChunkRequest, Observation, RobotSpec
+from vla_runtime.contracts import ActionChunk, ChunkRequest, Image, PolicySpec, RobotSpec
 from vla_runtime.control.link import Arrival
 from vla_runtime.errors import EngineError, InputError
 from vla_runtime.net import wire
@@ -27,6 +28,7 @@ CONNECT_S = 10  # for anything to listen at the address
 RECONNECT_S = 120
 SILENCE_S = 2  # beyond twice the engine's own time for a chunk
 WATCH_EVERY_MS = 50
+Answer = TypeVar("Answer")
 
 
 class RemoteLink:
@@ -53,7 +55,7 @@ class RemoteLink:
         self._watch, self._reconnect_s = watch, reconnect_s
         self.longest_outage_s = 0.0
         self.added_delay_ns = 0  # replies are held back this long, to model a slow link
-        self._outbox: deque[tuple[ChunkRequest, dict[str, zmq.Frame]]] = deque(maxlen=1)  # the newest alone
+        self._outbox: deque[tuple[wire.Ask, list[zmq.Frame]]] = deque(maxlen=1)  # the newest alone
         self._inbox: deque[Arrival] = deque(maxlen=1024)
         self._failure: EngineError | None = None
         self._sent: tuple[int, int, int] | None = None  # a request's id; when encoding began, and ended
@@ -61,7 +63,7 @@ class RemoteLink:
         credentials = keys_for(address, keys, insecure, engine=False)
         self._channel = Channel(address, credentials, (Layout.of(robot), task, policy), self._on_piece)
         try:
-            welcome = self._handshake()
+            welcome = _await(self._channel, lambda: self._channel.welcome)
             check_robot(welcome.policy, robot)
         except BaseException:
             self._channel.close()
@@ -85,16 +87,21 @@ class RemoteLink:
         self._channel.silence_s = SILENCE_S + 2 * chunk_ns / 1e9
 
     def submit(self, request: ChunkRequest) -> None:
-        """Copies the observation, since a camera may reuse its buffer."""
-        seen, pictures, misfits = request.observation, {}, {}
-        for name in self.spec.cameras.keys() & seen.images.keys():
-            image = np.ascontiguousarray(seen.images[name])
-            if image.dtype == np.uint8 and image.shape == (*self.spec.cameras[name], 3):
-                pictures[name] = zmq.Frame(image, copy=True)
-            else:
-                misfits[name] = image.copy()  # the engine's fault will say what is wrong with it
-        observation = Observation(images=misfits, state=np.array(seen.state), task=seen.task)
-        self._outbox.append((replace(request, observation=observation), pictures))
+        """Copies the observations, since a camera may reuse its buffer."""
+        seen = (request.observation, *request.history)
+        cameras = tuple(
+            name for name, shape in self.spec.cameras.items() if all(_fits(own.images.get(name), shape) for own in seen)
+        )
+        pictures = [zmq.Frame(np.ascontiguousarray(own.images[name]), copy=True) for own in seen for name in cameras]
+        misfits = self.spec.cameras.keys() - set(cameras)  # the engine's fault will say what is wrong with them
+        rest = [
+            replace(
+                own, images={n: np.array(own.images[n]) for n in misfits & own.images.keys()}, state=np.array(own.state)
+            )
+            for own in seen
+        ]
+        request = replace(request, observation=rest[0], history=tuple(rest[1:]))
+        self._outbox.append((wire.Ask(self._channel.session, request, cameras, self._jpeg), pictures))
         with contextlib.suppress(BlockingIOError):
             self._bell.send(b"!")
 
@@ -113,14 +120,6 @@ class RemoteLink:
         self._bell.close()
         self._thread.join()
         self._ear.close()
-
-    def _handshake(self) -> wire.Welcome:
-        began = time.monotonic()
-        while self._channel.welcome is None:
-            if time.monotonic() - began > (FIRST_SILENCE_S if self._channel.connected else CONNECT_S):
-                raise EngineError(f"{self._channel.trouble} Start one with `vla serve`, or check the address.")
-            self._channel.attend(WATCH_EVERY_MS // 5)
-        return self._channel.welcome
 
     def _run(self) -> None:
         channel = self._channel
@@ -142,14 +141,14 @@ class RemoteLink:
         finally:
             channel.close()
 
-    def _send(self, request: ChunkRequest, pictures: dict[str, zmq.Frame]) -> None:
+    def _send(self, ask: wire.Ask, pictures: list[zmq.Frame]) -> None:
         began_ns = time.monotonic_ns()
-        if self._jpeg:
-            images = {name: from_raw(own.buffer, name, self.spec.cameras[name]) for name, own in pictures.items()}
-            pictures = {name: zmq.Frame(to_jpeg(image), copy=True) for name, image in images.items()}
-        ask = wire.Ask(self._channel.session, request, tuple(pictures), self._jpeg)
-        self._channel.send(ask, list(pictures.values()))
-        self._sent = request.request_id, began_ns, time.monotonic_ns()
+        if ask.jpeg:
+            named = zip(cycle(ask.cameras), pictures, strict=False)
+            images = (from_raw(own.buffer, name, self.spec.cameras[name]) for name, own in named)
+            pictures = [zmq.Frame(to_jpeg(image), copy=True) for image in images]
+        self._channel.send(ask, pictures)
+        self._sent = ask.request.request_id, began_ns, time.monotonic_ns()
 
     def _on_piece(self, piece: ActionChunk) -> None:
         now_ns = time.monotonic_ns()
@@ -162,3 +161,24 @@ class RemoteLink:
                 "queue": piece.queue_ns,
                 "engine": piece.engine_ns,
             }
+
+
+def served_policies(server: str, keys: str | Path | None = None, insecure: bool = False) -> dict[str, PolicySpec]:
+    """For a simulator that is made to suit its policy."""
+    address = Address.parse(server, "tcp")
+    channel = Channel(address, keys_for(address, keys, insecure, engine=False), None, lambda _: None)
+    with contextlib.closing(channel):
+        return dict(_await(channel, lambda: channel.catalogue).policies)
+
+
+def _await(channel: Channel, answer: Callable[[], Answer | None]) -> Answer:
+    began = time.monotonic()
+    while (given := answer()) is None:
+        if time.monotonic() - began > (FIRST_SILENCE_S if channel.connected else CONNECT_S):
+            raise EngineError(f"{channel.trouble} Start one with `vla serve`, or check the address.")
+        channel.attend(WATCH_EVERY_MS // 5)
+    return given
+
+
+def _fits(image: Image | None, shape: tuple[int, int]) -> bool:
+    return image is not None and image.dtype == np.uint8 and image.shape == (*shape, 3)

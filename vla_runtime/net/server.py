@@ -84,8 +84,8 @@ class Server:
             try:
                 wire.check_size(sum(map(len, frames)))
                 message = wire.decode(frames[0].buffer)
-                if len(frames) != 1 + (len(message.cameras) if isinstance(message, wire.Ask) else 0):
-                    raise wire.WireError("A message is one frame, and one more for each camera that an ask names.")
+                if len(frames) != 1 + (message.picture_count if isinstance(message, wire.Ask) else 0):
+                    raise wire.WireError("A message is one frame, and one more for each picture that an ask names.")
                 if (guest := self._handle(peer.bytes, message, now)) is not None:
                     asks[guest] = cast(wire.Ask, message), frames[1:]
             except wire.WireError as error:
@@ -102,8 +102,10 @@ class Server:
         """Gives the guest, if this is its newest ask."""
         if isinstance(message, wire.Hello):
             self._send(peer, self._greet(peer, message, now))
+        elif isinstance(message, wire.Inquiry):
+            self._send(peer, wire.Catalogue({name: own.engine.spec for name, own in self.fleet.policies.items()}))
         elif not isinstance(message, wire.Ask | wire.Ping | wire.Bye):
-            raise wire.WireError("A robot sends hello, ask, ping and bye.")
+            raise wire.WireError("A robot sends inquiry, hello, ask, ping and bye.")
         elif (guest := self._guests.get(message.session)) is None or guest.peer != peer:
             self._send(peer, wire.Refusal("session", "This connection has no such session. Say hello."))
         elif isinstance(message, wire.Bye):
@@ -141,16 +143,20 @@ class Server:
 
     def _submit(self, guest: Guest, ask: wire.Ask, pictures: list[zmq.Frame]) -> None:
         request, cameras, began = ask.request, guest.welcome.policy.cameras, time.monotonic()
-        images = {name: image for name, image in request.observation.images.items() if name in cameras}
+        read, count, seen = from_jpeg if ask.jpeg else from_raw, len(ask.cameras), []
         try:
-            for name, picture in dict(zip(ask.cameras, pictures, strict=True)).items():
-                if name in cameras:
-                    images[name] = (from_jpeg if ask.jpeg else from_raw)(picture.buffer, name, cameras[name])
+            for number, observation in enumerate((request.observation, *request.history)):
+                own = dict(zip(ask.cameras, pictures[number * count :], strict=False))
+                images = {name: image for name, image in observation.images.items() if name in cameras}
+                images |= {name: read(own[name].buffer, name, cameras[name]) for name in own if name in cameras}
+                seen.append(replace(observation, images=images))
+                if number > guest.welcome.policy.history_ticks:
+                    raise InputError(f"The policy reads {number - 1} earlier observations, and got more.")
         except InputError as error:
             fault = ActionChunk(request_id=request.request_id, first_step=0, actions=np.empty((0, 0)), fault=str(error))
             self._send(guest.peer, fault)
         else:
-            request = replace(request, observation=replace(request.observation, images=images))
+            request = replace(request, observation=seen[0], history=tuple(seen[1:]))
             self.fleet.submit(guest.session, request, time.monotonic() - began)
 
     def _sweep(self, read_at: float) -> None:

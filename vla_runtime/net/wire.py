@@ -51,6 +51,21 @@ class Ask:
     cameras: tuple[str, ...] = ()  # whose pictures follow, in a frame each, so that they need not be copied
     jpeg: bool = False
 
+    @property
+    def picture_count(self) -> int:
+        """The present pictures come first, then those of each observation in the history."""
+        return len(self.cameras) * (1 + len(self.request.history))
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """What does the engine serve? It needs no session."""
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    policies: Mapping[str, PolicySpec]
+
 
 @dataclass(frozen=True)
 class Ping:
@@ -73,7 +88,7 @@ class Refusal:
     reason: str
 
 
-Message = Hello | Welcome | Ask | ActionChunk | Ping | Pong | Bye | Refusal
+Message = Hello | Welcome | Ask | ActionChunk | Ping | Pong | Bye | Refusal | Inquiry | Catalogue
 NAMES = {kind: "chunk" if kind is ActionChunk else kind.__name__.lower() for kind in get_args(Message)}
 TYPES = {name: kind for kind, name in NAMES.items()}
 

@@ -31,6 +31,8 @@ class RobotConfig:
     dry_run: bool = False
     home: bool = False
     release: bool = False
+    record: str | None = None
+    rerun: str | None = None
 
     def __post_init__(self) -> None:
         if self.duration_s is not None and self.duration_s <= 0:

@@ -31,7 +31,8 @@ def configured(robot: RobotSpec, limits: Mapping[str, AxisConfig]) -> RobotSpec:
 
     def merged(axis: Axis, own: AxisConfig) -> Axis:
         max_step = axis.max_step if own.max_step is None else own.max_step
-        return Axis(axis.name, max(axis.low, own.low), min(axis.high, own.high), own.kind or axis.kind, max_step)
+        low, high = max(axis.low, own.low), min(axis.high, own.high)
+        return replace(axis, low=low, high=high, kind=own.kind or axis.kind, max_step=max_step)
 
     return replace(robot, axes=tuple(merged(axis, limits.get(axis.name, AxisConfig())) for axis in robot.axes))
 
@@ -74,7 +75,7 @@ def check_reading(robot: RobotSpec, seen: Observation, anchoring: bool = True) -
         raise InputError("observe must return an Observation whose state and images are numpy arrays.")
     check_observation(robot, seen)
     for axis in robot.axes if anchoring else ():
-        if axis.kind in SWEEP_S:
+        if axis.kind in SWEEP_S and axis.start is None:
             value, width = seen.state[robot.state_names.index(axis.name)], axis.high - axis.low
             if width and not axis.low - width <= value <= axis.high + width:
                 raise InputError(

@@ -13,6 +13,7 @@ from vla_runtime.control.clock import MILLISECOND_NS, SECOND_NS, Clock, ticks_to
 from vla_runtime.control.controller import DELAYS_REMEMBERED, Controller, Pacing
 from vla_runtime.control.delay import delay_problem
 from vla_runtime.control.link import Link
+from vla_runtime.control.trace import Frame
 from vla_runtime.errors import EngineError
 from vla_runtime.robot.limits import check_reading
 
@@ -56,6 +57,7 @@ class Pilot:
         self._said: str | None = None
         self._delay_pointed_out = delay_problem(link.spec, pacing.expected_delay_ns) is not None
         self._observing_ns, self._ticks_left = 0, 0
+        self.frame: Frame | None = None  # of the last command, if recording; None while paused or unreadable
 
     def pause(self) -> None:
         self._orders.append(lambda: self._pause("Paused."))
@@ -117,6 +119,8 @@ class Pilot:
         self._plan(now, observe)
         now = self._catch_up()  # a sensor may have been slow
         record = self.controller.command(now)
+        if self.controller.pacing.recording:
+            self.frame = self.controller.frame(now, record) if self.paused is None else None
         self._next_tick, self._ticks_left = now + 1, self.controller.timeline.ticks_left(now + 1)
         self._count(moving=record.request_id is not None, limited=record.limited)
         self.counts["commands"] += 1

@@ -15,6 +15,7 @@ from vla_runtime.collector import frozen_heap
 from vla_runtime.contracts import Driver, Floats, RobotSpec
 from vla_runtime.control.safety import Limits
 from vla_runtime.errors import InputError
+from vla_runtime.recording.recorder import Recorder
 from vla_runtime.robot.client import PolicyClient
 from vla_runtime.robot.config import RobotConfig, make_config
 from vla_runtime.robot.console import Console, confirm
@@ -30,6 +31,11 @@ FAR = 1e9  # in place of a limit that a dry run lacks
 class DriverClient(PolicyClient):
     """Reads the driver only on the ticks that need an observation."""
 
+    def record_with(self, recorder: Recorder, robot_type: str) -> Recorder:
+        """It gets the cameras that the policy reads, under the policy's names."""
+        self._pacing = replace(self._pacing, recording=recorder.wanted)
+        return recorder.start(self._robot, robot_type, may_wait=False, hardware=True)
+
     def start(self, driver: Driver) -> tuple[Pilot, Observe]:
         observe = self._renaming(driver.observe)
         return self._start(blaming_driver("be read")(observe)), observe
@@ -43,6 +49,7 @@ def run_robot(*, config: str | Path | None = None, **options: Any) -> dict[str, 
     settings = make_config(config, options)
     if settings.task is None:
         raise InputError("The robot needs a task. Give --task, or task in the --config file.")
+    recorder = Recorder(settings.record, settings.rerun)
     driver, console = make_driver(settings.robot, settings.options, settings.rate_hz), Console()
     spec = with_limits(_limited(configured(driver.spec, settings.limits), settings.dry_run))
     shared = ("policy", "keys", "insecure", "frames", "execution", "rename_cameras", "confirm_after_s")
@@ -50,6 +57,7 @@ def run_robot(*, config: str | Path | None = None, **options: Any) -> dict[str, 
     send = (lambda _: None) if settings.dry_run else driver.send_action
     with (
         DriverClient(settings.server, spec, settings.task, on_notice=console.notices.append, **chosen) as client,
+        client.record_with(recorder, settings.robot if isinstance(settings.robot, str) else type(driver).__name__),
         Watchdog(send, Limits(spec).hold, spec.rate_hz) as motors,
         _connected(driver, motors, settings.release, client),
     ):
@@ -58,7 +66,7 @@ def run_robot(*, config: str | Path | None = None, **options: Any) -> dict[str, 
         try:
             with frozen_heap(), console.attending(pilot, client.status):
                 try:
-                    _drive(pilot, observe, motors, console, settings)
+                    _drive(pilot, observe, motors, console, recorder, settings)
                     if settings.home and pilot.trouble is None:
                         _go_home(start, pilot, motors, console, spec)
                 finally:
@@ -91,12 +99,16 @@ def _connected(driver: Driver, motors: Watchdog, release: bool, client: PolicyCl
             driver.disconnect(release)
 
 
-def _drive(pilot: Pilot, observe: Observe, motors: Watchdog, console: Console, settings: RobotConfig) -> None:
+def _drive(
+    pilot: Pilot, observe: Observe, motors: Watchdog, console: Console, recorder: Recorder, settings: RobotConfig
+) -> None:
     until = time.monotonic() + (settings.duration_s or math.inf)
     while not console.quitting and time.monotonic() < until:
         error = motors.send(command := pilot.command(observe))
         if command is not None:
             pilot.sent(error)
+        if pilot.frame is not None and command is not None and error is None:
+            recorder.add(pilot.frame)
 
 
 def _go_home(start: Floats, pilot: Pilot, motors: Watchdog, console: Console, spec: RobotSpec) -> None:

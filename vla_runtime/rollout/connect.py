@@ -7,19 +7,23 @@ from typing import Any
 
 from vla_runtime.collector import frozen_heap
 from vla_runtime.compatibility import Layout
-from vla_runtime.contracts import Robot
+from vla_runtime.contracts import Simulator
 from vla_runtime.control.clock import Clock, VirtualClock, WallClock
 from vla_runtime.control.delay import measure_delay
 from vla_runtime.control.link import Link
 from vla_runtime.engine.options import EngineOptions
+from vla_runtime.errors import InputError
 from vla_runtime.net.child import ChildEngine
-from vla_runtime.net.client import RemoteLink
+from vla_runtime.net.client import RemoteLink, served_policies
+from vla_runtime.rollout.expert_link import ExpertLink
+from vla_runtime.rollout.simulators import Fit
 
 CHILD_RECONNECT_S = 1  # nobody will start it again
 
 
 @dataclass(frozen=True)
 class Connection:
+    simulator: Simulator
     link: Link
     clock: Clock
     path: str
@@ -27,29 +31,41 @@ class Connection:
 
 
 @contextmanager
-def in_process(options: EngineOptions, robot: Robot, latency_ns: int) -> Iterator[Connection]:
+def to_expert(fit: Fit) -> Iterator[Connection]:
+    simulator, clock = fit(None), VirtualClock()
+    if (expert_action := getattr(simulator, "expert_action", None)) is None:
+        raise InputError("This simulator has no scripted expert. Choose another --policy.")
+    yield Connection(simulator, ExpertLink(simulator.spec, expert_action, clock), clock, "the simulator's expert", 0)
+
+
+@contextmanager
+def in_process(options: EngineOptions, fit: Fit, latency_ns: int) -> Iterator[Connection]:
     # Imported here because they bring torch, which the wall clock keeps out of the robot's process.
     from vla_runtime.engine.engine import Engine
     from vla_runtime.rollout.virtual_link import VirtualLink
 
-    clock = VirtualClock()
-    link = VirtualLink(Engine.load(options), robot.observe().task, clock, latency_ns, Layout.of(robot.spec))
-    yield Connection(link, clock, link.path, latency_ns)
+    engine, clock = Engine.load(options), VirtualClock()
+    simulator = fit(engine.spec)
+    link = VirtualLink(engine, simulator.observe().task, clock, latency_ns, Layout.of(simulator.spec))
+    yield Connection(simulator, link, clock, link.path, latency_ns)
 
 
 @contextmanager
-def in_child(options: EngineOptions, robot: Robot, latency_ns: int) -> Iterator[Connection]:
+def in_child(options: EngineOptions, fit: Fit, latency_ns: int) -> Iterator[Connection]:
     with ChildEngine(options) as child:
-        watching = {"watch": child.check_alive, "reconnect_s": CHILD_RECONNECT_S}
-        with on_server(child.endpoint(), robot, latency_ns, **watching) as connection:
+        watching: dict[str, Any] = {"watch": child.check_alive, "reconnect_s": CHILD_RECONNECT_S}
+        with on_server(child.endpoint(), fit, latency_ns, **watching) as connection:
             yield connection
 
 
 @contextmanager
-def on_server(server: str, robot: Robot, latency_ns: int, **options: Any) -> Iterator[Connection]:
-    with RemoteLink(server, robot.spec, robot.observe().task, **options) as link:
-        first_ns, whole_ns = measure_delay(link, robot.observe)
+def on_server(server: str, fit: Fit, latency_ns: int, **options: Any) -> Iterator[Connection]:
+    """If the server has several policies and none is named, the simulator is made as it is, and one must fit it."""
+    served = served_policies(server, options.get("keys"), options.get("insecure", False))
+    simulator = fit(served.get(options.get("policy") or (next(iter(served)) if len(served) == 1 else "")))
+    with RemoteLink(server, simulator.spec, simulator.observe().task, **options) as link:
+        first_ns, whole_ns = measure_delay(link, simulator.observe)
         link.expect(whole_ns)
         link.added_delay_ns = latency_ns
         with frozen_heap():
-            yield Connection(link, WallClock(), link.path, first_ns + latency_ns)
+            yield Connection(simulator, link, WallClock(), link.path, first_ns + latency_ns)

@@ -1,16 +1,15 @@
 """Plays episodes of a simulator through the control loop."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from vla_runtime import plugins
-from vla_runtime.contracts import Simulator
+from vla_runtime.contracts import PolicySpec, Simulator
 from vla_runtime.control.clock import MILLISECOND_NS, Clock
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.link import Link
 from vla_runtime.control.loop import ControlLoop
-from vla_runtime.control.trace import Trace
-from vla_runtime.errors import InputError
+from vla_runtime.control.trace import Frame, Trace
+from vla_runtime.rollout.simulators import prepare_simulator
 
 
 @dataclass(frozen=True)
@@ -19,34 +18,36 @@ class Episode:
     task: str
     outcome: str
     trace: Trace
+    rewards: tuple[float, ...] = ()  # one for each tick, if the simulator has any
 
 
-def make_simulator(env: str) -> Simulator:
-    simulator = plugins.make("env", env)
-    if not isinstance(simulator, Simulator):
-        raise InputError(
-            f"{env} gave a {type(simulator).__name__}, which is not a simulator. "
-            "It needs spec, reset, observe, send_action, outcome and render."
-        )
-    return simulator
+def make_simulator(env: str, policy: PolicySpec | None = None) -> Simulator:
+    return prepare_simulator(env, {}, {})(policy)
 
 
 def play(
-    simulator: Simulator, link: Link, clock: Clock, pacing: Pacing, seeds: Iterable[int], task: str | None = None
+    simulator: Simulator,
+    link: Link,
+    clock: Clock,
+    pacing: Pacing,
+    seeds: Iterable[int],
+    task: str | None = None,
+    record: Callable[[Frame], None] = lambda _: None,
 ) -> Iterator[Episode]:
     """Request ids run on from one episode to the next, so a late reply cannot be taken for a new one."""
     next_request_id = 0
-    for index, seed in enumerate(seeds):
+    for seed in seeds:
         while link.trouble is not None:  # or an absent engine would cost episode after episode
             link.poll()
             clock.sleep_until(clock.now_ns() + 50 * MILLISECOND_NS)
         simulator.reset(seed, task)
         instruction = simulator.observe().task
-        loop = ControlLoop(simulator, link, clock, pacing, episode=index, first_request_id=next_request_id)
+        loop = ControlLoop(simulator, link, clock, pacing, episode=seed, first_request_id=next_request_id)
         try:
             while (outcome := simulator.outcome()) is None:
-                loop.tick()
+                if (frame := loop.tick()) is not None:
+                    record(frame)
         finally:
             loop.stop()
         next_request_id += len(loop.trace.requests)
-        yield Episode(seed, instruction, outcome, loop.trace)
+        yield Episode(seed, instruction, outcome, loop.trace, tuple(getattr(simulator, "rewards", ())))

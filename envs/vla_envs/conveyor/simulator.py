@@ -101,6 +101,11 @@ class Conveyor:
                 return "missed" if x > scene.BELT_HALF_LENGTH else "dropped"
         return "timeout" if self.ticks >= MAX_TICKS else None
 
+    def expert_action(self) -> Floats:
+        from vla_envs.conveyor.expert import expert_action  # it imports this module
+
+        return expert_action(self)
+
     def render(self) -> Image:
         view, light = self._picture_cameras
         return np.asarray(

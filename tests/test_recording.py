@@ -1,0 +1,145 @@
+"""--record and --rerun, read back by LeRobot and by Rerun."""
+
+import json
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from probes import SPEC, driven
+from processes import eventually, running
+from vla_envs.conveyor.simulator import Conveyor
+
+from vla_runtime import InputError, run_rollout
+from vla_runtime.contracts import Observation
+from vla_runtime.control.trace import Frame, TickRecord
+from vla_runtime.recording import recorder as recorders
+from vla_runtime.recording.feed import Feed
+from vla_runtime.recording.messages import Opening
+
+LeRobotDataset = pytest.importorskip("lerobot.datasets").LeRobotDataset
+pytestmark = pytest.mark.usefixtures("scratch_folder")
+TASK = "put the red block in the left bin"
+
+
+def opened(folder):
+    return LeRobotDataset("local/any", root=folder, video_backend="pyav")
+
+
+def column(dataset, name):
+    return np.array(dataset.hf_dataset.with_format("numpy")[name][:])
+
+
+def frame(number, episode=0, shape=(24, 32)):
+    seen = Observation(images={"top": np.full((*shape, 3), number, np.uint8)}, state=np.zeros(3), task="go")
+    tick = TickRecord(command=np.full(4, float(number)), request_id=0, limited=False, lateness_ns=0)
+    return Frame(
+        episode=episode, number=number, observation=seen, tick=tick, chunk_step=0, latency_ns=0, plan=np.zeros((2, 4))
+    )
+
+
+def test_a_rollout_is_recorded_tick_for_tick():
+    report = run_rollout(
+        task=TASK, episodes=2, clock="virtual", latency_ms=50, record="demos", rerun="run.rrd", pictures=False
+    )
+    dataset, lengths = opened("demos"), [episode["ticks"] for episode in report["by_episode"]]
+    assert (dataset.num_episodes, len(dataset), dataset.fps) == (2, sum(lengths), Conveyor.spec.rate_hz)
+    assert dataset.features["action"]["names"] == [axis.name for axis in Conveyor.spec.axes]
+
+    world, actions = Conveyor(), column(dataset, "action")
+    world.reset(0, TASK)
+    for index in range(12):  # each row holds what was seen before its action
+        row, seen = dataset[index], world.observe()
+        pixels = (row["observation.images.front"] * 255).round().permute(1, 2, 0).numpy()
+        assert (row["task"], np.abs(pixels - seen.images["front"]).mean() < 0.01) == (TASK, True)
+        np.testing.assert_allclose(row["observation.state"], seen.state, atol=1e-4)
+        world.send_action(actions[index])
+
+    index, step, latency = (column(dataset, f"chunk.{name}") for name in ("index", "step", "latency_ms"))
+    assert (index[:5].tolist(), step[:5].tolist()) == ([-1, -1, 0, 0, 0], [-1, -1, 2, 3, 4])  # 50 ms is 2 ticks
+    assert set(latency[index >= 0]) == {50}
+    ends = (np.cumsum(lengths) - 1).tolist()
+    assert [np.flatnonzero(column(dataset, f"next.{name}")).tolist() for name in ("done", "success")] == [ends, ends]
+
+    stats = subprocess.run([sys.executable, "-m", "rerun", "rrd", "print", "run.rrd"], capture_output=True, text=True)
+    assert all(path in stats.stdout for path in ("/cameras/front", "/plan", "/timing/chunk_latency_ms", "/command"))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
+def test_a_run_that_is_cut_short_keeps_its_finished_episodes(ending):
+    arguments = "rollout", "--policy", "expert", "--episodes", "1000", "--record", "demos"
+    with running(*arguments, stderr=subprocess.PIPE) as process:
+        while "episode 3" not in (line := process.stderr.readline()):
+            assert line
+        process.send_signal(ending)
+        process.stderr.read()  # the writer holds it open too
+    dataset = opened("demos")
+    assert column(dataset, "next.success").sum() == dataset.num_episodes >= 1 + (ending == signal.SIGINT)
+    assert not list(Path("demos").rglob("*.png"))
+
+
+def test_a_robot_is_recorded_up_to_its_last_tick(endpoint):
+    with driven(endpoint, record="demos") as probe:
+        probe.runs()
+    dataset = opened("demos")
+    moves = column(dataset, "action")[column(dataset, "chunk.index") >= 0]
+    np.testing.assert_allclose(moves, np.array(probe.moves())[:, 1:], rtol=1e-6)
+    assert json.loads(Path("demos/meta/vla_recording.json").read_text()) == {"format_version": 1}
+
+
+def test_on_hardware_each_episode_is_safe_at_once_and_missed_ticks_are_holds():
+    shape = 240, 320  # large enough to be video
+    recorder = recorders.Recorder("demos", None)
+    with recorder.start(replace(SPEC, cameras={"top": shape}), "probe", may_wait=False, hardware=True):
+        for number, episode in [(10, 0), (11, 0), (14, 0), (90, 1), (91, 1)]:
+            recorder.add(frame(number, episode, shape))
+        sealed = Path("demos/meta/episodes/chunk-000/file-000.parquet")
+        eventually(lambda: sealed.exists() and sealed.read_bytes()[4:].endswith(b"PAR1"))
+        assert len(opened("demos")) == 5
+    dataset = opened("demos")
+    assert column(dataset, "episode_index").tolist() == [0, 0, 0, 0, 0, 1, 1]
+    assert column(dataset, "action")[:, 0].tolist() == [10, 11, 11, 11, 14, 90, 91]
+    assert column(dataset, "chunk.index").tolist() == [0, 0, -1, -1, 0, 0, 0]
+    assert dataset.features["observation.images.top"]["dtype"] == "video"
+    assert abs(dataset[5]["observation.images.top"].mean() * 255 - 90) < 3
+
+
+def test_a_writer_that_falls_behind_costs_frames_and_never_time(caplog):
+    feed = Feed(Opening("rerun", "run.rrd", SPEC, "probe", False), may_wait=False, max_backlog_bytes=10_000)
+    for number in range(50):  # it is still starting
+        feed.add(frame(number))
+    assert (feed.close(), feed.dropped_frames) == ("", 46)
+    assert "46 ticks are missing" in caplog.text
+
+
+def test_a_writer_that_fails_is_reported_at_the_end():
+    with (
+        pytest.raises(OSError, match=r"Cannot record to run\.rrd \(ValueError"),
+        recorders.Recorder(None, "run.rrd").start(SPEC, "probe", may_wait=True, hardware=False) as recorder,
+    ):
+        recorder.add(replace(frame(0), plan=np.zeros((2, 9))))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"record": "old"}, "old is not empty.*another --record"),
+        ({"record": "old/notes.rrd"}, "not a writable folder"),
+        ({"record": "new", "out": "new/report"}, "must not be the dataset's folder"),
+        ({"rerun": "old/notes.rrd"}, "exists"),
+        ({"rerun": "run.mp4"}, r"ends in \.rrd"),
+        ({"policy": "expert", "env": "toys:Rail"}, "no scripted expert"),
+    ],
+)
+def test_nothing_is_overwritten(options, cause):
+    Path("old").mkdir()
+    Path("old/notes.rrd").write_text("mine")
+    with pytest.raises(InputError, match=cause):
+        run_rollout(**options)
+    assert [(str(path), path.is_dir() or path.read_text()) for path in sorted(Path().rglob("*"))] == [
+        ("old", True),
+        ("old/notes.rrd", "mine"),
+    ]

@@ -1,0 +1,25 @@
+"""Says what a checkpoint expects, without loading its weights."""
+
+import inspect
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from vla_runtime import checkpoints, plugins
+from vla_runtime.errors import InputError
+
+PLACEMENT = ("folder", "device", "dtype")
+
+
+def inspect_policy(policy: str, **policy_options: Any) -> dict[str, Any]:
+    """`policy` is a folder, a Hugging Face id (only its small files are downloaded), or a built-in name."""
+    folders = [checkpoints.locate(policy, weights=False)] if checkpoints.is_checkpoint(policy) else []
+    family: Any = checkpoints.family_of(*folders) if folders else sys.modules[plugins.find("policy", policy).__module__]
+    if not hasattr(family, "describe"):
+        raise InputError(f"{policy} is code, not a checkpoint, so there is nothing to inspect.")
+    options = [name for name in inspect.signature(family.load).parameters if name not in PLACEMENT]
+    described = inspect.signature(family.describe).parameters
+    takes_all = any(own.kind is own.VAR_KEYWORD for own in described.values())
+    given = {key: value for key, value in policy_options.items() if takes_all or key in described or key not in options}
+    description = plugins.call(family.describe, f"policy {policy!r}", folders, given, {})
+    return {"folder": str(folders[0]) if folders else None, **asdict(description), "options": options}

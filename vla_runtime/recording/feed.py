@@ -1,0 +1,110 @@
+"""A writer's process, and the thread that feeds it from a bounded queue."""
+
+import contextlib
+import logging
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections import deque
+
+from vla_runtime.control.trace import Frame
+from vla_runtime.errors import InputError
+from vla_runtime.recording.messages import EpisodeEnd, Opening
+
+MAX_BACKLOG_BYTES = 2**30
+QUIET = {"SVT_LOG": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
+
+
+class Feed:
+    def __init__(self, opening: Opening, may_wait: bool, max_backlog_bytes: int = MAX_BACKLOG_BYTES) -> None:
+        self._target, self._may_wait, self._max_bytes = opening.target, may_wait, max_backlog_bytes
+        self._queue: deque[tuple[object, int]] = deque([(opening, 0)])
+        self._changed, self._bytes, self._closing = threading.Condition(), 0, False
+        self._dropping, self.dropped_frames, self._failure = False, 0, ""
+        self._answered = threading.Event()
+        # In a session of its own, so that Ctrl-C leaves it to finish its files.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "vla_runtime.recording.writer_main"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+            env=QUIET | dict(os.environ) | {"HF_HUB_OFFLINE": "1"},
+        )
+        self._thread = threading.Thread(target=self._pump, name="vla-record", daemon=True)
+        self._thread.start()
+
+    def wait_until_ready(self) -> None:
+        self._answered.wait()
+        if self._failure:
+            raise InputError(self._failure)
+
+    def add(self, frame: Frame) -> None:
+        """When the writer is too far behind the episode ends there, since a gap would falsify its timestamps."""
+        size = 1024 + sum(image.nbytes for image in frame.observation.images.values())
+        with self._changed:
+            if self._may_wait:
+                self._changed.wait_for(lambda: not self._bytes or self._bytes + size <= self._max_bytes)
+            elif self._bytes > (self._max_bytes // 2 if self._dropping else self._max_bytes):
+                if not self._dropping:
+                    self._put(EpisodeEnd(), 0)
+                self._dropping, self.dropped_frames = True, self.dropped_frames + 1
+                return
+            self._dropping = False
+            self._put(frame, size)
+
+    def end_episode(self, outcome: str | None) -> None:
+        with self._changed:
+            self._put(EpisodeEnd(outcome), 0)
+
+    def close(self) -> str:
+        """Why the writer failed, if it did."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        self._thread.join()
+        if self.dropped_frames:
+            logging.getLogger(__name__).warning(
+                "The writer of %s fell behind: %d ticks are missing, and an episode ends at each gap.",
+                self._target,
+                self.dropped_frames,
+            )
+        return self._failure
+
+    def _put(self, message: object, size: int) -> None:
+        if not self._failure:
+            self._queue.append((message, size))
+            self._bytes += size
+            self._changed.notify_all()
+
+    def _pump(self) -> None:
+        pipe, answers, cause = self._process.stdin, self._process.stdout, b""
+        assert pipe is not None and answers is not None
+        with contextlib.suppress(OSError), pipe:
+            while (entry := self._next()) is not None:
+                pickle.dump(entry[0], pipe, pickle.HIGHEST_PROTOCOL)
+                pipe.flush()
+                if isinstance(entry[0], Opening):
+                    if (cause := answers.readline()) != b"\n":
+                        break
+                    self._answered.set()
+        with answers:
+            said, status = (cause + answers.read()).decode().strip(), self._process.wait()
+        if said or status:
+            with self._changed:
+                self._failure = f"Cannot record to {self._target} ({said or f'the writer ended with status {status}'})."
+                self._queue.clear()
+                self._bytes = 0
+                self._changed.notify_all()
+            if self._answered.is_set() and not self._closing:
+                logging.getLogger(__name__).warning("%s The run goes on.", self._failure)
+        self._answered.set()
+
+    def _next(self) -> tuple[object, int] | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._closing)
+            entry = self._queue.popleft() if self._queue else None
+            self._bytes -= entry[1] if entry else 0
+            self._changed.notify_all()
+            return entry

@@ -1,0 +1,90 @@
+"""The run's end of a recording. It needs no torch."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from vla_runtime import extras, outputs
+from vla_runtime.contracts import RobotSpec
+from vla_runtime.control.trace import Frame
+from vla_runtime.errors import InputError
+from vla_runtime.recording.feed import Feed
+from vla_runtime.recording.messages import LIVE, Opening
+
+
+class Recorder:
+    """Making one checks the targets, and starts nothing. With neither target it does nothing."""
+
+    def __init__(self, record: str | Path | None, rerun: str | Path | None) -> None:
+        self._record, self._rerun = (None if own is None else os.path.expanduser(own) for own in (record, rerun))
+        self._feeds: list[Feed] = []
+        self._last: Frame | None = None
+        if self._record is not None:
+            extras.require("lerobot")
+            outputs.check_folder(self._record, "--record")
+        if self._rerun is not None:
+            extras.require("rerun")
+            _check_rerun(self._rerun)
+
+    @property
+    def wanted(self) -> bool:
+        return self._record is not None or self._rerun is not None
+
+    def start(self, robot: RobotSpec, robot_type: str, *, may_wait: bool, hardware: bool) -> Self:
+        """Returns once the writers are ready. `may_wait` is for a clock that stands still meanwhile."""
+        openings = []
+        if self._record is not None:
+            openings.append(Opening("dataset", self._record, robot, robot_type, hardware))
+        if self._rerun is not None:
+            openings.append(Opening("rerun", self._rerun, robot, robot_type, hardware))
+        self._feeds = [Feed(opening, may_wait) for opening in openings]
+        try:
+            for feed in self._feeds:
+                feed.wait_until_ready()
+        except BaseException as error:
+            self.__exit__(type(error))
+            raise
+        return self
+
+    def add(self, frame: Frame) -> None:
+        """A tick that the robot missed repeats the one before as a hold, so that the timestamps stay true."""
+        missed: list[Frame] = []
+        if (last := self._last) is not None and last.episode != frame.episode:
+            self.end_episode()
+        elif last is not None and frame.number > last.number + 1:
+            hold = replace(last, tick=replace(last.tick, request_id=None, limited=False), chunk_step=-1, latency_ns=0)
+            missed = [hold] * (frame.number - last.number - 1)
+        self._last = frame
+        for feed in self._feeds:
+            for own in (*missed, frame):
+                feed.add(own)
+
+    def end_episode(self, outcome: str | None = None) -> None:
+        self._last = None
+        for feed in self._feeds:
+            feed.end_episode(outcome)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        """Waits until all is written. A writer that failed is an error, unless another is on its way."""
+        failures = [failure for feed in self._feeds if (failure := feed.close())]
+        self._feeds = []
+        if failures and kind is None:
+            raise OSError(failures[0])
+
+
+def _check_rerun(target: str) -> None:
+    if target == LIVE:
+        if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+            raise InputError("There is no screen for Rerun's viewer. Give a file: --rerun run.rrd")
+    elif "://" not in target:
+        if not target.endswith(".rrd"):
+            raise InputError(f"--rerun takes a file that ends in .rrd, or a viewer's URL, not {target!r}.")
+        if os.path.lexists(target):
+            raise InputError(f"{target} exists. Choose another file for --rerun.")
+        if not os.access(folder := Path(target).absolute().parent, os.W_OK):
+            raise InputError(f"Cannot write to {folder}. Choose another file for --rerun.")

@@ -1,0 +1,61 @@
+"""Shows ticks in Rerun: cameras, commands, each plan as it stood, and timing."""
+
+import numpy as np
+
+from vla_runtime.control.clock import MILLISECOND_NS
+from vla_runtime.control.trace import Frame
+from vla_runtime.net.frames import to_jpeg
+from vla_runtime.recording.messages import LIVE, Opening
+
+
+class RerunSink:
+    def __init__(self, opening: Opening) -> None:
+        import rerun
+
+        self._rerun, self._robot, self._stream = rerun, opening.robot, rerun.RecordingStream("vla")
+        if opening.target == LIVE:
+            self._stream.spawn()
+        elif "://" in opening.target:
+            self._stream.connect_grpc(opening.target)
+        else:
+            self._stream.save(opening.target)
+        axes = [axis.name for axis in opening.robot.axes]
+        for path, names in (("command", axes), ("state", list(opening.robot.state_names))):
+            self._stream.log(path, rerun.SeriesLines(names=names), static=True)
+        self._ticks, self._task = 0, ""
+
+    def add(self, frame: Frame) -> None:
+        rerun, log, seen, tick = self._rerun, self._stream.log, frame.observation, frame.tick
+        self._stream.set_time("time", duration=self._ticks / self._robot.rate_hz)
+        self._ticks += 1
+        if seen.task != self._task:
+            self._task = seen.task
+            log("events", rerun.TextLog(seen.task))
+        for name, image in seen.images.items():
+            log(["cameras", name], rerun.EncodedImage(contents=to_jpeg(image), media_type="image/jpeg"))
+        log("command", rerun.Scalars(tick.command))
+        log("state", rerun.Scalars(seen.state))
+        log("timing/chunk_latency_ms", rerun.Scalars(frame.latency_ns / MILLISECOND_NS))
+        log("timing/tick_lateness_ms", rerun.Scalars(tick.lateness_ns / MILLISECOND_NS))
+        log("timing/planned_ticks", rerun.Scalars(len(frame.plan)))
+        log("timing/holding", rerun.Scalars(float(tick.request_id is None)))
+        log("plan", rerun.LineStrips2D(self._curves(frame), labels=[axis.name for axis in self._robot.axes]))
+
+    def end_episode(self, outcome: str | None) -> None:
+        if self._task:
+            self._stream.log("events", self._rerun.TextLog(f"Episode ended: {outcome or 'stopped'}"))
+        self._task = ""
+
+    def close(self) -> None:
+        self._stream.disconnect()
+
+    def _curves(self, frame: Frame) -> list[np.ndarray]:
+        """One for each axis, in a lane of its own: ticks ahead to the right, and the axis's range upwards."""
+        plan, lane = np.vstack([frame.tick.command, frame.plan]), 10
+        curves = []
+        for number, (axis, values) in enumerate(zip(self._robot.axes, plan.T, strict=True)):
+            bounded = np.isfinite(axis.high - axis.low)
+            low, high = (axis.low, axis.high) if bounded else (values.min(), values.max())
+            heights = (values - low) / max(high - low, 1e-9)
+            curves.append(np.stack([np.arange(len(plan)), (1.2 * number + 1 - heights) * lane], axis=1))
+        return curves
