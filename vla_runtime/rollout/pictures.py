@@ -1,17 +1,23 @@
 """An episode as a GIF and as a timeline. Both are drawn after the run, so they cost the control loop nothing."""
 
+import logging
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from vla_runtime.contracts import RobotSpec, Simulator
 from vla_runtime.control.clock import SECOND_NS
+from vla_runtime.errors import InputError
 from vla_runtime.rollout.episodes import Episode
+from vla_runtime.rollout.report import UNJUDGED
 
 GIF_FRAME_MS = 70  # a GIF counts in hundredths of a second
 MAX_GIF_FRAMES = 120
+GIF_SIDES = (256, 720)  # a picture's longer side is brought within these
+MAX_LEGEND_AXES = 16
 EXECUTED_COLOUR = "#2f6fde"
 STARVED_COLOUR = "#e5484d"
 
@@ -21,6 +27,11 @@ def write_gif(simulator: Simulator, episode: Episode, task: str | None, path: Pa
     ticks, rate_hz = episode.trace.ticks, simulator.spec.rate_hz
     stride = max(1, round(GIF_FRAME_MS * rate_hz / 1000), -(-len(ticks) // MAX_GIF_FRAMES))
     simulator.reset(episode.seed, task)
+    try:
+        simulator.render()
+    except InputError as error:  # the run itself has gone well
+        logging.getLogger(__name__).warning("No %s was written. %s", path.name, error)
+        return
     frames = []
     for index, tick in enumerate(ticks):
         if index % stride == 0:
@@ -37,6 +48,8 @@ def write_gif(simulator: Simulator, episode: Episode, task: str | None, path: Pa
 
 def _frame(simulator: Simulator, task: str, status: str) -> Image.Image:
     frame = Image.fromarray(simulator.render())
+    side = min(max(*frame.size, GIF_SIDES[0]), GIF_SIDES[1])
+    frame = ImageOps.contain(frame, (side, side))
     for view in list(simulator.observe().images.values())[:1]:  # what the policy sees
         inset = Image.fromarray(view)
         inset.thumbnail((frame.width // 4, frame.height // 3))
@@ -45,8 +58,9 @@ def _frame(simulator: Simulator, task: str, status: str) -> Image.Image:
             (frame.width - inset.width - 10, 8, frame.width - 9, inset.height + 9), None, "gray"
         )
     draw, font = ImageDraw.Draw(frame), ImageFont.load_default(14)
-    draw.text((10, frame.height - 24), " ".join(task.split()), "#20242c", font)
-    draw.text((10, 8), status, "#1a7f37" if status == "success" else STARVED_COLOUR, font)
+    write = partial(draw.text, font=font, stroke_width=1, stroke_fill="white")  # legible on a dark scene too
+    write((10, frame.height - 24), " ".join(task.split()), "#20242c")
+    write((10, 8), status, {"success": "#1a7f37", UNJUDGED: "#20242c"}.get(status, STARVED_COLOUR))
     return frame
 
 
@@ -83,9 +97,8 @@ def write_timeline(robot: RobotSpec, episode: Episode, path: Path) -> None:
     chunks.set_title(f"{' '.join(episode.task.split())}: {episode.outcome}", parse_math=False)
     commands = np.array([tick.command for tick in trace.ticks]).reshape(-1, len(robot.axes))
     lines = actions.step(np.arange(len(commands)) * tick_s, commands, where="post", linewidth=1.2)
-    names = actions.legend(
-        lines, [axis.name for axis in robot.axes], loc="upper left", bbox_to_anchor=(1, 1), fontsize=8
-    )
+    shown = [axis.name for axis in robot.axes[:MAX_LEGEND_AXES]]
+    names = figure.legend(lines[: len(shown)], shown, loc="outside right lower", fontsize=8)
     for text in names.get_texts():
         text.set_parse_math(False)
     actions.set(xlabel="seconds", ylabel="command")

@@ -1,16 +1,21 @@
 """A rollout's figures, as `report.json` holds them."""
 
 import hashlib
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from vla_runtime.control.clock import MILLISECOND_NS
+from vla_runtime.control.trace import Trace
 from vla_runtime.rollout.episodes import Episode
+from vla_runtime.rollout.proportions import interval
 
 FORMAT_VERSION = 1
+UNJUDGED = "ended"  # the outcome in an environment that has no notion of success
 
 
 def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -22,10 +27,13 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     running = [tick for trace in traces for tick in trace.ticks[trace.first_chunk_tick :]]
     starved = sum(tick.request_id is None for tick in running)
     faults = [request.fault for request in requests if request.fault is not None]
+    rewards = [episode.rewards for episode in episodes if episode.rewards]
     return {
         "episodes": len(episodes),
-        "success_rate": _share(sum(episode.outcome == "success" for episode in episodes), len(episodes)),
+        **success_figures([episode.outcome for episode in episodes]),
         "outcomes": dict(Counter(episode.outcome for episode in episodes)),
+        "mean_return": _mean([sum(each) for each in rewards]),
+        "mean_max_reward": _mean([max(each) for each in rewards]),
         "chunk_latency_ms": percentiles_ms(r.last_step_ns - r.observed_ns for r in whole if r.last_step_ns is not None),
         "first_step_latency_ms": percentiles_ms(
             r.first_step_ns - r.observed_ns for r in whole if r.first_step_ns is not None
@@ -36,6 +44,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
         "starved_ticks": starved,
         # A robot that never got an action was starved throughout.
         "starved_tick_rate": _share(starved, len(running)) if running else _share(len(ticks), len(ticks)),
+        "chunk_jump": _jumps(traces),
         "limited_ticks": sum(tick.limited for tick in ticks),
         "tick_lateness_ms": percentiles_ms(tick.lateness_ns for tick in ticks),
         "chunks": len(whole),
@@ -49,14 +58,72 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
 def describe(episode: Episode) -> dict[str, Any]:
     figures = summarise([episode])
     kept = ("ticks", "starved_ticks", "faults", "tokens_per_pass", "actions_sha256")
-    return {"seed": episode.seed, "task": episode.task, "outcome": episode.outcome} | {
-        key: figures[key] for key in kept
+    told = {"seed": episode.seed, "task": episode.task, "outcome": episode.outcome, "return": figures["mean_return"]}
+    return told | {key: figures[key] for key in kept}
+
+
+def success_figures(outcomes: Sequence[str]) -> dict[str, Any]:
+    """Some environments speak of success only when it comes, so one judged episode makes the unjudged ones failures."""
+    if all(outcome == UNJUDGED for outcome in outcomes):
+        return {"success_rate": None, "success_interval": None}
+    successes, count = outcomes.count("success"), len(outcomes)
+    return {"success_rate": successes / count, "success_interval": list(interval(successes, count))}
+
+
+def headlines(report: Mapping[str, Any]) -> dict[str, str]:
+    """The main figures for people, without those that the report lacks."""
+    success, jump = "not judged by this environment", report.get("chunk_jump") or {}
+    if report["success_rate"] is not None:
+        success = "{:.0%} (95%: {:.0%} to {:.0%})".format(report["success_rate"], *report["success_interval"])
+    lines = {
+        "success": success,
+        "outcomes": ", ".join(f"{count} {name}" for name, count in report["outcomes"].items()),
+        "return": _filled("{:.4g}, best step {:.3g}", report.get("mean_return"), report.get("mean_max_reward")),
+        "chunk latency": milliseconds(report["chunk_latency_ms"]),
+        "first step": milliseconds(report["first_step_latency_ms"]),
+        "tokens per pass": _filled("{:.1f}", report["tokens_per_pass"]),
+        "starved ticks": _filled("{:.1%}", report["starved_tick_rate"]),
+        "jump at joins": _filled("{:.3g}", jump.get("at_joins"))
+        + _filled(" ({:.2f}x that within chunks)", jump.get("ratio")),
+        "faults": str(report["faults"] or ""),
     }
+    return {name: text for name, text in lines.items() if text}
+
+
+def milliseconds(percentiles: Mapping[str, float | None]) -> str:
+    return ", ".join(f"{rank} {value:.1f} ms" for rank, value in percentiles.items() if value is not None)
 
 
 def percentiles_ms(durations_ns: Iterable[int]) -> dict[str, float | None]:
     values = np.array(list(durations_ns)) / MILLISECOND_NS
     return {f"p{rank}": round(float(np.percentile(values, rank)), 3) if len(values) else None for rank in (50, 99)}
+
+
+def _jumps(traces: Sequence[Trace]) -> dict[str, Any]:
+    """The distance from each action to the next, where the chunk changes and where not. Holds are passed over."""
+    joins: list[float] = []
+    within: list[float] = []
+    for trace in traces:
+        for earlier, later in pairwise(tick for tick in trace.ticks if tick.request_id is not None):
+            sizes = within if earlier.request_id == later.request_id else joins
+            sizes.append(math.dist(earlier.command, later.command))
+    at_joins, within_chunks = _mean(joins), _mean(within)
+    return {
+        "joins": len(joins),
+        "at_joins": at_joins,
+        "largest_at_joins": max(joins, default=None),
+        "within_chunks": within_chunks,
+        "ratio": at_joins / within_chunks if at_joins is not None and within_chunks else None,
+    }
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    """JSON has no NaN, which an environment's rewards may."""
+    return mean if values and math.isfinite(mean := sum(values) / len(values)) else None
+
+
+def _filled(form: str, *values: float | None) -> str:
+    return "" if None in values else form.format(*values)
 
 
 def _share(part: int, whole: int) -> float | None:
