@@ -1,5 +1,125 @@
+"""Recognises, describes and loads LeRobot's policies that have no tokens."""
+
 from pathlib import Path
+from typing import Any
+
+from vla_policies.lerobot.checkpoint import Checkpoint
+from vla_policies.lerobot.options import Options
+from vla_policies.lerobot.references import BACKBONE_KEYS
+from vla_policies.lerobot.saved import ACTION, FLOW_TYPES
+from vla_policies.lerobot.tuning import BATCHED_TYPES, DENOISING_KEYS, WATCHING_TYPES, Tuning, unknown_steps
+from vla_runtime import extras, tables
+from vla_runtime.checkpoints import MANIFEST, Description, read_json
+from vla_runtime.contracts import BatchPolicy
+from vla_runtime.errors import InputError
+
+TOKEN_TYPES = ("pi0_fast", "vla0")  # other families read these
+FEW_DENOISING_STEPS = 10
 
 
 def recognises(folder: Path) -> bool:
-    return False
+    config = {} if (folder / MANIFEST).exists() else read_json(folder / "config.json")
+    return isinstance(config.get("type"), str) and "output_features" in config and config["type"] not in TOKEN_TYPES
+
+
+def describe(folder: Path, **options: Any) -> Description:
+    checkpoint, tuning = _read(folder, options)
+    problems = [*checkpoint.problems]
+    for check in (lambda: _check_supported(checkpoint), lambda: extras.require("engine", "lerobot")):
+        try:
+            check()
+        except InputError as error:
+            problems.append(str(error))
+    return Description(
+        kind=f"LeRobot {checkpoint.saved.type}",
+        spec=checkpoint.spec,
+        facts=_facts(checkpoint, tuning),
+        speed=_speed(checkpoint, tuning),
+        problems=tuple(problems),
+    )
+
+
+def load(folder: Path, *, device: str = "cpu", dtype: Any = None, **options: Any) -> BatchPolicy:
+    checkpoint, tuning = _read(folder, options)
+    _check_supported(checkpoint)
+    checkpoint.check()  # before the slow imports
+    extras.require("engine", "lerobot")
+
+    import torch
+
+    from vla_policies.lerobot.batched import BatchedPolicy
+    from vla_policies.lerobot.loading import load_config, load_network, load_processors
+    from vla_policies.lerobot.stepped import SteppedPolicy
+
+    dtype = dtype or torch.float32
+    config = load_config(checkpoint, device, dtype, **tuning.changes)
+    processors = load_processors(checkpoint, config)  # the quicker of the two to fail
+    kind = BatchedPolicy if checkpoint.saved.type in BATCHED_TYPES else SteppedPolicy
+    return kind(checkpoint, load_network(checkpoint, config, dtype), processors, tuning)
+
+
+def _read(folder: Path, given: dict[str, Any]) -> tuple[Checkpoint, Tuning]:
+    options = tables.build(Options, given)
+    checkpoint = Checkpoint.read(folder, options)
+    tuning = Tuning.of(checkpoint, options)
+    return tuning.paced(checkpoint), tuning
+
+
+def _check_supported(checkpoint: Checkpoint) -> None:
+    if checkpoint.saved.type in WATCHING_TYPES:
+        raise InputError(
+            f"A {checkpoint.saved.type} policy must see every tick's observation, and an engine gets one for each "
+            "chunk. Run it with LeRobot's own loop."
+        )
+
+
+def _facts(checkpoint: Checkpoint, tuning: Tuning) -> dict[str, str]:
+    saved, wiring = checkpoint.saved, checkpoint.wiring
+    modes = saved.config.get("normalization_mapping")
+    relative = saved.settings("relative_actions_processor").get("enabled") or saved.config.get("use_relative_actions")
+    read = {ACTION, *wiring.cameras, *wiring.vectors}
+    facts = {
+        "actions": "relative to the state, and sent as absolute ones" if relative else "",
+        "normalisation": ", ".join(f"{kind} {mode}" for kind, mode in modes.items()) if isinstance(modes, dict) else "",
+        "renamed": ", ".join(
+            f"{saved.source_key(key)} to {key}" for key in saved.features if saved.source_key(key) != key
+        ),
+        "listed, but not given": ", ".join(key for key in saved.features if key not in read),
+        "backbone": next(
+            (str(saved.config[key]) for key in (*BACKBONE_KEYS, "vision_backbone") if key in saved.config), ""
+        ),
+        "format": "" if saved.pipelines else "older, without processor files; it is migrated in memory",
+        "real-time chunking": "" if saved.type not in FLOW_TYPES else "off" if tuning.rtc is None else "on",
+        "temporal ensembling": "" if tuning.ensemble_coefficient is None else f"{tuning.ensemble_coefficient:g}",
+    }
+    if saved.type in FLOW_TYPES and not checkpoint.statistics:
+        facts["state"] = "without the statistics, its width and the cameras may be the base model's"
+    return {name: text for name, text in facts.items() if text}
+
+
+def _speed(checkpoint: Checkpoint, tuning: Tuning) -> tuple[str, ...]:
+    saved = checkpoint.saved
+    advice = [
+        "Speculation will not: this policy has no tokens to verify.",
+        "Asynchronous execution, which is on by default, hides a delay of up to "
+        f"{checkpoint.spec.chunk_steps // 2} ticks.",
+    ]
+    if saved.type not in BATCHED_TYPES:
+        advice.append("Batching will not: this type may keep state, so each robot's chunk is computed alone.")
+    elif steps := unknown_steps(saved):
+        advice.append(
+            f"Batching will not: the step {steps[0]} may keep state, so each robot's chunk is computed alone."
+        )
+    else:
+        advice.append("One `vla serve` for several robots: their chunks are computed in one batch.")
+    if key := DENOISING_KEYS.get(saved.type):
+        count = tuning.changes.get(key) or saved.count(key, "num_train_timesteps", default=FEW_DENOISING_STEPS)
+        advice.append(
+            f"Fewer than its {count} denoising steps, which changes the actions: "
+            f"--policy-option denoising_steps={max(min(count // 2, FEW_DENOISING_STEPS), 1)}."
+        )
+    if saved.type in FLOW_TYPES:
+        advice.append("A GPU, where it runs in bfloat16. On a CPU keep float32, the default.")
+    if tuning.ensemble_coefficient is not None:
+        advice.append("--policy-option temporal_ensemble=false with a larger replan_steps: it needs fewer chunks.")
+    return tuple(advice)

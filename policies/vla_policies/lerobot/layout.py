@@ -63,7 +63,7 @@ def read_spec(saved: Saved, wiring: Wiring, options: Reading) -> PolicySpec:
     if options.rate_hz is not None and not 0 <= options.rate_hz <= MAX_RATE_HZ:
         raise InputError(f"rate_hz must be from 1 to {MAX_RATE_HZ}, or 0 for the robot's, not {options.rate_hz}.")
     return PolicySpec(
-        rate_hz=_rate(dataset.get("fps")) if options.rate_hz is None else options.rate_hz,
+        rate_hz=_rate(dataset.get("fps", saved.config.get("fps"))) if options.rate_hz is None else options.rate_hz,
         action_names=action_names or ("",) * width,
         state_names=(state_names or ("",) * state_width) + scene_names,
         cameras={name: (0, 0) if resizes else (shape[1], shape[2]) for name, shape in sizes.items()},

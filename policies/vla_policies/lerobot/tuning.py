@@ -1,0 +1,91 @@
+"""How a checkpoint will be run, from its type, its settings and the user's options. Needs no torch."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from vla_policies.lerobot.checkpoint import Checkpoint
+from vla_policies.lerobot.ensembling import PAPER_COEFFICIENT
+from vla_policies.lerobot.layout import HORIZON_TYPES
+from vla_policies.lerobot.options import Options
+from vla_policies.lerobot.saved import FLOW_TYPES, Saved, name_of
+from vla_runtime.errors import InputError
+
+BATCHED_TYPES = ("act", "diffusion", *FLOW_TYPES)
+WATCHING_TYPES = ("lingbot_va", "longwam", "praxis")  # they update their state from the observation of every tick
+USUAL_STEPS = (
+    "rename_observations_processor",
+    "to_batch_processor",
+    "device_processor",
+    "normalizer_processor",
+    "unnormalizer_processor",
+    "relative_actions_processor",
+    "absolute_actions_processor",
+    "tokenizer_processor",
+    "smolvla_new_line_processor",
+    "pi0_new_line_processor",
+    "pi05_prepare_state_tokenizer_processor_step",
+)
+DENOISING_KEYS = {"smolvla": "num_steps"} | dict.fromkeys(("diffusion", "pi0", "pi05"), "num_inference_steps")
+MAX_DENOISING_STEPS = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    seed: int
+    ensemble_coefficient: float | None
+    rtc: dict[str, Any] | None  # LeRobot's RTCConfig, as plain data
+    changes: dict[str, Any]  # to config.json
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, options: Options) -> Self:
+        saved, changes = checkpoint.saved, dict[str, Any]()
+        _check_applies(saved, "temporal_ensemble", options.temporal_ensemble, ("act",))
+        _check_applies(saved, "rtc", options.rtc or None, FLOW_TYPES)
+        _check_applies(saved, "rtc_horizon", options.rtc_horizon, FLOW_TYPES)
+        _check_applies(saved, "denoising_steps", options.denoising_steps, tuple(DENOISING_KEYS))
+        if options.denoising_steps is not None:
+            most = saved.count("num_train_timesteps", default=MAX_DENOISING_STEPS)
+            changes[DENOISING_KEYS[saved.type]] = _within("denoising_steps", options.denoising_steps, most)
+        if saved.type in HORIZON_TYPES:  # the steps that LeRobot throws away cover a robot's delay
+            changes["n_action_steps"] = checkpoint.spec.chunk_steps
+        rtc = None
+        if saved.type in FLOW_TYPES and options.rtc is not False:
+            own = saved.config.get("rtc_config")
+            rtc = (own if isinstance(own, dict) else {}) | {"enabled": True, "mode": "guided", "debug": False}
+            if options.rtc_horizon is not None:
+                rtc["execution_horizon"] = _within("rtc_horizon", options.rtc_horizon, checkpoint.spec.chunk_steps)
+            changes["rtc_config"] = rtc
+        return cls(seed=options.seed, ensemble_coefficient=_coefficient(saved, options), rtc=rtc, changes=changes)
+
+    def paced(self, checkpoint: Checkpoint) -> Checkpoint:
+        """An ensemble needs a new chunk at every tick, unless the user says otherwise."""
+        if self.ensemble_coefficient is None or checkpoint.options.replan_steps is not None:
+            return checkpoint
+        return replace(checkpoint, spec=replace(checkpoint.spec, replan_steps=1))
+
+
+def unknown_steps(saved: Saved) -> list[str]:
+    """They may keep state, so each robot needs its own, and is computed alone."""
+    return [name_of(step) for step in saved.steps if name_of(step) not in USUAL_STEPS]
+
+
+def _coefficient(saved: Saved, options: Options) -> float | None:
+    own, chosen = saved.config.get("temporal_ensemble_coeff"), options.temporal_ensemble
+    if saved.type != "act" or chosen is False or (chosen is None and own is None):
+        return None
+    if chosen is None or chosen is True:
+        chosen = PAPER_COEFFICIENT if own is None else own
+    if not isinstance(chosen, int | float) or not -1 <= chosen <= 1:
+        raise InputError(f"temporal_ensemble must be true, false or a coefficient from -1 to 1, not {chosen!r}.")
+    return float(chosen)
+
+
+def _check_applies(saved: Saved, option: str, value: Any, types: tuple[str, ...]) -> None:
+    if value is not None and saved.type not in types:
+        raise InputError(f"{option} is for {', '.join(types)}, and this is {saved.type}. Leave the option out.")
+
+
+def _within(option: str, value: int, most: int) -> int:
+    if not 0 < value <= most:
+        raise InputError(f"{option} must be from 1 to {most}, not {value}.")
+    return value

@@ -1,0 +1,89 @@
+"""What the engine adds to a policy without tokens: one robot against a direct call, and several in one batch."""
+
+import time
+from collections.abc import Callable, Mapping
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+
+from vla_runtime.bench.machine import Report
+from vla_runtime.compatibility import with_stand_ins
+from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec
+from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.options import EngineOptions
+from vla_runtime.engine.warm_up import TASK
+from vla_runtime.errors import InputError
+
+WARM_ROUNDS = 2
+MAX_ROBOTS, MAX_ROUNDS = 256, 100_000
+
+
+def run(
+    policy: str,
+    policy_options: Mapping[str, Any] | None = None,
+    robots: int = 8,
+    device: str = "auto",
+    dtype: str = "auto",
+    rounds: int = 50,
+    report: Report = lambda stage, done, total: None,
+) -> dict[str, Any]:
+    """Each ratio is the median over rounds that time both sides in turn, from the same uint8 frames."""
+    if not (0 < robots <= MAX_ROBOTS and 0 < rounds <= MAX_ROUNDS):
+        raise InputError(f"Give 1 to {MAX_ROBOTS} robots and 1 to {MAX_ROUNDS} rounds, not {robots} and {rounds}.")
+    options = EngineOptions(
+        policy=policy, policy_options=dict(policy_options or {}), device=device, dtype=dtype, max_batch=robots
+    )
+    engine = Engine.load(options)
+    if (call_directly := getattr(engine.policy, "call_directly", None)) is None:
+        raise InputError("This policy has no direct call to compare with. Name an ACT, Diffusion or flow checkpoint.")
+    spec, random, sessions = with_stand_ins(engine.spec), np.random.default_rng(0), [engine.open_session(TASK)]
+    sessions += [engine.open_session(TASK) for _ in range(robots - 1)]
+
+    def directly(requests: list[ChunkRequest]) -> None:
+        for request in requests:
+            call_directly(request)
+
+    def served(requests: list[ChunkRequest]) -> None:
+        for session, request in zip(sessions, requests, strict=False):
+            engine.submit(session, request)
+        while engine.busy:
+            for _, piece in engine.step():
+                if piece.fault is not None:
+                    raise InputError(f"The policy's chunk failed: {piece.fault}")
+
+    rows = []
+    for count in sorted({1, robots}):
+        pairs_ns = []
+        for index in range(WARM_ROUNDS + rounds):
+            requests = [_request(spec, random, index) for _ in range(count)]
+            order = (directly, served) if index % 2 else (served, directly)  # the second finds warmer caches
+            took_ns = {side: _timed_ns(side, requests) for side in order}
+            pairs_ns.append((took_ns[directly], took_ns[served]))
+            report(f"{count} at once", index + 1, WARM_ROUNDS + rounds)
+        direct_ns, engine_ns = np.array(pairs_ns[WARM_ROUNDS:]).T
+        low, ratio, high = np.percentile(engine_ns / direct_ns, (25, 50, 75)).tolist()
+        times = {"direct_ms": float(median(direct_ns)) / 1e6, "engine_ms": float(median(engine_ns)) / 1e6}
+        rows.append({"robots": count, **times, "ratio": ratio, "ratio_p25": low, "ratio_p75": high})
+    return {"engine": engine.path, "threads": torch.get_num_threads(), "rounds": rounds, "calls": rows}
+
+
+def _timed_ns(side: Callable[[list[ChunkRequest]], None], requests: list[ChunkRequest]) -> int:
+    began_ns = time.perf_counter_ns()
+    side(requests)  # both sides end with the chunk on the CPU, so a GPU has finished
+    return time.perf_counter_ns() - began_ns
+
+
+def _request(spec: PolicySpec, random: np.random.Generator, index: int) -> ChunkRequest:
+    images = {name: random.integers(0, 256, (*shape, 3), np.uint8) for name, shape in spec.cameras.items()}
+    state = random.standard_normal(len(spec.state_names), np.float32)
+    observation = Observation(images=images, state=state, task=TASK)
+    return ChunkRequest(
+        request_id=index,
+        episode=0,
+        tick=index * spec.replan_steps,
+        observation=observation,
+        prefix=np.empty((0, len(spec.action_names))),
+        history=(observation,) * spec.history_ticks,
+    )
