@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from vla_runtime.robot.client import PolicyClient
     from vla_runtime.robot.conformance import check_driver
     from vla_runtime.robot.run import run_robot
+    from vla_runtime.rollout.compare import compare_runs
     from vla_runtime.rollout.run import run_rollout
     from vla_runtime.serving.run import serve
     from vla_runtime.text.generator import Completion, TextGenerator
@@ -27,6 +28,7 @@ __all__ = [
     "PolicyClient",
     "TextGenerator",
     "check_driver",
+    "compare_runs",
     "inspect_policy",
     "run_robot",
     "run_rollout",
@@ -42,6 +44,7 @@ _HOMES = {
     "PolicyClient": "robot.client",
     "TextGenerator": "text.generator",
     "check_driver": "robot.conformance",
+    "compare_runs": "rollout.compare",
     "inspect_policy": "inspection",
     "run_robot": "robot.run",
     "run_rollout": "rollout.run",

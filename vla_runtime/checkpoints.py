@@ -15,11 +15,12 @@ from vla_runtime.errors import InputError
 
 FAMILIES = "vla_runtime.families"
 MANIFEST = "vla_policy.json"
+NO_WEIGHTS = "has no weights"  # in a family's problem, which does not count if they were left on the hub
 MAX_JSON_BYTES = 64 * 2**20
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "policy_p*processor*.safetensors"]
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.yaml", "policy_p*processor*.safetensors"]
 WEIGHT_FILES = ["*.safetensors"]  # never pickles, and never code
 NESTED = ["checkpoints/*", "*training_state/*"]
-CHECKPOINT_PLACES = (".", "pretrained_model", "last/pretrained_model", "checkpoints/last/pretrained_model")
+CHECKPOINT_PLACES = (".", "pretrained_model", "last/pretrained_model", "checkpoints/last/pretrained_model", "model_last")
 
 
 @dataclass(frozen=True, kw_only=True)

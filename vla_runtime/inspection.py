@@ -1,8 +1,9 @@
 """Says what a checkpoint expects, without loading its weights."""
 
 import inspect
+import os
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from vla_runtime import checkpoints, plugins
@@ -22,4 +23,7 @@ def inspect_policy(policy: str, **policy_options: Any) -> dict[str, Any]:
     takes_all = any(own.kind is own.VAR_KEYWORD for own in described.values())
     given = {key: value for key, value in policy_options.items() if takes_all or key in described or key not in options}
     description = plugins.call(family.describe, f"policy {policy!r}", folders, given, {})
+    if folders and not os.path.isdir(os.path.expanduser(policy)):  # noqa: PTH112
+        unfetched = [problem for problem in description.problems if checkpoints.NO_WEIGHTS in problem]
+        description = replace(description, problems=tuple(p for p in description.problems if p not in unfetched))
     return {"folder": str(folders[0]) if folders else None, **asdict(description), "options": options}

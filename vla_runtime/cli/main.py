@@ -9,7 +9,7 @@ import signal
 import sys
 from typing import Any, NoReturn
 
-from vla_runtime.cli import bench, generate, inspect, keys, robot, rollout, serve, train
+from vla_runtime.cli import bench, compare, generate, inspect, keys, robot, rollout, serve, train
 from vla_runtime.decode.errors import DecodeError
 from vla_runtime.errors import EngineError, InputError
 
@@ -25,7 +25,7 @@ class Parser(argparse.ArgumentParser):
 def main(argv: list[str] | None = None) -> int:
     parser = Parser(prog="vla", description="Run vision-language-action policies in real time.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (rollout, generate, serve, robot, inspect, keys, train, bench):
+    for command in (rollout, compare, generate, serve, robot, inspect, keys, train, bench):
         command.register(commands)
     options = vars(parser.parse_args(argv))
     run, show, as_json = options.pop("run"), options.pop("show"), options.pop("json")

@@ -46,20 +46,11 @@ def run(options: Options, stream: TextIO | None) -> Result:
 
 
 def show(report: Result) -> str:
-    outcomes = ", ".join(f"{count} {name}" for name, count in report["outcomes"].items())
-    lines = {
-        "success": f"{report['success_rate']:.0%} ({outcomes})",
-        "chunk latency": _milliseconds(report["chunk_latency_ms"]),
-        "first step": _milliseconds(report["first_step_latency_ms"]),
-        "tokens per pass": report["tokens_per_pass"] and f"{report['tokens_per_pass']:.1f}",
-        "starved ticks": f"{report['starved_tick_rate'] or 0:.1%}",
-        "tick lateness": report["settings"]["clock"] == "wall" and _milliseconds(report["tick_lateness_ms"]),
-        "faults": report["faults"],
+    from vla_runtime.rollout.report import headlines, milliseconds
+
+    lines = headlines(report) | {
+        "tick lateness": report["settings"]["clock"] == "wall" and milliseconds(report["tick_lateness_ms"]),
         "engine": report["settings"]["engine"],
         "files": report["out"],
     }
     return "\n".join(f"{name:<16} {value}" for name, value in lines.items() if value)
-
-
-def _milliseconds(percentiles: dict[str, float | None]) -> str:
-    return ", ".join(f"{rank} {value:.1f} ms" for rank, value in percentiles.items() if value is not None)

@@ -65,6 +65,7 @@ class RemoteLink:
         try:
             welcome = _await(self._channel, lambda: self._channel.welcome)
             check_robot(welcome.policy, robot)
+            _check_request_size(welcome, self._jpeg)
         except BaseException:
             self._channel.close()
             raise
@@ -178,6 +179,19 @@ def _await(channel: Channel, answer: Callable[[], Answer | None]) -> Answer:
             raise EngineError(f"{channel.trouble} Start one with `vla serve`, or check the address.")
         channel.attend(WATCH_EVERY_MS // 5)
     return given
+
+
+def _check_request_size(welcome: wire.Welcome, jpeg: bool) -> None:
+    """Before anything moves. How large a JPEG will be cannot be known."""
+    observations = 1 + welcome.policy.history_ticks
+    size = observations * sum(3 * height * width for height, width in welcome.policy.cameras.values())
+    if observations > wire.MAX_OBSERVATIONS:
+        raise InputError(f"The policy reads {observations} observations, and a request holds {wire.MAX_OBSERVATIONS}.")
+    if not jpeg and size > welcome.max_message_bytes:
+        raise InputError(
+            f"A request's pictures would take {size} bytes, and the limit is {welcome.max_message_bytes}. "
+            "Use smaller pictures, or --frames jpeg with `vla serve`."
+        )
 
 
 def _fits(image: Image | None, shape: tuple[int, int]) -> bool:

@@ -16,6 +16,7 @@ PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 32 * 2**20
 MAX_ITEMS = 1024  # in one list or map
 MAX_CONTAINERS = 256  # lists and maps in one message. An empty one is a byte on the wire, and sixty in memory
+MAX_OBSERVATIONS = 48  # in a request. Each takes four of those containers
 MAX_TEXT_BYTES = 16_384
 DTYPES = {"uint8": "u1", "float32": "<f4", "float64": "<f8"}
 
