@@ -26,6 +26,8 @@ class Feed:
     tokens: list[int]
     logit_rows: int  # logits are wanted for this many of the last rows
     embeddings: Tensor | None = None  # [rows, hidden]: rows that come before `tokens`
+    two_way_rows: int = 0  # the sequence's first rows, which all see each other. They come in one feed
+    positions: np.ndarray | None = None  # [3, rows]: rotary positions in time, height and width
 
     @property
     def rows(self) -> int:
@@ -48,7 +50,8 @@ class Batch:
     ) -> None:
         self._cache, self.device, self.dtype, self._pause = cache, device, dtype, pause
         self.tables = [feed.table for feed in feeds]
-        self.ranges = [range(feed.table.length, feed.table.length + feed.rows) for feed in feeds]  # positions
+        self.ranges = [range(feed.table.length, feed.table.length + feed.rows) for feed in feeds]  # places
+        self._feeds = feeds
         self.end_position = max(span.stop for span in self.ranges)
         self._masks: dict[int | None, list[Tensor | None]] = {}
         wanted: list[int] = []
@@ -60,9 +63,19 @@ class Batch:
             wanted += range(rows - feed.logit_rows, rows)
         self.logit_rows = None if len(wanted) == rows else self.indices(wanted)  # None: all
 
+    @property
+    def is_plain(self) -> bool:
+        """Each row sees only those before it, and its position is its place in the sequence."""
+        return all(feed.positions is None and feed.two_way_rows == 0 for feed in self._feeds)
+
     @cached_property
     def positions(self) -> Tensor:
-        return self.indices([position for span in self.ranges for position in span])
+        """[rows]; or [3, rows], if a feed brings its own."""
+        if all(feed.positions is None for feed in self._feeds):
+            return self.indices([position for span in self.ranges for position in span])
+        pairs = zip(self._feeds, self.ranges, strict=True)
+        parts = [np.tile(span, (3, 1)) if feed.positions is None else feed.positions for feed, span in pairs]
+        return torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.int64)).to(self.device)
 
     def indices(self, values: list[int]) -> Tensor:
         return torch.from_numpy(np.array(values, dtype=np.int64)).to(self.device)
@@ -87,7 +100,8 @@ class Batch:
         keys, values = self.cached(layer, key, value)
         keys[:, :, self._write_slots], values[:, :, self._write_slots] = key, value
         if window not in self._masks:
-            self._masks[window] = [self._mask(span.start, span.stop, window) for span in self.ranges]
+            pairs = zip(self.ranges, self._feeds, strict=True)
+            self._masks[window] = [self._mask(span.start, span.stop, window, feed.two_way_rows) for span, feed in pairs]
         outputs = []
         queries = query.split_with_sizes([len(span) for span in self.ranges], dim=2)
         for q, slots, mask in zip(queries, self._read_slots, self._masks[window], strict=True):
@@ -122,12 +136,15 @@ class Batch:
             return slice(int(slots[0]), int(slots[-1]) + 1)
         return torch.from_numpy(slots).to(self.device)
 
-    def _mask(self, start: int, stop: int, window: int | None) -> Tensor | None:
+    def _mask(self, start: int, stop: int, window: int | None, two_way_rows: int) -> Tensor | None:
         """[rows, stop], added to the scores. SDPA's own `is_causal` is wrong for queries that follow a cache."""
         if stop - start == 1 and (window is None or stop <= window):
             return None
         age = np.arange(start, stop)[:, None] - np.arange(stop)
-        hidden = age < 0 if window is None else (age < 0) | (age >= window)
+        hidden = age < 0
+        hidden[:, :two_way_rows] = False
+        if window is not None:
+            hidden |= age >= window
         return torch.from_numpy(np.where(hidden, np.float32(-np.inf), np.float32(0))).to(self.device, self.dtype)
 
 

@@ -30,7 +30,7 @@ class CompiledForward:
     @staticmethod
     def supports(fused: FusedForward) -> bool:
         """The kernels are for one set of sizes, with no padded outputs; a product adds a bias or the residual."""
-        if any(layer.qk_norm is not None for layer in fused.layers):
+        if fused.multimodal or any(layer.qk_norm is not None for layer in fused.layers):
             return False
         products = _products(fused)
         return len({tuple((p.in_features, p.out_features) for p in layer) for layer in products}) == 1 and not any(
@@ -52,6 +52,8 @@ class CompiledForward:
 
     def __call__(self, embeddings: Tensor, batch: Batch) -> Tensor:
         rows, fused, end = embeddings.shape[0], self._fused, batch.end_position
+        if not batch.is_plain:
+            return fused(embeddings, batch)
         if max(map(len, batch.ranges)) > max(ROWS_PER_CALL, 8 * len(batch.ranges)):
             return fused(embeddings, batch)  # mostly a long prompt, for which torch's attention is the faster
         if rows > self._buffers.shape[1]:

@@ -182,6 +182,8 @@ class Decoder:
             )
         if not well_formed:
             raise DecodeError(f"A prompt is a list of token ids, or a tensor of embeddings, [length, {width}].")
+        if sequence.positions is not None and sequence.positions.shape != (3, len(prompt)):
+            raise DecodeError(f"The prompt's positions must be [3, {len(prompt)}], not {sequence.positions.shape}.")
         self.check_length(sequence.length if len(prompt) else 0)
         if sequence.max_tokens < 1:
             raise DecodeError(f"max_tokens must be at least 1, not {sequence.max_tokens}.")
@@ -208,6 +210,11 @@ def _feed(sequence: Sequence, rows: int, draft: list[int]) -> Feed:
     stop = start + rows
     logit_rows = 1 + len(draft) if stop == sequence.length else 0
     tokens = sequence.output[max(start - sequence.prompt_length, 0) : max(stop - sequence.prompt_length, 0)] + draft
+    embeddings, in_prompt = None, start < sequence.prompt_length
     if isinstance(prompt, list):
-        return Feed(sequence.table, prompt[start:stop] + tokens, logit_rows)
-    return Feed(sequence.table, tokens, logit_rows, prompt[start:stop] if start < prompt.shape[0] else None)
+        tokens = prompt[start:stop] + tokens
+    elif in_prompt:
+        embeddings = prompt[start:stop]
+    two_way_rows = sequence.prompt_length if sequence.two_way and in_prompt else 0
+    positions = sequence.positions_between(start, stop + len(draft))
+    return Feed(sequence.table, tokens, logit_rows, embeddings, two_way_rows, positions)

@@ -11,7 +11,7 @@ from vla_runtime.decode.batch import Batch
 from vla_runtime.decode.limits import context_tokens, layer_windows
 from vla_runtime.decode.linears import Linear, LinearMaker
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text")
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,15 @@ class FusedForward:
         self.final_norm: Tensor = model.model.norm.weight
         self.head: Linear = model.lm_head
         self._rotary = model.model.rotary_emb
+        self.multimodal = hasattr(self._rotary, "mrope_section")  # its sequences bring positions of their own
         self._turns = torch.empty(0)  # [positions, cos or signed sin, 1, half, dim / 2]
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         rows, heads, rotated = x.shape[0], self.heads, self.heads + self.kv_heads
-        cos, sin = self.turn_table(batch.end_position, x).index_select(0, batch.positions).unbind(1)
+        if batch.positions.ndim == 1:
+            cos, sin = self.turn_table(batch.end_position, x).index_select(0, batch.positions).unbind(1)
+        else:
+            cos, sin = self._turns_at(batch.positions, x).unbind(1)
         for index, layer in enumerate(self.layers):
             qkv = layer.qkv.multiply(self._norm(x, layer.attention_norm)).view(rows, rotated + self.kv_heads, 2, -1)
             qk = qkv[:, :rotated]
@@ -103,6 +107,9 @@ class FusedForward:
     def turn_table(self, length: int, like: Tensor) -> Tensor:
         if length > self._turns.shape[0]:
             positions = torch.arange(min(max(2 * length, 128), self._context), device=like.device)
-            cos, sin = (t.view(len(positions), 1, 2, -1) for t in self._rotary(like, positions[None]))
-            self._turns = torch.stack([cos, sin * sin.new_tensor([[-1], [1]])], dim=1)
+            self._turns = self._turns_at(positions, like)
         return self._turns
+
+    def _turns_at(self, positions: Tensor, like: Tensor) -> Tensor:
+        cos, sin = (t.view(positions.shape[-1], 1, 2, -1) for t in self._rotary(like, positions.unsqueeze(-2)))
+        return torch.stack([cos, sin * sin.new_tensor([[-1], [1]])], dim=1)

@@ -24,7 +24,7 @@ class HookedForward:
         rows = batch.logit_rows if batch.logit_rows is not None else torch.arange(len(embeddings), device=batch.device)
         logits: Tensor = self.model(
             inputs_embeds=embeddings[None],
-            position_ids=batch.positions[None],
+            position_ids=batch.positions.unsqueeze(-2),
             use_cache=False,
             logits_to_keep=rows,
             ragged_batch=batch,

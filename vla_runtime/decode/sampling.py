@@ -27,6 +27,8 @@ class Sampling:
     presence_penalty: float = 0.0  # taken off the logit of each token that the output holds
     frequency_penalty: float = 0.0  # the same, once for each time
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0  # as in transformers: shrinks the logit of each token that was already said
+    said_before: Collection[int] = ()  # the prompt's tokens, which that penalty counts too
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature <= 100:
@@ -40,6 +42,8 @@ class Sampling:
         for name in ("presence_penalty", "frequency_penalty"):
             if not -2 <= getattr(self, name) <= 2:
                 raise DecodeError(f"{name} must be from -2 to 2, not {getattr(self, name)}.")
+        if not 0 < self.repetition_penalty < math.inf:
+            raise DecodeError(f"repetition_penalty must be above 0, not {self.repetition_penalty}.")
         if not all(isinstance(token, int) and -100 <= bias <= 100 for token, bias in self.logit_bias.items()):
             raise DecodeError("logit_bias must map token ids to numbers from -100 to 100.")
 
@@ -59,6 +63,11 @@ def logprobs_of(logits: Tensor, token: int, top: int) -> Logprobs:
 
 def penalise(logits: Tensor, sampling: Sampling, output: list[int], draft: list[int]) -> Tensor:
     """The last row follows the whole draft, and each row before it one token less."""
+    if (factor := sampling.repetition_penalty) != 1:
+        logits, known = logits.to(torch.float32, copy=True), [*sampling.said_before, *output, *draft]
+        for later_rows, scores in enumerate(reversed(logits.unbind())):
+            tokens = torch.tensor(known[: len(known) - later_rows], dtype=torch.long, device=scores.device)
+            scores[tokens] = torch.where((own := scores[tokens]) < 0, own * factor, own / factor)
     if not (sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias):
         return logits
     (rows, vocabulary), said = logits.shape, np.array(output + draft, dtype=np.int64)
@@ -78,7 +87,7 @@ def choose(logits: Tensor, sampling: Sampling, first_position: int, allowed: lis
         return [
             _best(row, tokens) for row, tokens in zip(rows, allowed or [range(len(rows[0]))] * len(rows), strict=True)
         ]
-    if allowed is not None:
+    if allowed is not None and any(len(tokens) < scores.shape[1] for tokens in allowed):
         scores = scores + _grammar_bias(allowed, scores.shape[1]).to(scores.device)
     if sampling.temperature > 0:
         noise = np.stack([_gumbel(sampling.seed, first_position + j, scores.shape[1]) for j in range(len(scores))])

@@ -70,13 +70,16 @@ def share_rows(batch: list[Sequence], prefill_rows: int) -> dict[Sequence, int]:
     """Every sequence that is decoding gets its rows, and long prompts share `prefill_rows`.
 
     The first prompt gets at least half, so that it ends. The rest goes to the shortest, so that they do not wait.
+    A two-way prompt cannot be cut: it goes in whole if it is the first or if there is room, and otherwise waits.
     """
     rows = {sequence: sequence.uncached for sequence in batch if sequence.uncached <= SHORT_ROWS}
     if prompts := [sequence for sequence in batch if sequence not in rows]:
-        rows[prompts[0]] = min(prompts[0].uncached, -(-prefill_rows // 2))
-        prefill_rows -= rows[prompts[0]]
+        first = prompts[0]
+        rows[first] = first.uncached if first.two_way else min(first.uncached, -(-prefill_rows // 2))
+        prefill_rows = max(prefill_rows - rows[first], 0)
         for sequence in sorted(prompts, key=lambda sequence: sequence.uncached - rows.get(sequence, 0)):
-            if more := min(sequence.uncached - rows.get(sequence, 0), prefill_rows):
+            more = min(sequence.uncached - rows.get(sequence, 0), prefill_rows)
+            if more and (more == sequence.uncached or not sequence.two_way):
                 rows[sequence] = rows.get(sequence, 0) + more
                 prefill_rows -= more
     return rows

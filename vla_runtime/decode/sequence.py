@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from vla_runtime.decode.acceptance import Belief, Guess
@@ -33,6 +34,8 @@ class Sequence:
 
     prompt: list[int] | Tensor  # ids, or embeddings [length, hidden]
     prompt_ids: list[int] | None = None  # for embeddings: equal ids, equal rows. Negative for a row that is no token
+    two_way: bool = False  # the prompt's rows all see each other, so they go in at once and are never shared
+    positions: np.ndarray | None = None  # [3, length], for the prompt; the output goes on from the highest
     max_tokens: int  # the longest output, a forced prefix included
     output: list[int] = field(default_factory=list)  # starts as the forced prefix
     sampling: Sampling = field(default_factory=Sampling)
@@ -75,12 +78,18 @@ class Sequence:
     def block_keys(self) -> list[bytes]:
         """A key for each full block before the newest token. It stands for all tokens up to the block's end."""
         keys, count = self._block_keys, (self.length - 1) // BLOCK_TOKENS
-        if self.prompt_ids is not None and len(keys) < count:
+        if self.prompt_ids is not None and len(keys) < count and not self.two_way and self.positions is None:
             tokens = self.tokens
             for start in range(len(keys) * BLOCK_TOKENS, count * BLOCK_TOKENS, BLOCK_TOKENS):
                 block = array("q", tokens[start : start + BLOCK_TOKENS]).tobytes()
                 keys.append(hashlib.blake2b(b"".join([*keys[-1:], block]), digest_size=16).digest())
         return keys
+
+    def positions_between(self, start: int, stop: int) -> np.ndarray | None:
+        if self.positions is None:
+            return None
+        later = np.arange(max(start, self.prompt_length), stop) - self.prompt_length + self.positions.max() + 1
+        return np.concatenate([self.positions[:, start:stop], np.tile(later, (3, 1))], axis=1)
 
     def choices(self, logits: Tensor, allowed: list[Collection[int]] | None, draft: list[int]) -> list[int]:
         """The token that each row of logits chooses. The last row follows the whole draft."""

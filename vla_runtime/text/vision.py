@@ -100,7 +100,10 @@ def _in_pieces(layer: Any, hidden: Tensor) -> Generator[None, None, Tensor]:
 
 def language_half(model: Any) -> Any:
     """The same weights as a plain causal model, which every forward pass of ours can run."""
-    with torch.device("meta"):
-        plain = transformers.AutoModelForCausalLM.from_config(model.config.text_config)
-    plain.model, plain.lm_head = model.model.text_model, model.lm_head
+    layers = model.get_decoder()
+    with torch.device("meta"):  # Qwen's vision-language models have no causal class of their own
+        plain = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(layers.config), transformers.Qwen2ForCausalLM)(
+            layers.config
+        )
+    plain.model, plain.lm_head = layers, model.lm_head
     return plain
