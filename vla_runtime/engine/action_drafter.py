@@ -1,64 +1,34 @@
-"""Drafts a chunk's tokens with no training, for codecs with one token for each value and bins numbered in order."""
+"""Chooses the drafter for a codec. None of them is trained."""
 
 import numpy as np
 
 from vla_runtime.contracts import ActionCodec, Floats
-from vla_runtime.decode.acceptance import Guess
 from vla_runtime.decode.lookup import LookupDrafter
-from vla_runtime.decode.sequence import Drafter, Sequence
+from vla_runtime.decode.sequence import Drafter
+from vla_runtime.engine.spectrum_drafter import Spectrum, SpectrumDrafter
+from vla_runtime.engine.value_drafter import PACE_STEPS, OneToken, Spelling, ValueDrafter
 
 FAR = 1e6  # beyond any axis's range
 
 
-class ActionDrafter:
-    """Guesses how many bins each axis moves in each step, and adds that to its last verified bin.
-
-    Increments survive a miss, where absolute values would all be off by it. They come from the previous chunk at
-    first, then from what the target predicted past its last rejection. Where neither says, an axis keeps its pace.
-    One drafter serves one chunk.
-    """
-
-    def __init__(self, bounds: list[tuple[int, int]], previous: list[int]) -> None:
-        """`previous` is what the last chunk planned for this one's ticks, as tokens."""
-        self._bounds, self._axes = bounds, len(bounds)
-        self._increments: dict[int, int] = {}  # by position; in the first step, the whole token
-        self._shown = previous  # the output and the draft that the target last saw
-        self._learn(0, previous)
-
-    def propose(self, sequence: Sequence, depth: int) -> Guess:
-        output, axes = sequence.output, self._axes
-        tokens = self._shown = list(output)
-        for position in range(len(output), len(output) + depth):
-            increment = self._increments.get(position)
-            if increment is None:
-                increment = tokens[-axes] - tokens[-2 * axes] if position >= 2 * axes else 0
-            lowest, highest = self._bounds[position % axes]
-            tokens.append(min(max(self._step_before(position) + increment, lowest), highest))
-        # One grade for all: a weak guess still earns its row, since the target's prediction there mends the next draft.
-        return Guess("action", tokens[len(output) :], [0] * depth)
-
-    def observe(self, sequence: Sequence, predicted: list[int]) -> None:
-        self._learn(len(sequence.output), predicted)
-
-    def _learn(self, first_position: int, tokens: list[int]) -> None:
-        """A prediction is measured from the guess that the target was shown, not from its own previous prediction."""
-        for position, token in enumerate(tokens, first_position):
-            self._increments[position] = token - self._step_before(position)
-
-    def _step_before(self, position: int) -> int:
-        return self._shown[position - self._axes] if position >= self._axes else 0
-
-
-def bin_bounds(codec: ActionCodec, axes: int) -> list[tuple[int, int]] | None:
-    """Each axis's lowest and highest token; None if the codec does not spend one token on each value."""
-    bottom, top = (codec.encode(np.full((1, axes), value)) for value in (-FAR, FAR))
-    if not len(bottom) == len(top) == axes:
-        return None
-    return [(min(pair), max(pair)) for pair in zip(bottom, top, strict=True)]
-
-
 def drafter_for(codec: ActionCodec, previous: Floats, played: Floats | None = None) -> Drafter:
-    """The drafter for one chunk. `previous` [steps, axes] is what the last chunk planned from this one's first tick."""
-    if getattr(codec, "streams", True) and (bounds := bin_bounds(codec, previous.shape[1])) is not None:
-        return ActionDrafter(bounds, codec.encode(previous))
-    return LookupDrafter()
+    """The drafter for one chunk. Both arrays are [steps, axes], and may have no steps.
+
+    `previous` is what the last chunk planned from this one's first tick on, and `played` ends just before that tick.
+    """
+    axes = previous.shape[1]
+    played = previous[:0] if played is None else played[-PACE_STEPS:]
+    if isinstance(codec, Spectrum):
+        return SpectrumDrafter(codec, previous, played)
+    if not getattr(codec, "streams", True):
+        return LookupDrafter()
+    spelling = codec if isinstance(codec, Spelling) else OneToken()
+
+    def levels(actions: Floats) -> list[int]:
+        return spelling.read(codec.encode(actions))[0] if len(actions) else []
+
+    bottom, top, rest = (levels(np.full((1, axes), value)) for value in (-FAR, FAR, 0.0))
+    if not len(bottom) == len(top) == len(rest) == axes:
+        return LookupDrafter()
+    bounds = [(min(pair), max(pair)) for pair in zip(bottom, top, strict=True)]
+    return ValueDrafter(spelling, bounds, rest, levels(played), levels(previous))

@@ -84,5 +84,16 @@ class IntegerCodec:
                 raise ValueError(f"token {token} has no place in number {len(levels) + 1} of {self._values}")
         return levels, used
 
+    def nearest(self, index: int, begun: Sequence[int], level: int) -> int | None:
+        """The level nearest to `level` whose tokens begin with `begun`, if there is one."""
+        digits = [self._digits[token] for token in begun if token in self._digits]
+        candidates = [level]
+        if digits:
+            number = int("".join(map(str, digits)))
+            spans = [(number * 10**more, (number + 1) * 10**more - 1) for more in range(self._most_digits)]
+            candidates = [min(max(level, low), high, self.level_count - 1) for low, high in spans]
+        fitting = [one for one in candidates if self.spell(index, one)[: len(begun)] == list(begun)]
+        return min(fitting, key=lambda one: abs(one - level), default=None)
+
     def _closer(self, index: int) -> int:
         return self._end_id if index == self._values - 1 else self._space_id
