@@ -234,7 +234,7 @@ def lerobots_rtc(original, request, left_over):
     relative = next((step for step in original.pre.steps if isinstance(step, RelativeActionsProcessorStep)), None)
     normaliser = next(step for step in original.pre.steps if isinstance(step, NormalizerProcessorStep))
     left_over, state = (torch.tensor(own, dtype=torch.float32) for own in (left_over, request.observation.state))
-    if relative is None:
+    if relative is None or not relative.enabled:
         left_over = normaliser({"action": left_over})["action"]
     else:
         left_over = reanchor_relative_rtc_prefix(left_over, state, relative, normaliser, "cpu")
@@ -300,6 +300,20 @@ def test_real_time_chunking_takes_its_settings_from_the_checkpoint_and_the_optio
     case.assert_same(free, case.original.chunk(request, noise_seed(0, request))[2:])
     with guided(case.original, execution_horizon=7, **settings) as original:
         case.assert_same(robots.chunks([request])[0], lerobots_rtc(original, request, plan[2:]))
+
+
+def test_pi05_trained_with_prefixes_is_given_them_up_to_the_delay_that_it_has_learnt(tmp_path):
+    folder = tiny.save_pi(tmp_path / "own", "pi05", rtc_training_max_delay=3)
+    with tiny.small_gemma():
+        case = Case(folder, load_policy(str(folder)), Original(folder))
+    modes = {0: "trained", 1: "trained", 3: "trained", 4: "guided"}  # by delay
+    requests = [random_request(case.policy.spec, delay, 0, np.full((delay, 3), 2.0 + delay)) for delay in modes]
+    with batch_sizes(case.policy) as sizes:
+        chunks = Robots(case.policy, requests).chunks(requests)
+    assert sizes == [4]
+    for request, chunk, mode in zip(requests, chunks, modes.values(), strict=True):
+        with guided(case.original, mode=mode) as original:
+            case.assert_same(chunk, lerobots_rtc(original, request, request.prefix))
 
 
 def test_temporal_ensembling_is_lerobots_for_each_robot(tmp_path):
@@ -424,6 +438,8 @@ def test_the_benchmarks_direct_call_is_lerobots(cases, name):
 
 
 def test_the_benchmark_times_one_robot_and_several(cases):
-    result = calls.run(str(cases("blind act").folder), robots=3, device="cpu", rounds=2)
+    result = calls.measure(
+        policy=str(cases("blind act").folder), robots=3, device="cpu", rounds=2, report=lambda *_: None
+    )
     assert [row["robots"] for row in result["calls"]] == [1, 3]
     assert all(row["ratio_p25"] <= row["ratio"] <= row["ratio_p75"] for row in result["calls"])

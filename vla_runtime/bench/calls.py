@@ -1,7 +1,7 @@
 """What the engine adds to a policy without tokens: one robot against a direct call, and several in one batch."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from statistics import median
 from typing import Any
 
@@ -12,34 +12,23 @@ from vla_runtime.bench.machine import Report
 from vla_runtime.compatibility import with_stand_ins
 from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec
 from vla_runtime.engine.engine import Engine
-from vla_runtime.engine.options import EngineOptions
+from vla_runtime.engine.options import MAX_ROBOTS, EngineOptions
 from vla_runtime.engine.warm_up import TASK
 from vla_runtime.errors import InputError
 
 WARM_ROUNDS = 2
-MAX_ROBOTS, MAX_ROUNDS = 256, 100_000
+MAX_ROUNDS = 100_000
 
 
-def run(
-    policy: str,
-    policy_options: Mapping[str, Any] | None = None,
-    robots: int = 8,
-    device: str = "auto",
-    dtype: str = "auto",
-    rounds: int = 50,
-    report: Report = lambda stage, done, total: None,
-) -> dict[str, Any]:
+def measure(*, report: Report, robots: int = 8, rounds: int = 50, **engine_options: Any) -> dict[str, Any]:
     """Each ratio is the median over rounds that time both sides in turn, from the same uint8 frames."""
     if not (0 < robots <= MAX_ROBOTS and 0 < rounds <= MAX_ROUNDS):
         raise InputError(f"Give 1 to {MAX_ROBOTS} robots and 1 to {MAX_ROUNDS} rounds, not {robots} and {rounds}.")
-    options = EngineOptions(
-        policy=policy, policy_options=dict(policy_options or {}), device=device, dtype=dtype, max_batch=robots
-    )
-    engine = Engine.load(options)
+    engine = Engine.load(EngineOptions(**engine_options, max_batch=robots))
     if (call_directly := getattr(engine.policy, "call_directly", None)) is None:
         raise InputError("This policy has no direct call to compare with. Name an ACT, Diffusion or flow checkpoint.")
-    spec, random, sessions = with_stand_ins(engine.spec), np.random.default_rng(0), [engine.open_session(TASK)]
-    sessions += [engine.open_session(TASK) for _ in range(robots - 1)]
+    spec, random = with_stand_ins(engine.spec), np.random.default_rng(0)
+    sessions = [engine.open_session(TASK) for _ in range(robots)]
 
     def directly(requests: list[ChunkRequest]) -> None:
         for request in requests:

@@ -16,7 +16,7 @@ from vla_policies.lerobot.inputs import Inputs
 from vla_policies.lerobot.realtime import Guidance
 from vla_policies.lerobot.saved import ACTION, FLOW_TYPES, SCENE, STATE
 from vla_policies.lerobot.sessions import copy_state, noise_seed
-from vla_policies.lerobot.tuning import Tuning, unknown_steps
+from vla_policies.lerobot.tuning import Tuning
 from vla_runtime.contracts import ChunkRequest, Floats, Observation
 
 MAX_BATCH = 64
@@ -44,15 +44,15 @@ class BatchedPolicy:
         self.spec, self.network, self._processors, self._tuning = checkpoint.spec, network, processors, tuning
         self._inputs, self._ages_ticks = Inputs(checkpoint, config.device), checkpoint.wiring.ages_ticks
         # The usual steps keep nothing beyond one call: a relative action's anchor is set for each row of each batch.
-        self.max_batch = 1 if unknown_steps(checkpoint.saved) else MAX_BATCH
+        self.max_batch = 1 if checkpoint.saved.unusual_steps() else MAX_BATCH
         self._history_keys: list[str] = []  # which the network takes as [robots, frames, ...]
         if self._type == "diffusion" or getattr(config, "use_visual_memory", False):
             self._history_keys += checkpoint.wiring.cameras
         if self._type == "diffusion" or getattr(config, "use_proprioceptive_memory", False):
             self._history_keys += [key for key in (STATE, SCENE) if key in checkpoint.wiring.vectors]
         self._guidance = None
-        if tuning.rtc is not None:
-            guidance = Guidance(config.rtc_config, checkpoint.statistics.get(ACTION, {}))
+        if tuning.rtc:
+            guidance = Guidance(config.rtc_config, checkpoint.statistics.get(ACTION, {}), tuning.trained_delay_ticks)
             self._guidance = network.model.rtc_processor = guidance
 
     def check_task(self, task: str) -> None:
@@ -96,7 +96,7 @@ class BatchedPolicy:
         extra: Batch = {}
         if self._guidance is not None and any(delays := [len(request.prefix) for request in requests]):
             targets = [self._guidance.target(own, kept.plan(own)) for own, kept in zip(requests, memories, strict=True)]
-            guided["inference_delay"] = self._guidance.weights(delays, targets, steps).to(self._inputs.device)
+            guided["inference_delay"] = self._guidance.delays(delays, targets, steps, self._inputs.device)
             # The preprocessor treats them as it did in training: made relative to the present state, then normalised.
             padded = np.stack([np.pad(target, ((0, steps - len(target)), (0, 0))) for target in targets])
             extra[ACTION] = torch.from_numpy(padded).to(self._inputs.device, torch.float32)

@@ -11,7 +11,7 @@ from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.references import check_no_code, check_references, resolved
 from vla_policies.lerobot.saved import ACTION, Saved, name_of
 from vla_policies.lerobot.statistics import NORMALISERS, Statistics, check_statistics, read_statistics
-from vla_policies.lerobot.tensors import weight_files
+from vla_policies.lerobot.tensors import ONE_RUN, weight_files
 from vla_runtime.contracts import PolicySpec
 from vla_runtime.errors import InputError
 
@@ -76,10 +76,7 @@ class Checkpoint:
 def _check_padding(saved: Saved, spec: PolicySpec) -> None:
     for key, names in (("max_action_dim", spec.action_names), ("max_state_dim", spec.state_names)):
         if len(names) > (most := saved.count(key, default=len(names))):
-            raise InputError(
-                f"{saved.folder} has {len(names)} values where its {key} is {most}. "
-                "Its files must all come from one training run."
-            )
+            raise InputError(f"{saved.folder} has {len(names)} values where its {key} is {most}. {ONE_RUN}")
 
 
 @contextmanager

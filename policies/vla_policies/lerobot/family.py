@@ -7,7 +7,7 @@ from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.options import Options
 from vla_policies.lerobot.references import BACKBONE_KEYS
 from vla_policies.lerobot.saved import ACTION, FLOW_TYPES
-from vla_policies.lerobot.tuning import BATCHED_TYPES, DENOISING_KEYS, WATCHING_TYPES, Tuning, unknown_steps
+from vla_policies.lerobot.tuning import BATCHED_TYPES, DENOISING_KEYS, WATCHING_TYPES, Tuning
 from vla_runtime import extras, tables
 from vla_runtime.checkpoints import MANIFEST, Description, read_json
 from vla_runtime.contracts import BatchPolicy
@@ -77,6 +77,9 @@ def _facts(checkpoint: Checkpoint, tuning: Tuning) -> dict[str, str]:
     saved, wiring = checkpoint.saved, checkpoint.wiring
     modes = saved.config.get("normalization_mapping")
     relative = saved.settings("relative_actions_processor").get("enabled") or saved.config.get("use_relative_actions")
+    rtc = "guided" if tuning.rtc else "off"
+    if tuning.trained_delay_ticks:
+        rtc = f"as trained, up to a delay of {tuning.trained_delay_ticks} ticks; guided beyond"
     read = {ACTION, *wiring.cameras, *wiring.vectors}
     facts = {
         "actions": "relative to the state, and sent as absolute ones" if relative else "",
@@ -89,7 +92,7 @@ def _facts(checkpoint: Checkpoint, tuning: Tuning) -> dict[str, str]:
             (str(saved.config[key]) for key in (*BACKBONE_KEYS, "vision_backbone") if key in saved.config), ""
         ),
         "format": "" if saved.pipelines else "older, without processor files; it is migrated in memory",
-        "real-time chunking": "" if saved.type not in FLOW_TYPES else "off" if tuning.rtc is None else "on",
+        "real-time chunking": "" if saved.type not in FLOW_TYPES else rtc,
         "temporal ensembling": "" if tuning.ensemble_coefficient is None else f"{tuning.ensemble_coefficient:g}",
     }
     if saved.type in FLOW_TYPES and not checkpoint.statistics:
@@ -106,7 +109,7 @@ def _speed(checkpoint: Checkpoint, tuning: Tuning) -> tuple[str, ...]:
     ]
     if saved.type not in BATCHED_TYPES:
         advice.append("Batching will not: this type may keep state, so each robot's chunk is computed alone.")
-    elif steps := unknown_steps(saved):
+    elif steps := saved.unusual_steps():
         advice.append(
             f"Batching will not: the step {steps[0]} may keep state, so each robot's chunk is computed alone."
         )
@@ -119,7 +122,7 @@ def _speed(checkpoint: Checkpoint, tuning: Tuning) -> tuple[str, ...]:
             f"--policy-option denoising_steps={max(min(count // 2, FEW_DENOISING_STEPS), 1)}."
         )
     if saved.type in FLOW_TYPES:
-        advice.append("A GPU, where it runs in bfloat16. On a CPU keep float32, the default.")
+        advice.append("A GPU. On a CPU keep --dtype float32, the default there: few have fast bfloat16.")
     if tuning.ensemble_coefficient is not None:
         advice.append("--policy-option temporal_ensemble=false with a larger replan_steps: it needs fewer chunks.")
     return tuple(advice)

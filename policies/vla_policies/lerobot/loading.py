@@ -20,7 +20,7 @@ from transformers import dynamic_module_utils
 
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.references import CONSENT
-from vla_policies.lerobot.saved import PIPELINES, name_of
+from vla_policies.lerobot.saved import KNOWN_TYPES, PIPELINES, name_of
 from vla_policies.lerobot.tensors import weight_files
 from vla_policies.lerobot.weights import check_weights, load_compiled_parts, read_weights
 from vla_runtime.errors import InputError
@@ -60,6 +60,7 @@ def load_config(checkpoint: Checkpoint, device: str, dtype: torch.dtype, **chang
         settings |= {key: value for key, value in FOR_INFERENCE.items() if key in known}
         if saved.type in PI_TYPES:
             settings["dtype"] = "float32" if dtype == torch.float32 else "bfloat16"
+        device = device if device.startswith("cuda") else device.partition(":")[0]  # LeRobot knows no mps:0
         settings |= {"device": device, "pretrained_path": str(saved.folder), "pretrained_revision": None}
         settings["trust_remote_code"] = checkpoint.options.trust_remote_code
         return draccus.decode(types[saved.type], settings | changes)
@@ -80,12 +81,12 @@ def load_network(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any
             for name in ("from_pretrained", "_load_checkpoint")
         )
         check_weights(network, weights, folder, may_drop=own_loader)
-        if dtype == torch.float32:
+        if dtype == torch.float32 and config.type in KNOWN_TYPES:  # another type may cast its inputs to its own
             network.float()
         elif config.type == "smolvla":  # loading the backbone's weights is what would have made it bfloat16
             for name, parameter in network.named_parameters():
                 parameter.data = parameter.data.to(weights.get(name, parameter).dtype)
-        return network.to(config.device).eval().requires_grad_(False)
+        return network.to(config.device).eval()
 
 
 def load_processors(checkpoint: Checkpoint, config: Any) -> tuple[Any, Any]:
@@ -128,23 +129,24 @@ def guarded(checkpoint: Checkpoint) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # LeRobot, draccus, transformers and torch each raise their own
-        raise InputError(f"LeRobot cannot load {folder}: {_explained(error, checkpoint.saved.type)}") from error
+        raise InputError(f"LeRobot cannot load {folder}: {_explained(error, checkpoint)}") from error
 
 
-def _explained(error: BaseException, policy_type: str) -> str:
+def _explained(error: BaseException, checkpoint: Checkpoint) -> str:
     chain = [error]
     while chain[-1].__cause__ is not None:
         chain.append(chain[-1].__cause__)
     if ours := next((own for own in chain if isinstance(own, InputError)), None):
         return str(ours)
     if any("trust_remote_code=True" in str(own) for own in chain):
-        return f"it names code of its own. {CONSENT}"
-    telling = next((own for own in chain if isinstance(own, ImportError | OSError)), chain[-1])
+        refused = "LeRobot has no way to allow that here. Name a stock backbone or tokenizer with those options."
+        return f"it names code of its own. {refused if checkpoint.options.trust_remote_code else CONSENT}"
+    telling = next((own for own in chain if isinstance(own, ImportError | OSError)), error)
     cause = " ".join(str(telling).split())[:300].rstrip(".") or type(telling).__name__
     if "not found in registry" in cause:
         return f"{cause.partition('. Available')[0]}. Install the package that has this step."
     if isinstance(telling, ImportError):
-        return cause + ("." if "pip install" in cause else f'. Try: pip install "lerobot[{policy_type}]"')
+        return cause + ("." if "pip install" in cause else f'. Try: pip install "lerobot[{checkpoint.saved.type}]"')
     if isinstance(telling, OSError):
         return f"{cause}. The policy options backbone and tokenizer name others; a gated one needs `hf auth login`."
     return f"{cause}. Check its config.json, and that its files all come from one training run."

@@ -1,6 +1,7 @@
 """What a user may say about a LeRobot checkpoint, with `--policy-option KEY=VALUE`."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,5 +24,5 @@ class Options(Reading):
     seed: int = 0
     denoising_steps: int | None = None
     temporal_ensemble: float | bool | None = None  # ACT's coefficient; true is the paper's
-    rtc: bool | None = None  # on for flow policies
+    rtc: bool | Literal["guided"] | None = None  # on for flow policies; "guided" even if trained with prefixes
     rtc_horizon: int | None = None

@@ -5,7 +5,7 @@ gradient does not pass through the network, so it is just the weighted error, an
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,10 +18,16 @@ from vla_runtime.contracts import ChunkRequest, Floats
 ON_PLAN_SPREADS = 0.25  # a robot whose commands differ from its last chunk by more has held, or has been limited
 
 
+class Delays(NamedTuple):
+    weights: Tensor  # [robots, steps, 1]: 1 during a robot's delay, then falling to 0 at its target's end
+    given: Tensor | None  # [robots, steps]: in place of guidance, the network is shown these steps free of noise
+
+
 class Guidance:
     """Stands where the network keeps its RTCProcessor."""
 
-    def __init__(self, config: Any, action_statistics: Mapping[str, Floats]) -> None:
+    def __init__(self, config: Any, action_statistics: Mapping[str, Floats], trained_delay_ticks: int) -> None:
+        self._trained_delay_ticks = trained_delay_ticks
         self.rtc_config, self._schedule = config, RTCProcessor(config).get_prefix_weights
         self._tolerance = ON_PLAN_SPREADS * _spread(action_statistics) + 1e-6
 
@@ -32,26 +38,33 @@ class Guidance:
             return np.concatenate([request.prefix, plan[delay : self.rtc_config.execution_horizon]])
         return request.prefix
 
-    def weights(self, delays: Sequence[int], targets: Sequence[Floats], chunk_steps: int) -> Tensor:
-        """[robots, steps, 1]: 1 during a robot's delay, then falling to 0 at its target's end."""
-        rows = [self._schedule(delay, len(own), chunk_steps) for delay, own in zip(delays, targets, strict=True)]
-        return torch.stack(rows)[..., None]
+    def delays(self, ticks: Sequence[int], targets: Sequence[Floats], steps: int, device: torch.device) -> Delays:
+        weights, given = torch.zeros(len(ticks), steps, 1), torch.zeros(len(ticks), steps, dtype=torch.bool)
+        for row, (delay, target) in enumerate(zip(ticks, targets, strict=True)):
+            if delay <= self._trained_delay_ticks:
+                given[row, :delay] = True
+            else:
+                weights[row, :, 0] = self._schedule(delay, len(target), steps)
+        return Delays(weights.to(device), given.to(device) if given.any() else None)
 
     def denoise_step(
         self,
         x_t: Tensor,
         prev_chunk_left_over: Tensor | None,
-        inference_delay: Tensor,
+        inference_delay: Delays,
         time: float,
-        original_denoise_step_partial: Callable[[Tensor], Tensor],
+        original_denoise_step_partial: Callable[..., Tensor],
         execution_horizon: None = None,
     ) -> Tensor:
-        """The guided velocity. LeRobot hands `inference_delay` on unread, so it carries `weights`."""
-        velocity = original_denoise_step_partial(x_t)
+        """The guided velocity. Time runs from 1, all noise, to 0. LeRobot hands `inference_delay` on unread."""
         if prev_chunk_left_over is None:
-            return velocity
+            return original_denoise_step_partial(x_t)
         target = functional.pad(prev_chunk_left_over, (0, x_t.shape[-1] - prev_chunk_left_over.shape[-1]))
-        error = (target - (x_t - time * velocity)) * inference_delay  # time runs from 1, all noise, to 0
+        if (given := inference_delay.given) is None:
+            velocity = original_denoise_step_partial(x_t)
+        else:
+            velocity = original_denoise_step_partial(torch.where(given[..., None], target, x_t), time * ~given)
+        error = (target - (x_t - time * velocity)) * inference_delay.weights
         gain: float = self.rtc_config.max_guidance_weight
         if time < 1:
             gain = min(gain, (time**2 + (1 - time) ** 2) / (time * (1 - time)))

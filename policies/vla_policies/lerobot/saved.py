@@ -13,6 +13,20 @@ STATE, SCENE, ACTION = "observation.state", "observation.environment_state", "ac
 PIPELINES = ("policy_preprocessor.json", "policy_postprocessor.json")
 FLOW_TYPES = ("smolvla", "pi0", "pi05")
 PADDING_TYPES = (*FLOW_TYPES, "pi0_fast")  # they pad the state, resize frames, and mask a camera that is missing
+KNOWN_TYPES = ("act", "diffusion", *PADDING_TYPES)  # we know just how they use their processors
+USUAL_STEPS = (
+    "rename_observations_processor",
+    "to_batch_processor",
+    "device_processor",
+    "normalizer_processor",
+    "unnormalizer_processor",
+    "relative_actions_processor",
+    "absolute_actions_processor",
+    "tokenizer_processor",
+    "smolvla_new_line_processor",
+    "pi0_new_line_processor",
+    "pi05_prepare_state_tokenizer_processor_step",
+)
 MAX_SIZE = 4096  # of a chunk, a history, a vector or a frame's side
 
 Step = dict[str, Any]
@@ -51,6 +65,11 @@ class Saved:
     @property
     def steps(self) -> list[Step]:
         return [step for steps in self.pipelines.values() for step in steps]
+
+    def unusual_steps(self, *files: str) -> list[str]:
+        """Steps of which we know nothing: they may keep state, or scale values."""
+        names = [name_of(step) for file in files or self.pipelines for step in self.pipelines[file]]
+        return [name for name in names if name not in USUAL_STEPS]
 
     def settings(self, step_name: str) -> dict[str, Any]:
         """Of the first such step; empty if there is none."""

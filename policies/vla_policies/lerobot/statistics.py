@@ -7,8 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from vla_policies.lerobot.saved import ACTION, PADDING_TYPES, PIPELINES, STATE, Saved, name_of, read_features
-from vla_policies.lerobot.tensors import AGAIN, inside, read_small, weight_files
+from vla_policies.lerobot.saved import (
+    ACTION,
+    KNOWN_TYPES,
+    PADDING_TYPES,
+    PIPELINES,
+    STATE,
+    Saved,
+    name_of,
+    read_features,
+)
+from vla_policies.lerobot.tensors import AGAIN, ONE_RUN, inside, read_small, weight_files
 from vla_runtime.contracts import Floats
 from vla_runtime.errors import InputError
 
@@ -21,7 +30,6 @@ NEEDED = {
     "QUANTILES": ("q01", "q99"),
     "QUANTILE10": ("q10", "q90"),
 }
-EXACT_TYPES = ("act", "diffusion", *PADDING_TYPES)
 SET_MARK = ".buffer."  # as in so100.buffer.action
 # Older checkpoints keep them among the weights, as in normalize_inputs.[so100_]buffer_observation_state.mean.
 OLD_BUFFER = re.compile(r"(?:normalize_inputs|normalize_targets|unnormalize_outputs)\.(?:(.+?)_)?buffer_(.+)\.(\w+)")
@@ -56,7 +64,7 @@ def read_statistics(saved: Saved, chosen_set: str | None) -> dict[str, Statistic
 def check_statistics(saved: Saved, by_step: Mapping[str, Statistics], widths: Mapping[str, int]) -> None:
     """`widths` has each feature that will pass through the processors; a camera's is its channels."""
     for step, file in zip(NORMALISERS, PIPELINES, strict=True):
-        if step not in by_step and any("normaliz" in name_of(own).lower() for own in saved.pipelines[file]):
+        if step not in by_step and saved.type not in KNOWN_TYPES and saved.unusual_steps(file):
             continue  # the type scales its values with a step of its own
         settings = saved.settings(step)
         modes = settings.get("norm_map", saved.config.get("normalization_mapping"))
@@ -66,8 +74,13 @@ def check_statistics(saved: Saved, by_step: Mapping[str, Statistics], widths: Ma
         for key in widths if step == NORMALISERS[0] else [ACTION]:
             kind = saved.features[key].kind if key in saved.features else "STATE"
             # A type that we do not know may pad a vector first, and then declares the padded width.
-            padded = declared[key].shape[:1] if key in declared and saved.type not in EXACT_TYPES else ()
-            for part in NEEDED.get(str(modes.get(kind)), ()):
+            padded = declared[key].shape[:1] if key in declared and saved.type not in KNOWN_TYPES else ()
+            parts = NEEDED.get(str(modes.get(kind)), ())
+            if settings and key != ACTION and key not in declared:
+                if parts and saved.type in KNOWN_TYPES:
+                    raise InputError(f"{saved.folder / file} would leave {key} unscaled. {ONE_RUN}")
+                continue
+            for part in parts:
                 values = by_step.get(step, {}).get(key, {}).get(part)
                 _check(saved.folder, f"{part} of {key}", values, (widths[key], *padded), kind)
 
@@ -75,10 +88,11 @@ def check_statistics(saved: Saved, by_step: Mapping[str, Statistics], widths: Ma
 def trained_state_width(saved: Saved, statistics: Statistics) -> int:
     """A fine-tune's config keeps its base model's state width. Its statistics have its own."""
     declared = saved.features[STATE].shape[0] if STATE in saved.features else 0
-    if saved.type not in PADDING_TYPES:
-        return declared
     parts = [values for part, values in statistics.get(STATE, {}).items() if part != "count" and values.ndim]
-    return parts[0].shape[-1] if parts else declared
+    trained = parts[0].shape[-1] if parts else declared
+    # Some other types that pad the state pad its statistics too.
+    pads = saved.type in PADDING_TYPES or (declared and saved.config.get("max_state_dim", trained) != trained)
+    return trained if pads else declared
 
 
 def _check(folder: Path, what: str, values: Any, widths: tuple[int, ...], kind: str) -> None:
@@ -89,10 +103,7 @@ def _check(folder: Path, what: str, values: Any, widths: tuple[int, ...], kind: 
     if not np.isfinite(values).all():
         raise InputError(f"The statistics in {folder} are unusable: the {what} holds NaN or infinity. {AGAIN}")
     if kind != "VISUAL" and (width := values.shape[-1] if values.ndim else 1) not in widths:
-        raise InputError(
-            f"The {what} in {folder} has {width} values, and its config.json says {widths[0]}. "
-            "Its files must all come from one training run."
-        )
+        raise InputError(f"The {what} in {folder} has {width} values, and its config.json says {widths[0]}. {ONE_RUN}")
 
 
 def _in_file(file: Path) -> Statistics:

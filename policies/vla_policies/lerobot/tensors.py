@@ -18,6 +18,7 @@ MAX_SMALL_VALUES = 2**22
 FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 AGAIN = "Copy or download the checkpoint again."
+ONE_RUN = "Its files must all come from one training run."
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -7,24 +7,11 @@ from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.ensembling import PAPER_COEFFICIENT
 from vla_policies.lerobot.layout import HORIZON_TYPES
 from vla_policies.lerobot.options import Options
-from vla_policies.lerobot.saved import FLOW_TYPES, Saved, name_of
+from vla_policies.lerobot.saved import FLOW_TYPES, Saved
 from vla_runtime.errors import InputError
 
 BATCHED_TYPES = ("act", "diffusion", *FLOW_TYPES)
 WATCHING_TYPES = ("lingbot_va", "longwam", "praxis")  # they update their state from the observation of every tick
-USUAL_STEPS = (
-    "rename_observations_processor",
-    "to_batch_processor",
-    "device_processor",
-    "normalizer_processor",
-    "unnormalizer_processor",
-    "relative_actions_processor",
-    "absolute_actions_processor",
-    "tokenizer_processor",
-    "smolvla_new_line_processor",
-    "pi0_new_line_processor",
-    "pi05_prepare_state_tokenizer_processor_step",
-)
 DENOISING_KEYS = {"smolvla": "num_steps"} | dict.fromkeys(("diffusion", "pi0", "pi05"), "num_inference_steps")
 MAX_DENOISING_STEPS = 1000
 
@@ -33,7 +20,8 @@ MAX_DENOISING_STEPS = 1000
 class Tuning:
     seed: int
     ensemble_coefficient: float | None
-    rtc: dict[str, Any] | None  # LeRobot's RTCConfig, as plain data
+    rtc: bool
+    trained_delay_ticks: int  # the longest for which the network has learnt to take a prefix as it is
     changes: dict[str, Any]  # to config.json
 
     @classmethod
@@ -48,25 +36,28 @@ class Tuning:
             changes[DENOISING_KEYS[saved.type]] = _within("denoising_steps", options.denoising_steps, most)
         if saved.type in HORIZON_TYPES:  # the steps that LeRobot throws away cover a robot's delay
             changes["n_action_steps"] = checkpoint.spec.chunk_steps
-        rtc = None
+        trained_delay_ticks = 0
         if saved.type in FLOW_TYPES and options.rtc is not False:
+            if options.rtc != "guided" and saved.config.get("rtc_training_max_delay"):
+                trained_delay_ticks = saved.count("rtc_training_max_delay")
             own = saved.config.get("rtc_config")
             rtc = (own if isinstance(own, dict) else {}) | {"enabled": True, "mode": "guided", "debug": False}
             if options.rtc_horizon is not None:
                 rtc["execution_horizon"] = _within("rtc_horizon", options.rtc_horizon, checkpoint.spec.chunk_steps)
             changes["rtc_config"] = rtc
-        return cls(seed=options.seed, ensemble_coefficient=_coefficient(saved, options), rtc=rtc, changes=changes)
+        return cls(
+            seed=options.seed,
+            ensemble_coefficient=_coefficient(saved, options),
+            rtc="rtc_config" in changes,
+            trained_delay_ticks=trained_delay_ticks,
+            changes=changes,
+        )
 
     def paced(self, checkpoint: Checkpoint) -> Checkpoint:
         """An ensemble needs a new chunk at every tick, unless the user says otherwise."""
         if self.ensemble_coefficient is None or checkpoint.options.replan_steps is not None:
             return checkpoint
         return replace(checkpoint, spec=replace(checkpoint.spec, replan_steps=1))
-
-
-def unknown_steps(saved: Saved) -> list[str]:
-    """They may keep state, so each robot needs its own, and is computed alone."""
-    return [name_of(step) for step in saved.steps if name_of(step) not in USUAL_STEPS]
 
 
 def _coefficient(saved: Saved, options: Options) -> float | None:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from vla_policies.lerobot.statistics import OLD_BUFFER
-from vla_policies.lerobot.tensors import AGAIN
+from vla_policies.lerobot.tensors import AGAIN, ONE_RUN
 from vla_runtime.errors import InputError
 
 COMPILED = "._orig_mod"  # in the names of a module that was saved under torch.compile
@@ -54,7 +54,7 @@ def check_weights(network: nn.Module, weights: Mapping[str, Tensor], folder: Pat
     if unused := [name for name, tensor in spare.items() if tensor.is_floating_point()]:
         message = f"The weights in {folder} hold {len(unused)} tensors that its config.json has no place for"
         if not may_drop:
-            raise InputError(f"{message}, such as {unused[0]}. Its files must all come from one training run.")
+            raise InputError(f"{message}, such as {unused[0]}. {ONE_RUN}")
         logging.getLogger(__name__).warning("%s, such as %s.", message, unused[0])
 
 
