@@ -1,5 +1,69 @@
+"""Recognises and describes LeRobot's pi0_fast checkpoints."""
+
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from vla_policies.lerobot.checkpoint import Checkpoint
+from vla_policies.lerobot.options import Reading
+from vla_policies.lerobot.saved import Saved, name_of
+from vla_policies.lerobot.tensors import inside
+from vla_policies.vlm.reading import reading
+from vla_policies.vlm.recipe import SPECULATION
+from vla_policies.vlm.scale import check_pipelines
+from vla_runtime import extras, tables
+from vla_runtime.checkpoints import Description, read_json
+from vla_runtime.contracts import TokenPolicy
+
+CODEC_STEP = "action_tokenizer_processor"  # only training runs it
+OWN_STEPS = (
+    *("relative_actions_processor", "absolute_actions_processor"),
+    *("pi0_fast_prepare_state_tokenizer_processor_step", "tokenizer_processor"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Reading):
+    action_tokenizer: str | None = None  # a folder or Hugging Face id, in place of the saved one
 
 
 def recognises(folder: Path) -> bool:
-    return False
+    return read_json(folder / "config.json").get("type") == "pi0_fast"
+
+
+def describe(folder: Path, **options: Any) -> Description:
+    checkpoint, action_tokenizer = _read(folder, options)
+    return Description(
+        kind="LeRobot pi0_fast",
+        spec=checkpoint.spec,
+        facts={
+            "codec": f"FAST, from {action_tokenizer}; a chunk arrives whole, and takes no forced prefix",
+            "tokenizer": str(checkpoint.saved.config.get("text_tokenizer_name")),
+        },
+        speed=(SPECULATION,),
+        problems=checkpoint.problems,
+    )
+
+
+def load(folder: Path, *, device: str = "cpu", dtype: Any = None, **options: Any) -> TokenPolicy:
+    checkpoint, action_tokenizer = _read(folder, options)
+    checkpoint.check()
+    extras.require("engine")
+    import torch
+
+    from vla_policies.pi0_fast.policy import Pi0FastPolicy
+
+    with reading(folder):
+        return Pi0FastPolicy(checkpoint, action_tokenizer, device, dtype or torch.float32)
+
+
+def _read(folder: Path, given: dict[str, Any]) -> tuple[Checkpoint, str]:
+    """With the FAST tokenizer's folder or id: the user's, the copy in the checkpoint, or the one that it names."""
+    options = tables.build(Options, given)
+    checkpoint = Checkpoint.read(folder, options, without_steps=(CODEC_STEP,))
+    with reading(folder):
+        check_pipelines(checkpoint, OWN_STEPS)
+    saved = Saved.read(folder)
+    copies = [name for step in saved.steps if name_of(step) == CODEC_STEP for name in step["artifacts"].values()]
+    named = saved.config.get("action_tokenizer_name", "lerobot/fast-action-tokenizer")
+    return checkpoint, options.action_tokenizer or str(inside(folder, copies[0]) if copies else named)

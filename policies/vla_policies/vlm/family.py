@@ -1,5 +1,45 @@
+"""Recognises and describes VLA-0, VLA-0-Smol and one's own. Each is read into a recipe for the same policy class."""
+
 from pathlib import Path
+from typing import Any
+
+from vla_policies.vlm import manifest, smol, vla0
+from vla_policies.vlm.recipe import SPECULATION, Recipe
+from vla_runtime import extras
+from vla_runtime.checkpoints import Description
+from vla_runtime.contracts import TokenPolicy
+from vla_runtime.errors import InputError
+
+FORMATS = (manifest, smol, vla0)  # a manifest has the last word on its folder, so it is asked first
 
 
 def recognises(folder: Path) -> bool:
-    return False
+    return any(format.recognises(folder) for format in FORMATS)
+
+
+def describe(folder: Path, **options: Any) -> Description:
+    recipe = _read(folder, options)
+    return Description(
+        kind=recipe.kind,
+        spec=recipe.spec,
+        facts={"codec": recipe.codec_summary, "prompt": repr(recipe.wording.text)},
+        speed=(SPECULATION,),
+        problems=recipe.problems,
+    )
+
+
+def load(folder: Path, *, device: str = "cpu", dtype: Any = None, **options: Any) -> TokenPolicy:
+    recipe = _read(folder, options)
+    if recipe.problems:
+        raise InputError(recipe.problems[0])
+    extras.require("engine")
+    import torch
+
+    from vla_policies.vlm.policy import VlmPolicy
+
+    return VlmPolicy(recipe, device, dtype or torch.float32)
+
+
+def _read(folder: Path, options: dict[str, Any]) -> Recipe:
+    recipe: Recipe = next(format for format in FORMATS if format.recognises(folder)).read(folder, **options)
+    return recipe

@@ -1,0 +1,50 @@
+"""OpenVLA's prompt, for transformers' own Llama."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer
+
+from vla_policies.openvla.eyes import Eyes
+from vla_policies.vlm.reading import reading
+from vla_policies.vlm.tasks import check_plain
+from vla_policies.vlm.weights import build, read_weights, take
+from vla_runtime.checkpoints import read_json
+from vla_runtime.contracts import ActionCodec, Observation, PolicySpec, Prompt
+
+QUESTION = "In: What action should the robot take to {}?\nOut:"
+SPACE = 29871  # Llama's lone space, which stood before the actions in training
+
+
+class OpenVlaPolicy:
+    def __init__(
+        self, folder: Path, spec: PolicySpec, codec: ActionCodec, crop_area: float, device: str, dtype: torch.dtype
+    ) -> None:
+        self.spec, self.codec = spec, codec
+        with reading(file := folder / "tokenizer.json"):  # transformers would first ask about the checkpoint's code
+            self._tokenizer = Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+            self._tokenizer.no_padding()
+            self._tokenizer.no_truncation()
+        with reading(file := folder / "preprocessor_config.json"):
+            file.stat()
+        saved = read_json(folder / "config.json")
+        config = transformers.LlamaConfig(**saved["text_config"], quantization_config=saved.get("quantization_config"))
+        weights = read_weights(folder)
+        kind = transformers.LlamaForCausalLM
+        self.decoder = build(kind, config, take(weights, "language_model."), folder, device, dtype)
+        self._eyes = Eyes({name: t.to(device, dtype) for name, t in weights.items()}, read_json(file), crop_area)
+        # A weight or a setting that is missing shows here, and not in the first chunk.
+        blank = dict.fromkeys(spec.cameras, np.zeros((8, 8, 3), np.uint8))
+        self.prompt(Observation(images=blank, state=np.zeros(0), task="go"))
+
+    def check_task(self, task: str) -> None:
+        check_plain(task, self._tokenizer.get_added_tokens_decoder())
+
+    @torch.inference_mode()
+    def prompt(self, observation: Observation) -> Prompt:
+        question = self._tokenizer.encode(QUESTION.format(observation.task.lower()), add_special_tokens=False).ids
+        ids = torch.tensor([self.decoder.config.bos_token_id, *question, SPACE], device=self.decoder.device)
+        words, (camera,) = self.decoder.get_input_embeddings()(ids), self.spec.cameras
+        return Prompt(rows=torch.cat([words[:1], self._eyes(observation.images[camera]), words[1:]]), constrained=False)

@@ -1,0 +1,71 @@
+"""pi0_fast's weights in transformers' own Gemma and SigLIP. LeRobot's class would run the FAST tokenizer's code."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from vla_policies.vlm.weights import build, read_weights, take
+from vla_runtime.errors import InputError
+
+PREFIX = "paligemma_with_expert.paligemma."
+VISION_HEADS = 16  # the other sizes are read from the weights
+
+
+class Network:
+    def __init__(self, folder: Path, device: str, dtype: torch.dtype) -> None:
+        saved = {name.removeprefix("model.").replace("_orig_mod.", ""): t for name, t in read_weights(folder).items()}
+        weights = take(saved, PREFIX)
+        text = {f"model.{name}": tensor for name, tensor in take(weights, "model.language_model.").items()}
+        text["lm_head.weight"] = weights.pop("lm_head.weight")
+        if "model.embed_tokens.weight" not in text:  # tied, and saved once
+            text["model.embed_tokens.weight"] = text["lm_head.weight"].clone()
+        vision = {name.removeprefix("vision_model."): t for name, t in take(weights, "model.vision_tower.").items()}
+        projector = [weights.pop(f"model.multi_modal_projector.linear.{part}") for part in ("weight", "bias")]
+        if spare := sorted([*saved, *weights]):
+            raise InputError(f"{folder} has weights that pi0_fast has no place for, such as {spare[0]}.")
+        self.decoder = build(transformers.GemmaForCausalLM, _text_config(text), text, folder, device, dtype)
+        # LeRobot keeps the eyes in float32, whatever the rest is.
+        self._tower = build(transformers.SiglipVisionModel, _vision_config(vision), vision, folder, device, torch.float)
+        self._projector = [tensor.to(device, torch.float32) for tensor in projector]
+        self.side: int = self._tower.config.image_size
+
+    def see(self, pixels: Tensor) -> Tensor:
+        """[cameras, 3, side, side], from -1 to 1 -> their rows of the prompt."""
+        return F.linear(self._tower(pixels).last_hidden_state, *self._projector).flatten(0, 1)
+
+
+def _text_config(weights: dict[str, Tensor]) -> Any:
+    vocabulary, width = weights["lm_head.weight"].shape
+    head_width = len(weights["model.layers.0.self_attn.k_proj.weight"])
+    return transformers.GemmaConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=len(weights["model.layers.0.mlp.up_proj.weight"]),
+        num_hidden_layers=_layer_count(weights, "model.layers."),
+        num_attention_heads=len(weights["model.layers.0.self_attn.q_proj.weight"]) // head_width,
+        num_key_value_heads=1,
+        head_dim=head_width,
+        tie_word_embeddings=False,
+    )
+
+
+def _vision_config(weights: dict[str, Tensor]) -> Any:
+    width, _, patch, _ = weights["embeddings.patch_embedding.weight"].shape
+    return transformers.SiglipVisionConfig(  # type: ignore[call-arg]
+        hidden_size=width,
+        intermediate_size=len(weights["encoder.layers.0.mlp.fc1.weight"]),
+        num_hidden_layers=_layer_count(weights, "encoder.layers."),
+        num_attention_heads=VISION_HEADS,
+        patch_size=patch,
+        image_size=patch * math.isqrt(len(weights["embeddings.position_embedding.weight"])),
+        vision_use_head=False,
+    )
+
+
+def _layer_count(weights: dict[str, Tensor], prefix: str) -> int:
+    return len({name.removeprefix(prefix).partition(".")[0] for name in weights if name.startswith(prefix)})

@@ -1,0 +1,103 @@
+"""A stock transformers vision-language model, prompted by a recipe."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+from torchvision.transforms.functional import center_crop
+
+from vla_policies.vlm.reading import reading, small_files
+from vla_policies.vlm.recipe import Framing, Recipe, check_model_type
+from vla_policies.vlm.tasks import check_plain
+from vla_policies.vlm.weights import build, read_weights, take
+from vla_runtime.checkpoints import read_json
+from vla_runtime.compatibility import with_stand_ins
+from vla_runtime.contracts import Floats, Image, Observation, Prompt
+from vla_runtime.text.vision import language_half
+
+PIXEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+
+
+class VlmPolicy:
+    def __init__(self, recipe: Recipe, device: str, dtype: torch.dtype) -> None:
+        self.spec, self._recipe = recipe.spec, recipe
+        backbone = small_files(recipe.backbone, "backbone")
+        check_model_type(read_json(backbone / "config.json").get("model_type"), recipe.backbone)
+        with reading(recipe.folder):
+            config = transformers.AutoConfig.from_pretrained(backbone, trust_remote_code=False)
+            self._processor: Any = transformers.AutoProcessor.from_pretrained(backbone, trust_remote_code=False)
+            self._penalty = float(read_json(backbone / "generation_config.json").get("repetition_penalty") or 1)
+            self.codec = recipe.codec(self._processor.tokenizer)
+            self._try_out(config)
+            weights = take(read_weights(recipe.folder), recipe.weights_prefix)
+            if recipe.weights_prefix:  # it is saved apart from its backbone's configuration, and may have added tokens
+                config.get_text_config().vocab_size = len(weights["lm_head.weight"])
+            kind = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+            self._model = build(kind, config, weights, recipe.folder, device, dtype)
+            self.decoder = language_half(self._model)
+
+    def check_task(self, task: str) -> None:
+        check_plain(task, self._processor.tokenizer.added_tokens_decoder)
+
+    @torch.inference_mode()
+    def prompt(self, observation: Observation) -> Prompt:
+        model, origin = self._model, self._recipe.origin
+        inputs = self._inputs(observation).to(model.device, model.dtype)
+        ids, positions = inputs["input_ids"][0], None
+        in_image = ids == model.config.image_token_id  # in PaliGemma that is beyond the vocabulary
+        rows = model.get_input_embeddings()(ids.masked_fill(in_image, 0))
+        pixels = {name: inputs[name] for name in PIXEL_INPUTS if name in inputs}
+        features = model.model.get_image_features(**pixels, return_dict=True).pooler_output
+        rows[in_image] = torch.cat([part.reshape(-1, rows.shape[1]) for part in features]).to(rows.dtype)
+        if "image_grid_thw" in inputs:
+            positions = model.model.get_rope_index(**inputs)[0][:, 0].cpu().numpy()
+        return Prompt(
+            rows=rows,
+            two_way=model.config.model_type == "paligemma",
+            positions=positions,
+            origin=origin and origin(observation.state),
+            repetition_penalty=self._penalty,
+            token_ids=ids[~in_image].tolist(),
+        )
+
+    def _inputs(self, observation: Observation) -> Any:
+        recipe, processor, wording = self._recipe, self._processor, self._recipe.wording
+        images = framed([observation.images[name] for name in self.spec.cameras], recipe.framing)
+        if recipe.processor_options.get("do_rescale") is False:
+            images = [image / 255 for image in images]
+        text = wording.filled(observation.task, recipe.state_levels(observation.state) if recipe.state_levels else [])
+        if wording.chat:
+            turns = {"system": [{"type": "text", "text": wording.system}]} if wording.system else {}
+            turns["user"] = [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
+            messages = [{"role": role, "content": content} for role, content in turns.items()]
+            numbering = {"add_vision_id": True} if wording.number_images else {}
+            text = processor.apply_chat_template(messages, add_generation_prompt=True, **numbering)
+        begun = (first := processor.tokenizer.bos_token) is not None and text.startswith(first)
+        options = {"add_special_tokens": False} if begun else {}
+        return processor(text=[text], images=[images], return_tensors="pt", **{**options, **recipe.processor_options})
+
+    def _try_out(self, config: Any) -> None:
+        """Finds what would otherwise fail in every chunk, before the wait for the weights."""
+        spec, vocabulary = with_stand_ins(self.spec), config.get_text_config().vocab_size
+        images = {name: np.full((*shape, 3), 127, np.uint8) for name, shape in spec.cameras.items()}
+        inputs = self._inputs(Observation(images=images, state=np.zeros(len(spec.state_names)), task="go"))
+        if config.image_token_id not in inputs["input_ids"]:
+            raise ValueError("its prompt has no place for the images")
+        farthest: Floats = np.full((spec.chunk_steps, len(spec.action_names)), 1e30)
+        if (highest := max([*self.codec.encode(farthest), *self.codec.allowed([])])) >= vocabulary:
+            raise ValueError(f"its codec needs token {highest}, and the model has {vocabulary} tokens")
+
+
+def framed(frames: list[Image], framing: Framing) -> list[Tensor]:
+    """Each is uint8, [3, height, width]."""
+    images = []
+    for frame in frames:
+        image = torch.from_numpy(frame.copy()).permute(2, 0, 1)
+        image = center_crop(image, framing.crop_pixels or [max(int(s * framing.crop), 1) for s in frame.shape[:2]])
+        if framing.resize is not None:  # with no smoothing, and rounded down, as VLA-0 was trained
+            image = F.interpolate(image[None].float(), (framing.resize,) * 2, mode="bilinear")[0].to(torch.uint8)
+        images.append(image)
+    return [torch.cat(images, dim=2)] if framing.side_by_side else images

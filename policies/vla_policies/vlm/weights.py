@@ -1,0 +1,39 @@
+"""Builds a stock transformers model from a checkpoint's tensors, and refuses it unless they fit exactly."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from vla_policies.lerobot.tensors import AGAIN, weight_files
+from vla_runtime.errors import InputError
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    # Read, not mapped: a mapped file would stay resident beside the packed copy of its weights.
+    return {name: t for file in weight_files(folder) for name, t in load_file(file, backend="pread").items()}
+
+
+def take(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Moves the tensors whose names begin with `prefix` out of `weights`, and takes it off their names."""
+    return {name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)}
+
+
+def build(kind: Any, config: Any, weights: Mapping[str, Tensor], folder: Path, device: str, dtype: torch.dtype) -> Any:
+    """transformers alone would fill what is missing with random numbers."""
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{folder} is quantised, which is not supported. Use its unquantised original.")
+    model, report = kind.from_pretrained(
+        None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{folder} lacks {len(missing)} of its weights, such as {missing[0]}. {AGAIN}")
+    if wrong := sorted([name for name, *_ in report["mismatched_keys"]] + list(report["unexpected_keys"])):
+        raise InputError(
+            f"{len(wrong)} of the weights in {folder} do not fit its configuration, such as {wrong[0]}. "
+            "Its files must all come from one training run."
+        )
+    return model.to(device).eval().requires_grad_(False)
