@@ -13,8 +13,6 @@ from vla_policies.reference.policy import SHIPPED_CHECKPOINT, load
 
 from vla_runtime import InputError, run_rollout
 from vla_runtime.contracts import ChunkRequest
-from vla_runtime.decode.sequence import Sequence
-from vla_runtime.engine.action_drafter import ActionDrafter
 from vla_runtime.engine.engine import Engine
 from vla_runtime.engine.loading import load_policy
 
@@ -118,13 +116,11 @@ def test_stop_and_go_works_only_without_delay(tmp_path_factory):
     assert rollout(tmp_path_factory, execution="sync", latency_ms=200)["success_rate"] < 0.6
 
 
-def test_the_drafter_moves_on_from_the_last_verified_value():
-    drafter = ActionDrafter([(0, 255)], previous=[10, 12, 15, 19])
-    sequence = Sequence(prompt=[0], max_tokens=6, output=[20])
-    assert drafter.propose(sequence, 5).tokens == [22, 25, 29, 33, 37]  # the old increments, then the same pace
-    sequence.output.append(23)
-    drafter.observe(sequence, [23, 27])  # after seeing 22 and 25: increments of 1 and 2
-    assert drafter.propose(sequence, 4).tokens == [24, 26, 28, 30]
+def test_the_shipped_checkpoint_of_version_1_gives_the_same_chunk_as_version_2(engine, tmp_path):
+    assert json.loads((SHIPPED_CHECKPOINT / "vla_policy.json").read_text())["format_version"] == 1
+    load().config.save(shutil.copytree(SHIPPED_CHECKPOINT, tmp_path / "copy"))
+    assert json.loads((tmp_path / "copy/vla_policy.json").read_text())["format_version"] == 2
+    assert np.array_equal(chunk(Engine(load(tmp_path / "copy")), request_for(0)), chunk(engine, request_for(0)))
 
 
 def test_bins_round_trip_and_refuse_another_axis_token():
@@ -148,7 +144,10 @@ def test_a_manifest_saved_by_notepad_reads_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format_version is 2"),
+        ({"format_version": 3}, "format_version is 3"),
+        ({"format_version": 2}, "camera"),
+        ({"image_shape": [72]}, "height and width"),
+        ({"action_high": [-9] * 5}, "low and high"),
         ({"family": "os:abort"}, "not installed"),
         ({"hidden": 64}, "Cannot load the weights"),
         ({"hiden": 128}, "hiden"),

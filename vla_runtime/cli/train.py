@@ -12,7 +12,10 @@ from vla_runtime.errors import InputError
 
 
 def register(commands: Any) -> None:
-    parser = shared.add_command(commands, "train", "Train the reference policy on the conveyor's expert.", run, show)
+    summary = "Train a small token policy on your demonstrations, or on the conveyor's expert."
+    parser = shared.add_command(commands, "train", summary, run, show)
+    about = "a LeRobotDataset's folder or Hugging Face id (default: the conveyor's expert)"
+    parser.add_argument("--dataset", metavar="PATH_OR_ID", help=about)
     parser.add_argument("--out", metavar="DIR", help="a new folder, or an interrupted run's (default: under outputs/)")
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="default: 0")
     parser.add_argument("--effort", type=float, default=1.0, metavar="X", help="scales data and steps (default: 1)")
@@ -25,19 +28,30 @@ def run(options: Options, stream: TextIO | None) -> Result:
         raise InputError(f"effort must be above 0 and at most 10, not {effort}.")
     if not 0 <= seed < 2**32:
         raise InputError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
-    extras.require("engine", "sim")
+    dataset = [options["dataset"]] if "dataset" in options else []
+    extras.require("engine", "lerobot" if dataset else "sim")
     from vla_runtime.decode.devices import resolve_device
 
     device = str(resolve_device(options.get("device", "auto")))
     folder, started = outputs.make_folder(options.get("out"), "train"), time.monotonic()
     try:
         with progress() as report:
-            plugins.find("trainer", "reference")(folder, seed=seed, effort=effort, device=device, report=report)
+            trainer = plugins.find("trainer", "dataset" if dataset else "reference")
+            trainer(folder, *dataset, seed=seed, effort=effort, device=device, report=report)
     except KeyboardInterrupt as error:
         error.add_note(f"To carry on from the last save, run the same command with --out {folder}")
         raise
-    return {"out": str(folder), "minutes": round((time.monotonic() - started) / 60, 1)}
+    except InputError:
+        if "out" not in options and not any(folder.iterdir()):
+            folder.rmdir()
+        raise
+    return {
+        "out": str(folder),
+        "dataset": options.get("dataset"),
+        "minutes": round((time.monotonic() - started) / 60, 1),
+    }
 
 
 def show(result: Result) -> str:
-    return f"Trained in {result['minutes']} minutes. Try it: vla rollout --policy {shlex.quote(result['out'])}"
+    command = "Try it: vla rollout --policy" if result["dataset"] is None else "See what it expects: vla inspect"
+    return f"Trained in {result['minutes']} minutes. {command} {shlex.quote(result['out'])}"

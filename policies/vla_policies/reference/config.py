@@ -6,14 +6,18 @@ import re
 import unicodedata
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from vla_policies.codecs.bins import BinCodec
-from vla_runtime.contracts import PolicySpec
+from vla_runtime.contracts import Floats, PolicySpec
 from vla_runtime.errors import InputError
 
 CONFIG_FILE = "vla_policy.json"
-FORMAT_VERSION = 1
-MAX_TASK_WORDS = 32
+FORMAT_VERSION = 2
+SHORTEST_SIDE = 8  # of an image, as the network sees it
+WORDS_LISTED = 60
 
 
 def split_words(task: str) -> list[str]:
@@ -24,15 +28,20 @@ def split_words(task: str) -> list[str]:
 @dataclass(frozen=True, kw_only=True)
 class ReferenceConfig:
     rate_hz: int
-    camera: str
-    image_shape: list[int]  # height, width
-    action_names: list[str]
+    cameras: dict[str, list[int]]  # name -> height, width
+    longest_side: int  # a larger image is shrunk to this
+    keypoints: int  # found in each camera's image
+    keypoint_mean: list[float]  # x and y of each, camera after camera
+    keypoint_std: list[float]
+    action_names: list[str]  # "" where the training data gave none
     action_low: list[float]
     action_high: list[float]
     state_names: list[str]
     state_mean: list[float]
     state_std: list[float]
-    words: list[str]  # word i has id i + 1; 0 pads
+    pose_columns: list[int | None]  # for each axis, the state value that measures it
+    words: list[str]  # word i has id i + 1; 0 pads. A whole sentence is here if another has the same words
+    task_words: int = 32  # the longest instruction
     chunk_steps: int = 16
     bins: int = 256
     hidden: int = 128
@@ -41,17 +50,26 @@ class ReferenceConfig:
     intermediate: int = 256
 
     def __post_init__(self) -> None:
-        for name in ("rate_hz", "chunk_steps", "bins", "hidden", "layers", "heads", "intermediate"):
-            if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
+        sizes = ("rate_hz", "longest_side", "keypoints", "task_words", "chunk_steps", "bins")
+        for name in (*sizes, "hidden", "layers", "heads", "intermediate"):
+            if not _is_size(getattr(self, name)):
                 raise ValueError(f"{name} must be a whole number above 0")
+        if not isinstance(self.cameras, dict) or not all(
+            len(shape) == 2 and all(map(_is_size, shape)) for shape in self.cameras.values()
+        ):
+            raise ValueError("cameras must give each camera's height and width")
         axes, states = len(self.action_names), len(self.state_names)
-        counts = {"image_shape": 2, "action_low": axes, "action_high": axes, "state_mean": states, "state_std": states}
+        counts = {"action_low": axes, "action_high": axes, "state_mean": states, "state_std": states}
+        counts |= dict.fromkeys(("keypoint_mean", "keypoint_std"), 2 * self.keypoints * len(self.cameras))
         for name, count in counts.items():
             values = getattr(self, name)
             if len(values) != count or not all(isinstance(v, int | float) and math.isfinite(v) for v in values):
                 raise ValueError(f"{name} must hold {count} finite numbers")
-        if not set(self.action_names) <= set(self.state_names):
-            raise ValueError("each of action_names must be among state_names")
+        if len(self.pose_columns) != axes or not all(
+            column is None or (isinstance(column, int) and 0 <= column < states) for column in self.pose_columns
+        ):
+            raise ValueError(f"pose_columns must hold, for each of {axes} axes, a place in the state or null")
+        self.codec()  # which checks the ranges
 
     @property
     def spec(self) -> PolicySpec:
@@ -59,26 +77,53 @@ class ReferenceConfig:
             rate_hz=self.rate_hz,
             action_names=tuple(self.action_names),
             state_names=tuple(self.state_names),
-            cameras={self.camera: (self.image_shape[0], self.image_shape[1])},
+            cameras={name: (height, width) for name, (height, width) in self.cameras.items()},
             chunk_steps=self.chunk_steps,
         )
 
     def codec(self) -> BinCodec:
         return BinCodec(self.action_low, self.action_high, self.bins, self.chunk_steps)
 
+    def view_shape(self, camera: str) -> tuple[int, int]:
+        """The size at which the network sees this camera's image."""
+        scale = min(self.longest_side / max(self.cameras[camera]), 1)
+        height, width = (max(round(side * scale), SHORTEST_SIDE) for side in self.cameras[camera])
+        return height, width
+
+    def pose(self, states: Floats) -> Floats:
+        """[..., states] -> the measured value of each axis, [..., axes]; 0 where there is none."""
+        pose = np.zeros((*states.shape[:-1], len(self.pose_columns)))
+        for axis, column in enumerate(self.pose_columns):
+            if column is not None:
+                pose[..., axis] = states[..., column]
+        return pose
+
     def knows(self, task: str) -> bool:
         return set(split_words(task)) <= set(self.words)
 
-    def word_ids(self, task: str) -> list[int]:
-        """Padded to MAX_TASK_WORDS."""
+    def check_task(self, task: str) -> None:
+        """A policy that was trained with no instructions reads none, so any will do."""
+        if not self.words:
+            return
         words = split_words(task)
-        if not 0 < len(words) <= MAX_TASK_WORDS:
-            raise InputError(f"The instruction has {len(words)} words; this policy takes 1 to {MAX_TASK_WORDS}.")
+        if not 0 < len(words) <= self.task_words:
+            raise InputError(f"The instruction has {len(words)} words; this policy takes 1 to {self.task_words}.")
         if unknown := [word for word in dict.fromkeys(words) if word not in self.words]:
-            raise InputError(
-                f"This policy never learnt {', '.join(map(repr, unknown))}. It knows: {' '.join(self.words)}."
-            )
-        return [self.words.index(word) + 1 for word in words] + [0] * (MAX_TASK_WORDS - len(words))
+            raise InputError(f"This policy never learnt {', '.join(map(repr, unknown))}. It knows: {self.vocabulary}.")
+        twins = [entry for entry in self.words if " " in entry and set(entry.split()) == set(words)]
+        if twins and len(words) > 1 and " ".join(words) not in twins:
+            raise InputError(f"These words can mean different things. Say one of: {'; '.join(twins)}.")
+
+    @property
+    def vocabulary(self) -> str:
+        words = [word for word in self.words if " " not in word]
+        return " ".join(words[:WORDS_LISTED]) + (f" ... ({len(words)} words)" if len(words) > WORDS_LISTED else "")
+
+    def word_ids(self, task: str) -> list[int]:
+        """Of the words that it knows, padded to one length."""
+        words = split_words(task)
+        known = [entry for entry in dict.fromkeys([*words, " ".join(words)]) if entry in self.words]
+        return [self.words.index(entry) + 1 for entry in known] + [0] * (self.task_words + 1 - len(known))
 
     def save(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, "family": "reference", **asdict(self)}
@@ -91,8 +136,29 @@ class ReferenceConfig:
             fields = dict(json.loads(path.read_bytes()))
             version = fields.pop("format_version", None)
             fields.pop("family", None)
-            if version != FORMAT_VERSION:
-                raise ValueError(f"its format_version is {version!r}, and this release reads {FORMAT_VERSION}")
-            return cls(**fields)
+            if version not in (1, FORMAT_VERSION):
+                raise ValueError(f"its format_version is {version!r}, and this release reads 1 to {FORMAT_VERSION}")
+            return cls(**(_from_version_1(fields) if version == 1 else fields))
+        except KeyError as error:
+            raise InputError(f"Cannot read {path}: it has no {error}.") from error
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"Cannot read {path}: {error}.") from error
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, int) and value > 0
+
+
+def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """It had one camera, one keypoint, and each axis among the state's names."""
+    camera, shape = fields.pop("camera"), fields.pop("image_shape")
+    if not set(fields["action_names"]) <= set(fields["state_names"]):
+        raise ValueError("each of action_names must be among state_names")
+    return fields | {
+        "cameras": {camera: shape},
+        "longest_side": max(shape),
+        "keypoints": 1,
+        "keypoint_mean": [0.0, 0.0],
+        "keypoint_std": [1.0, 1.0],
+        "pose_columns": [fields["state_names"].index(name) for name in fields["action_names"]],
+    }

@@ -31,17 +31,21 @@ def describe(episodes: Sequence[Demonstration]) -> ReferenceConfig:
     observations = [observation for episode in episodes for observation in episode.observations]
     states = np.array([observation.state for observation in observations])
     actions = np.concatenate([episode.executed for episode in episodes])
-    ((camera, shape),) = SPEC.cameras.items()
+    (shape,) = SPEC.cameras.values()
     return ReferenceConfig(
         rate_hz=SPEC.rate_hz,
-        camera=camera,
-        image_shape=list(shape),
+        cameras={name: list(shape) for name in SPEC.cameras},
+        longest_side=max(shape),
+        keypoints=1,
+        keypoint_mean=[0.0, 0.0],
+        keypoint_std=[1.0, 1.0],
         action_names=[axis.name for axis in SPEC.axes],
         action_low=actions.min(axis=0).tolist(),
         action_high=actions.max(axis=0).tolist(),
         state_names=list(SPEC.state_names),
         state_mean=states.mean(axis=0).tolist(),
         state_std=states.std(axis=0).clip(1e-3).tolist(),
+        pose_columns=[SPEC.state_names.index(axis.name) for axis in SPEC.axes],
         words=sorted({word for episode in episodes for word in split_words(episode.observations[0].task)}),
     )
 
@@ -51,16 +55,15 @@ def as_arrays(episodes: Sequence[Demonstration], config: ReferenceConfig) -> dic
     observations = [observation for episode in episodes for observation in episode.observations]
     chunks = [(e, slice(tick, tick + config.chunk_steps)) for e in episodes for tick in e.frame_ticks]
     states = np.array([observation.state for observation in observations])
-    keypoints = np.concatenate([episode.keypoints for episode in episodes]) / config.image_shape[::-1] * 2 - 1
+    ((camera, shape),) = config.cameras.items()
+    keypoints = np.concatenate([episode.keypoints for episode in episodes]) / shape[::-1] * 2 - 1
     codec = config.codec()
     return {
-        "images": np.array([observation.images[config.camera] for observation in observations]),
+        "images.0": np.array([observation.images[camera] for observation in observations]),
         "words": np.array([config.word_ids(observation.task) for observation in observations]),
         "state": states,
         "keypoints": keypoints.astype(np.float32),
-        "pose": codec.grid.levels(states[:, [config.state_names.index(n) for n in config.action_names]]).astype(
-            np.float32
-        ),
+        "pose": codec.grid.levels(config.pose(states)).astype(np.float32),
         "shown": codec.grid.levels(np.array([episode.executed[ticks] for episode, ticks in chunks])).astype(np.float32),
         "labels": codec.grid.levels(np.array([episode.labels[ticks] for episode, ticks in chunks])).astype(np.float32),
     }

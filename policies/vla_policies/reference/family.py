@@ -19,7 +19,10 @@ def describe(folder: Path = SHIPPED_CHECKPOINT) -> Description:
     return Description(
         kind="reference",
         spec=config.spec,
-        facts={"codec": f"{config.bins} bins, a token for each value", "words": " ".join(config.words)},
+        facts={
+            "codec": f"{config.bins} bins, a token for each value",
+            "words": config.vocabulary or "none: it reads no instruction",
+        },
         speed=("Speculation, which is on by default: its tokens are drafted, and verified exactly.",),
     )
 

@@ -5,10 +5,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vla_policies.reference.config import ReferenceConfig
-from vla_policies.reference.network import Locator, ReferenceNetwork, fourier
+from vla_policies.reference.network import CONTEXT_WIDTH, Locator, ReferenceNetwork, fourier
 
 OCTAVES = 8
 LABEL_SPREAD_BINS = 1.0
+FORESIGHT_CHUNKS = 2  # how far ahead a locator with no labels must foresee the actions
+LEAST_KEYPOINT_STD = 0.02  # of half an image
+STATE_HIDDEN_SHARE = 0.5
+LIGHT_CHANGE = 0.1
+
+
+def camera_images(batch: dict[str, Tensor]) -> list[Tensor]:
+    return [batch[f"images.{camera}"] for camera in range(sum(name.startswith("images.") for name in batch))]
 
 
 class LocatorLoss(nn.Module):
@@ -19,14 +27,49 @@ class LocatorLoss(nn.Module):
         self.locator = locator
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        heatmap = self.locator.heatmap(batch["images"], batch["words"])
+        heatmaps = self.locator.heatmaps(0, batch["images.0"], batch["words"])
+        heatmap = heatmaps[:, 0]
         # Shared among the four nearest cells, so that its centre of mass is the keypoint exactly.
         x, y = (
             (1 - (torch.arange(cells, device=heatmap.device) + 0.5 - (at[:, None] + 1) / 2 * cells).abs()).clamp(min=0)
             for at, cells in zip(batch["keypoints"].T, (heatmap.shape[2], heatmap.shape[1]), strict=True)
         )
-        error = (self.locator.keypoint(heatmap) - batch["keypoints"]).abs().mean()
+        error = (self.locator.keypoints(heatmaps)[:, 0] - batch["keypoints"]).abs().mean()
         return F.cross_entropy(heatmap.flatten(1), (y[:, :, None] * x[:, None]).flatten(1)) + 10 * error
+
+
+class ForesightLoss(nn.Module):
+    """With no labels, the keypoints are those from which a small network best foresees the actions.
+
+    The state alone foretells most of a smooth motion, so it is often hidden, which makes the locator look.
+    """
+
+    def __init__(self, locator: Locator, config: ReferenceConfig) -> None:
+        super().__init__()
+        self.locator, self.bins = locator, config.bins
+        self.state_mean = nn.Buffer(torch.tensor(config.state_mean))
+        self.state_std = nn.Buffer(torch.tensor(config.state_std))
+        self.words = nn.EmbeddingBag(len(config.words) + 1, 32, mode="mean", padding_idx=0)
+        self.standardise = nn.BatchNorm1d(len(config.keypoint_mean), eps=LEAST_KEYPOINT_STD**2, affine=False)
+        self.fuse = nn.Sequential(
+            nn.Linear(len(config.keypoint_mean) + 32 + len(config.state_names) + 1, CONTEXT_WIDTH),
+            nn.SiLU(),
+            nn.Linear(CONTEXT_WIDTH, CONTEXT_WIDTH),
+            nn.SiLU(),
+        )
+        self.head = nn.Linear(CONTEXT_WIDTH, FORESIGHT_CHUNKS * config.chunk_steps * len(config.action_names))
+
+    def forward(self, batch: dict[str, Tensor]) -> Tensor:
+        words, future = batch["words"], batch["labels"] / (self.bins - 1) * 2 - 1
+        images = [
+            own * (1 + LIGHT_CHANGE * (torch.rand(len(words), 1, 1, 1, device=words.device) * 2 - 1))
+            for own in camera_images(batch)
+        ]
+        shown = torch.rand(len(words), 1, device=words.device) > STATE_HIDDEN_SHARE
+        state = (batch["state"] - self.state_mean) / self.state_std * shown
+        senses = [self.standardise(self.locator(images, words)), self.words(words), state, shown]
+        foreseen: Tensor = self.head(self.fuse(torch.cat(senses, dim=1))).view_as(future)
+        return ((foreseen - future).abs() * batch["counted"]).mean()
 
 
 class ChunkLoss(nn.Module):
@@ -64,9 +107,24 @@ class ChunkLoss(nn.Module):
         logits = self.logits(batch)
         distance = (torch.arange(logits.shape[-1], device=logits.device) - batch["labels"][..., None]).abs()
         targets = (-0.5 * (distance / LABEL_SPREAD_BINS).clamp(max=8) ** 2).softmax(dim=-1)
-        return F.cross_entropy(logits.flatten(0, 2), targets.flatten(0, 2))
+        losses = F.cross_entropy(logits.flatten(0, 2), targets.flatten(0, 2), reduction="none")
+        return (losses * batch["counted"].flatten() if "counted" in batch else losses).mean()
 
     @torch.no_grad()
     def write_tables(self) -> None:
         self.decoder.model.embed_tokens.weight.copy_((self.input_features @ self.input_map).flatten(0, 1))
         self.decoder.lm_head.weight.copy_((self.output_features @ self.output_map / 4).flatten(0, 1))
+
+
+class DisturbedChunkLoss(ChunkLoss):
+    """Demonstrations show no mistakes, so the decoder is shown chunks that drift, and must say the true ones."""
+
+    DRIFT_BINS = 1.0  # in a step, at most
+    KEYPOINT_NOISE = 0.03  # of each one's scale
+
+    def forward(self, batch: dict[str, Tensor]) -> Tensor:
+        labels, keypoints = batch["labels"], batch["keypoints"]
+        scale = self.DRIFT_BINS * torch.rand(len(labels), 1, 1, device=labels.device)
+        shown = (labels + (torch.randn_like(labels) * scale).cumsum(dim=1)).clamp(0, len(self.input_features) - 1)
+        keypoints = keypoints + torch.randn_like(keypoints) * self.KEYPOINT_NOISE * self.prompter.keypoint_std
+        return super().forward(batch | {"shown": shown, "keypoints": keypoints})

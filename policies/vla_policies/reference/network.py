@@ -1,12 +1,17 @@
 """The reference network: image, instruction and state become a prompt, and a stock Llama writes the chunk."""
 
+from collections.abc import Sequence
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from vla_policies.reference.config import ReferenceConfig
 
 HEATMAP_STRIDE_PX = 4
+FEATURES = 32
+KEYPOINT_OCTAVES = 4
 CONTEXT_WIDTH = 384
 WORD_MAXIMUM_MEAN = 1.5  # of the largest among a sentence's unit normal embeddings; subtracted to centre it
 
@@ -17,8 +22,16 @@ def fourier(values: Tensor, octaves: int) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], dim=-1)
 
 
+def shrink(image: Tensor, shape: tuple[int, int]) -> Tensor:
+    """uint8 [height, width, 3], on the CPU. Training and running must shrink alike."""
+    if image.shape[:2] == shape:
+        return image
+    pixels = image.contiguous()[None].permute(0, 3, 1, 2)
+    return F.interpolate(pixels, shape, mode="bilinear", antialias=True)[0].permute(1, 2, 0)
+
+
 class Locator(nn.Module):
-    """Finds what the instruction names: the words choose a filter over convolutional features."""
+    """Finds keypoints in each camera's image: for each, the words choose a filter over convolutional features."""
 
     def __init__(self, config: ReferenceConfig) -> None:
         super().__init__()
@@ -27,28 +40,37 @@ class Locator(nn.Module):
             nn.ReLU(),
             nn.Conv2d(16, 32, 4, stride=2, padding=1),
             nn.ReLU(),
-            nn.Conv2d(32, 32, 3, padding=1),
+            nn.Conv2d(32, FEATURES, 3, padding=1),
             nn.ReLU(),
         )
-        self.filter = nn.EmbeddingBag(len(config.words) + 1, 32, mode="max", padding_idx=0)
+        self.filter_shape = max(len(config.cameras), 1), config.keypoints, FEATURES
+        width = self.filter_shape[0] * config.keypoints * FEATURES
+        self.filter = nn.EmbeddingBag(len(config.words) + 1, width, mode="max", padding_idx=0)
+        # With no words, every keypoint would get the same filter.
+        self.wordless = None if config.words else nn.Parameter(torch.randn(width))
 
-    def heatmap(self, images: Tensor, words: Tensor) -> Tensor:
-        """uint8 [batch, height, width, 3] and ids [batch, words] -> logits [batch, rows, columns]."""
-        pixels = images.permute(0, 3, 1, 2).float() / 64 - 2
-        weights = self.filter(words) - WORD_MAXIMUM_MEAN
-        return torch.sum(self.features(pixels) * weights[:, :, None, None], dim=1)
+    def forward(self, images: Sequence[Tensor], words: Tensor) -> Tensor:
+        """A batch of images for each camera -> x and y of each keypoint, [batch, 2 * cameras * keypoints]."""
+        found = [self.keypoints(self.heatmaps(camera, own, words)).flatten(1) for camera, own in enumerate(images)]
+        return torch.cat(found, dim=1) if found else torch.zeros(len(words), 0, device=words.device)
+
+    def heatmaps(self, camera: int, images: Tensor, words: Tensor) -> Tensor:
+        """Bytes [batch, height, width, 3] and ids [batch, words] -> logits [batch, keypoints, rows, columns]."""
+        features = self.features(images.permute(0, 3, 1, 2).float() / 64 - 2)
+        filters = self.filter(words) + (-WORD_MAXIMUM_MEAN if self.wordless is None else self.wordless)
+        return torch.einsum("bfrc,bkf->bkrc", features, filters.unflatten(1, self.filter_shape)[:, camera])
 
     @staticmethod
-    def keypoint(heatmap: Tensor) -> Tensor:
-        """The heatmap's centre of mass, [batch, 2]: x and y, from -1 to 1 across the image."""
-        weights = heatmap.flatten(1).softmax(dim=1).view_as(heatmap)
-        profiles = weights.sum(dim=1), weights.sum(dim=2)
-        centres = [(torch.arange(p.shape[1], device=p.device) * 2 + 1) / p.shape[1] - 1 for p in profiles]
-        return torch.stack([p @ centre for p, centre in zip(profiles, centres, strict=True)], dim=1)
+    def keypoints(heatmaps: Tensor) -> Tensor:
+        """Each heatmap's centre of mass, [batch, keypoints, 2]: x and y, from -1 to 1 across the image."""
+        weights = heatmaps.flatten(2).softmax(dim=2).view_as(heatmaps)
+        profiles = weights.sum(dim=2), weights.sum(dim=3)
+        centres = [(torch.arange(p.shape[2], device=p.device) * 2 + 1) / p.shape[2] - 1 for p in profiles]
+        return torch.stack([p @ centre for p, centre in zip(profiles, centres, strict=True)], dim=2)
 
 
 class Prompter(nn.Module):
-    """Fuses keypoint, instruction and state into one token, and one more for each axis."""
+    """Fuses keypoints, instruction and state into one token, and one more for each axis."""
 
     def __init__(self, config: ReferenceConfig) -> None:
         super().__init__()
@@ -56,23 +78,26 @@ class Prompter(nn.Module):
         self.words = nn.EmbeddingBag(len(config.words) + 1, 32, mode="max", padding_idx=0)
         self.state_mean = nn.Buffer(torch.tensor(config.state_mean), persistent=False)
         self.state_std = nn.Buffer(torch.tensor(config.state_std), persistent=False)
+        self.keypoint_mean = nn.Buffer(torch.tensor(config.keypoint_mean), persistent=False)
+        self.keypoint_std = nn.Buffer(torch.tensor(config.keypoint_std), persistent=False)
+        self.measured = nn.Buffer(torch.tensor([[c is not None] for c in config.pose_columns]), persistent=False)
         self.fuse = nn.Sequential(
-            nn.Linear(2 * 8 + 32 + len(config.state_names), CONTEXT_WIDTH),
+            nn.Linear(len(config.keypoint_mean) * 2 * KEYPOINT_OCTAVES + 32 + len(config.state_names), CONTEXT_WIDTH),
             nn.SiLU(),
             nn.Linear(CONTEXT_WIDTH, CONTEXT_WIDTH),
             nn.SiLU(),
             nn.Linear(CONTEXT_WIDTH, (1 + len(config.action_names)) * config.hidden),
         )
 
-    def forward(self, keypoint: Tensor, words: Tensor, state: Tensor, pose: Tensor) -> Tensor:
+    def forward(self, keypoints: Tensor, words: Tensor, state: Tensor, pose: Tensor) -> Tensor:
         """`pose` [batch, axes, hidden] is the measured pose embedded as action tokens: the step before the first."""
         senses = [
-            2 * fourier(keypoint, 4).flatten(1),
+            2 * fourier((keypoints - self.keypoint_mean) / self.keypoint_std, KEYPOINT_OCTAVES).flatten(1),
             self.words(words) - WORD_MAXIMUM_MEAN,
             (state - self.state_mean) / self.state_std,
         ]
         context = self.fuse(torch.cat(senses, dim=1)).unflatten(1, (-1, self.hidden)).to(pose.dtype)
-        return torch.cat([context[:, :1], context[:, 1:] + pose], dim=1)
+        return torch.cat([context[:, :1], context[:, 1:] + pose * self.measured], dim=1)
 
 
 class ReferenceNetwork(nn.Module):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from vla_policies.reference.config import ReferenceConfig
 from vla_policies.reference.family import SHIPPED_CHECKPOINT
-from vla_policies.reference.network import ReferenceNetwork
+from vla_policies.reference.network import ReferenceNetwork, shrink
 from vla_runtime.contracts import Observation
 from vla_runtime.errors import InputError
 
@@ -22,22 +22,26 @@ class ReferencePolicy:
         self.decoder = network.decoder
         self.codec = config.codec()
         self.spec = config.spec
-        self.example_task = config.words[0]
-        self._pose_columns = [config.state_names.index(name) for name in config.action_names]
+        self.example_task = config.words[0] if config.words else "move"
 
     def check_task(self, task: str) -> None:
-        self.config.word_ids(task)
+        self.config.check_task(task)
 
     @torch.inference_mode()
     def prompt(self, observation: Observation) -> torch.Tensor:
-        device, locator = self.decoder.device, self.network.locator
-        words = torch.tensor([self.config.word_ids(observation.task)], device=device)
-        image = torch.tensor(np.ascontiguousarray(observation.images[self.config.camera]), device=device)
-        state = torch.tensor(observation.state, dtype=torch.float32, device=device)
-        pose = torch.tensor([self.codec.encode(observation.state[self._pose_columns])], device=device)
-        keypoint = locator.keypoint(locator.heatmap(image[None], words))
+        device, config = self.decoder.device, self.config
+        words = torch.tensor([config.word_ids(observation.task)], device=device)
+        images = [
+            shrink(torch.tensor(np.ascontiguousarray(observation.images[name])), config.view_shape(name))[None].to(
+                device
+            )
+            for name in config.cameras
+        ]
+        # A policy that reads no state is sent the robot's all the same.
+        state = torch.tensor(observation.state[: len(config.state_names)], dtype=torch.float32, device=device)
+        pose = torch.tensor([self.codec.encode(config.pose(observation.state))], device=device)
         prompt: torch.Tensor = self.network.prompter(
-            keypoint, words, state[None], self.decoder.model.embed_tokens(pose)
+            self.network.locator(images, words), words, state[None], self.decoder.model.embed_tokens(pose)
         )
         return prompt[0]
 

@@ -1,4 +1,4 @@
-"""Trains the reference policy on the conveyor: the locator first, then the decoder on what the locator sees."""
+"""Trains the reference architecture: the locator first, then the decoder on what the locator sees."""
 
 import json
 import shutil
@@ -6,37 +6,69 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from safetensors.torch import load_file
 
+from vla_policies.reference import dataset as datasets
 from vla_policies.reference.config import ReferenceConfig
-from vla_policies.reference.examples import FIRST_SEED, SEEDS_PER_TASK, as_arrays, collect, describe
-from vla_policies.reference.losses import ChunkLoss, LocatorLoss
-from vla_policies.reference.muon import Muon
+from vla_policies.reference.fitting import BATCH, Examples, Report, fit, save_tensors
+from vla_policies.reference.losses import (
+    LEAST_KEYPOINT_STD,
+    ChunkLoss,
+    DisturbedChunkLoss,
+    ForesightLoss,
+    LocatorLoss,
+    camera_images,
+)
 from vla_policies.reference.network import Locator, ReferenceNetwork
 from vla_policies.reference.policy import WEIGHTS_FILE
 from vla_runtime.errors import InputError
 
-Report = Callable[[str, int, int], None]  # stage, done, total
-Examples = dict[str, Tensor]
-
-BATCH = 64
-SAVE_EVERY_STEPS = 250
+# In the work folder.
+FRAMES_FILE, LOCATOR_FILE, EXAMPLES_FILE = "frames.safetensors", "locator.safetensors", "examples.safetensors"
 
 
 @dataclass(frozen=True)
 class Recipe:
     seed: int = 0
-    locator_episodes: int = 1000  # their images are held in memory, 0.75 MB an episode
-    more_episodes: int = 2600  # of these, only the locator's keypoints are kept
     locator_steps: int = 1500
     decoder_steps: int = 5000
 
-    def scaled(self, effort: float) -> "Recipe":
+    def scaled(self, effort: float) -> Self:
         sizes = {name: max(2, round(size * effort)) for name, size in asdict(self).items() if name != "seed"}
         return replace(self, **sizes)
+
+
+@dataclass(frozen=True)
+class ConveyorRecipe(Recipe):
+    locator_episodes: int = 1000  # their images are held in memory, 0.75 MB an episode
+    more_episodes: int = 2600  # of these, only the locator's keypoints are kept
+
+
+@dataclass(frozen=True)
+class DatasetRecipe(Recipe):
+    locator_steps: int = 4000
+    frames: int = 100_000  # at most
+
+
+def train(out: Path, *, seed: int, effort: float, device: str, report: Report) -> None:
+    """Writes a checkpoint to `out`. Run again with the same arguments, it carries on from its last save."""
+    recipe = ConveyorRecipe(seed).scaled(effort)
+    work = _work_folder(out, asdict(recipe))
+    _train(out, work, recipe, lambda: _prepare_conveyor(recipe, work, device, report), ChunkLoss, device, report)
+
+
+def train_on_dataset(out: Path, dataset: str, *, seed: int, effort: float, device: str, report: Report) -> None:
+    """As `train`, on a LeRobotDataset: its folder, or its Hugging Face id."""
+    recipe, source = DatasetRecipe(seed).scaled(effort), datasets.locate(dataset)
+    work = _work_folder(out, {"dataset": str(source), **asdict(recipe)})
+
+    def prepare() -> None:
+        _prepare_dataset(source, recipe, work, device, report)
+
+    _train(out, work, recipe, prepare, DisturbedChunkLoss, device, report)
 
 
 @contextmanager
@@ -50,33 +82,39 @@ def _without_denormals() -> Iterator[None]:
 
 
 @_without_denormals()
-def train(out: Path, *, seed: int, effort: float, device: str, report: Report) -> None:
-    """Writes a checkpoint to `out`. Run again with the same arguments, it carries on from its last save."""
-    recipe = Recipe(seed).scaled(effort)
-    work = _work_folder(out, recipe)
-    torch.manual_seed(seed)
-    if not (work / "examples.safetensors").exists():
-        _prepare(recipe, work, device, report)
+def _train(
+    out: Path,
+    work: Path,
+    recipe: Recipe,
+    prepare: Callable[[], None],
+    loss_type: type[ChunkLoss],
+    device: str,
+    report: Report,
+) -> None:
+    torch.manual_seed(recipe.seed)
+    if not (work / EXAMPLES_FILE).exists():
+        prepare()
     config = ReferenceConfig.load(work)
-    torch.manual_seed(seed)
+    torch.manual_seed(recipe.seed)
     network = ReferenceNetwork(config)
-    network.locator.load_state_dict(load_file(work / "locator.safetensors"))
-    loss = ChunkLoss(network, config).to(device)
-    examples = load_file(work / "examples.safetensors")
-    _fit("decoder", loss, examples, recipe.decoder_steps, 3e-3, work / "decoder.safetensors", report)
+    network.locator.load_state_dict(load_file(work / LOCATOR_FILE))
+    loss = loss_type(network, config).to(device)
+    examples = load_file(work / EXAMPLES_FILE)
+    fit("decoder", loss, examples, recipe.decoder_steps, 3e-3, work / "decoder.safetensors", report)
     loss.write_tables()
     config.save(out)
-    _save(network.state_dict(), out / WEIGHTS_FILE)
+    save_tensors(network.state_dict(), out / WEIGHTS_FILE)
     shutil.rmtree(work)
 
 
-def _work_folder(out: Path, recipe: Recipe) -> Path:
+def _work_folder(out: Path, settings: dict[str, Any]) -> Path:
     work = out / "in-progress"
-    stamp, wanted = work / "recipe.json", json.dumps({"format_version": 1, **asdict(recipe)})
+    stamp, wanted = work / "recipe.json", json.dumps({"format_version": 2, **settings})
     if stamp.exists() and not (out / WEIGHTS_FILE).exists():
-        if stamp.read_text() != wanted:
+        # A run that saved nothing, as with a dataset that could not be read, binds nobody.
+        if stamp.read_text() != wanted and any(work.glob("*.safetensors")):
             raise InputError(
-                f"{out} holds an unfinished run with another seed or effort. Repeat those, or change --out."
+                f"{out} holds an unfinished run with another seed, effort or dataset. Repeat those, or change --out."
             )
     elif out.exists() and any(out.iterdir()):
         raise InputError(f"{out} is not empty. Choose another --out.")
@@ -85,7 +123,10 @@ def _work_folder(out: Path, recipe: Recipe) -> Path:
     return work
 
 
-def _prepare(recipe: Recipe, work: Path, device: str, report: Report) -> None:
+def _prepare_conveyor(recipe: ConveyorRecipe, work: Path, device: str, report: Report) -> None:
+    # Imported here, since training on a dataset needs no simulator.
+    from vla_policies.reference.examples import FIRST_SEED, SEEDS_PER_TASK, as_arrays, collect, describe
+
     total = recipe.locator_episodes + recipe.more_episodes
     seeds = range(FIRST_SEED + recipe.seed * total, FIRST_SEED + (recipe.seed + 1) * total)
     episodes = []
@@ -97,7 +138,7 @@ def _prepare(recipe: Recipe, work: Path, device: str, report: Report) -> None:
     del episodes
 
     locator = Locator(config).to(device)
-    _fit("locator", LocatorLoss(locator), first, recipe.locator_steps, 1e-2, work / "locator-fit.safetensors", report)
+    fit("locator", LocatorLoss(locator), first, recipe.locator_steps, 1e-2, work / "locator-fit.safetensors", report)
     parts = [_located(locator, first)]
     del first
     for done, group in enumerate(collect(seeds[recipe.locator_episodes :]), 1):
@@ -105,52 +146,41 @@ def _prepare(recipe: Recipe, work: Path, device: str, report: Report) -> None:
         if group := [episode for episode in group if config.knows(episode.observations[0].task)]:
             parts.append(_located(locator, {name: torch.from_numpy(a) for name, a in as_arrays(group, config).items()}))
         report("more demonstrations", min(done * SEEDS_PER_TASK, recipe.more_episodes), recipe.more_episodes)
-    config.save(work)
-    _save(locator.state_dict(), work / "locator.safetensors")
-    _save({name: torch.cat([part[name] for part in parts]) for name in parts[0]}, work / "examples.safetensors")
+    _save_prepared(work, config, locator, {name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+
+
+def _prepare_dataset(source: Path | str, recipe: DatasetRecipe, work: Path, device: str, report: Report) -> None:
+    if (work / FRAMES_FILE).exists():
+        config, frames = ReferenceConfig.load(work), load_file(work / FRAMES_FILE)
+    else:
+        config, frames = datasets.read(source, recipe.frames, report)
+        config.save(work)
+        save_tensors(frames, work / FRAMES_FILE)
+    torch.manual_seed(recipe.seed)
+    locator = Locator(config).to(device)
+    if config.cameras:
+        loss = ForesightLoss(locator, config).to(device)
+        fit("locator", loss, frames, recipe.locator_steps, 3e-3, work / "locator-fit.safetensors", report)
+    examples = _located(locator, frames)
+    examples |= {name: examples[name][:, : config.chunk_steps] for name in ("labels", "counted")}
+    if config.cameras:
+        std, mean = torch.std_mean(examples["keypoints"], dim=0)
+        # Doubled, so that most keypoints come out between -1 and 1.
+        config = replace(config, keypoint_mean=mean.tolist(), keypoint_std=(2 * std.clamp(LEAST_KEYPOINT_STD)).tolist())
+    _save_prepared(work, config, locator, examples)
 
 
 @torch.no_grad()
 def _located(locator: Locator, examples: Examples) -> Examples:
-    """Swaps the images and true keypoints for the locator's own, so that the decoder learns with its errors."""
-    device = locator.filter.weight.device
-    batches = zip(examples["images"].split(BATCH), examples["words"].split(BATCH), strict=True)
-    found = [locator.keypoint(locator.heatmap(images.to(device), words.to(device))) for images, words in batches]
-    return {name: rows for name, rows in examples.items() if name != "images"} | {"keypoints": torch.cat(found).cpu()}
+    """Swaps the images, and any true keypoints, for the locator's own, so that the decoder learns with its errors."""
+    device, cameras = locator.filter.weight.device, camera_images(examples)
+    batches = zip(*(rows.split(BATCH) for rows in (examples["words"], *cameras)), strict=True)
+    found = [locator([own.to(device) for own in images], words.to(device)) for words, *images in batches]
+    kept = {name: rows for name, rows in examples.items() if not name.startswith("images.")}
+    return kept | {"keypoints": torch.cat(found).cpu()}
 
 
-def _fit(stage: str, loss: nn.Module, examples: Examples, steps: int, lr: float, save: Path, report: Report) -> None:
-    """Muon for the inner matrices, AdamW at `lr` for the rest. A resumed run builds up its momenta anew."""
-    named = dict(loss.named_parameters())
-    matrices = {name: p for name, p in named.items() if p.ndim == 2 and (".layers." in name or ".fuse." in name)}
-    others = [p for name, p in named.items() if name not in matrices]
-    optimisers: list[torch.optim.Optimizer] = [torch.optim.AdamW(others, lr, betas=(0.9, 0.98), weight_decay=0)]
-    if matrices:
-        optimisers.append(Muon(matrices.values(), lr=6e-3))
-    first_step = 0
-    if save.exists():
-        saved = load_file(save)
-        first_step = int(saved.pop("step"))
-        loss.load_state_dict(saved)
-
-    frames, device = len(examples["words"]), others[0].device
-    order = torch.cat([torch.randperm(frames) for _ in range(steps * BATCH // frames + 1)]).split(BATCH)
-    for step in range(first_step, steps):
-        loss({name: rows[order[step]].to(device) for name, rows in examples.items()}).backward()
-        nn.utils.clip_grad_norm_(loss.parameters(), 1.0)
-        for optimiser in optimisers:
-            warm_up, cool_down = (step - first_step + 1) / 20, (1 - step / steps) / 0.9
-            optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * min(warm_up, 1, cool_down)
-            optimiser.step()
-            optimiser.zero_grad()
-        if (step + 1) % SAVE_EVERY_STEPS == 0 or step + 1 == steps:
-            _save({**loss.state_dict(), "step": torch.tensor(step + 1)}, save)
-        report(stage, step + 1, steps)
-
-
-def _save(tensors: dict[str, Tensor], path: Path) -> None:
-    """Whole or not at all."""
-    partial = path.with_suffix(".partial")
-    save_file({name: tensor.contiguous().cpu() for name, tensor in tensors.items()}, partial)
-    partial.chmod(0o644)  # safetensors leaves it readable by its owner alone
-    partial.replace(path)
+def _save_prepared(work: Path, config: ReferenceConfig, locator: Locator, examples: Examples) -> None:
+    config.save(work)
+    save_tensors(locator.state_dict(), work / LOCATOR_FILE)
+    save_tensors(examples, work / EXAMPLES_FILE)  # last: it marks the rest as done

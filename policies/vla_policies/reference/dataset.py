@@ -1,0 +1,212 @@
+"""Reads a LeRobotDataset, through LeRobot's own class, into a configuration and training tensors of bounded size."""
+
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vla_policies.reference.config import ReferenceConfig, split_words
+from vla_policies.reference.fitting import Examples, Report
+from vla_policies.reference.losses import FORESIGHT_CHUNKS
+from vla_policies.reference.network import shrink
+from vla_runtime.checkpoints import read_json
+from vla_runtime.compatibility import ENVIRONMENT_STATE
+from vla_runtime.errors import InputError
+
+ACTION, STATE, SCENE = "action", "observation.state", "observation.environment_state"
+STEPS = FORESIGHT_CHUNKS * ReferenceConfig.chunk_steps
+LONGEST_SIDE, KEYPOINTS = 128, 8
+MAX_BYTES = 2**30  # of the frames that are kept
+MAX_AXES = 64
+READ_FRAMES = 16  # at a time, at the cameras' full size
+FOLLOWING = 0.5  # a state value measures an axis if it stays this close to the command, in the command's spread
+
+
+def locate(dataset: str) -> Path | str:
+    """A dataset's folder, or a Hugging Face id."""
+    folder = Path(os.path.expanduser(dataset))
+    if not dataset or not os.path.exists(folder):  # noqa: PTH110 (Path.exists may raise)
+        if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", dataset):
+            return dataset
+        raise InputError(f"There is no folder {dataset!r}. Name a LeRobotDataset's folder, or its Hugging Face id.")
+    if not (info := read_json(folder / "meta/info.json")):
+        raise InputError(f"{dataset} has no meta/info.json. Name the folder of a LeRobotDataset.")
+    if (version := str(info.get("codebase_version"))).startswith(("v1", "v2")):
+        raise InputError(_conversion(version, "--repo-id=local/dataset --root=THE_COPY"))
+    return folder.resolve()
+
+
+def read(source: Path | str, most_frames: int, report: Report) -> tuple[ReferenceConfig, Examples]:
+    """Frames spread evenly over the dataset, each with the next STEPS actions as `labels`, in units of bins."""
+    with _reading(source):
+        dataset = _open(source)
+        cameras = _cameras(dataset.meta)
+        first = dataset[0]
+    config = _layout(dataset.meta, cameras, first)
+    views = [config.view_shape(name) for name in cameras]
+    axes, states = len(config.action_names), len(config.state_names)
+    layout = {
+        "labels": ((STEPS, axes), torch.float32),
+        "counted": ((STEPS, axes), torch.bool),
+        "state": ((states,), torch.float32),
+        "words": ((config.task_words + 1,), torch.int64),
+        **{f"images.{camera}": ((*view, 3), torch.uint8) for camera, view in enumerate(views)},
+    }
+    frame_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
+    count = min(len(dataset), most_frames, MAX_BYTES // frame_bytes)
+    frames = {name: torch.empty(count, *shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
+    indices, tasks = np.linspace(0, len(dataset) - 1, count).round().astype(int).tolist(), list[str]()
+    for start in range(0, count, READ_FRAMES):
+        with _reading(source):
+            for row, item in enumerate(dataset.__getitems__(indices[start : start + READ_FRAMES]), start):
+                frames["labels"][row] = item[ACTION].reshape(STEPS, axes)
+                frames["counted"][row] = ~item[f"{ACTION}_is_pad"][:, None]
+                frames["state"][row] = torch.cat([item.get(key, torch.zeros(0)).flatten() for key in (STATE, SCENE)])
+                for camera, key in enumerate(cameras.values()):
+                    frames[f"images.{camera}"][row] = shrink(_picture(item[key]), views[camera])
+                tasks.append(item["task"])
+        report("frames", len(tasks), count)
+    for name, what in (("labels", "an action"), ("state", "a state")):
+        if not (finite := frames[name].isfinite().flatten(1).all(dim=1)).all():
+            index = indices[int(finite.int().argmin())]
+            raise InputError(
+                f"{source} has {what} that is not finite, at or soon after frame {index}. Drop its episode."
+            )
+    config = _with_statistics(config, frames, tasks)
+    return config, _as_examples(config, frames, tasks)
+
+
+def _open(source: Path | str) -> Any:
+    from lerobot.datasets import LeRobotDataset, LeRobotDatasetMetadata
+
+    # LeRobot fills gaps in a folder from the hub. An absolute path is no valid id, so nobody's files can land there.
+    where = (str(source), source) if isinstance(source, Path) else (source, None)
+    meta = LeRobotDatasetMetadata(*where)
+    if ACTION not in meta.features or not 0 < math.prod(meta.features[ACTION]["shape"]) <= MAX_AXES:
+        raise InputError(f"{source} needs a feature {ACTION!r} of 1 to {MAX_AXES} values.")
+    if meta.total_frames < 2:
+        raise InputError(f"{source} has {meta.total_frames} frames. Record some episodes first.")
+    ahead = {ACTION: [step / meta.fps for step in range(STEPS)]}
+    return LeRobotDataset(*where, delta_timestamps=ahead, return_uint8=True)
+
+
+@contextmanager
+def _reading(source: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # LeRobot passes on what the hub's client, Arrow and the video decoders raise
+        if type(error).__name__ == "BackwardCompatibilityError" and isinstance(source, str):
+            raise InputError(_conversion("v2", f"--repo-id={source}")) from error
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200].rstrip(".")
+        if isinstance(source, str):
+            raise InputError(
+                f"There is no folder {source}, and LeRobot could not get it from Hugging Face ({cause}). "
+                "Check the name; a private dataset needs `hf auth login`."
+            ) from error
+        if type(error).__name__ == "HFValidationError":  # it turned to the hub
+            cause = "some of its files are missing"
+        raise InputError(f"LeRobot cannot read {source}: {cause}. Is it whole, and was it finalised?") from error
+
+
+def _conversion(version: str, arguments: str) -> str:
+    return (
+        f"The dataset has LeRobot's format {version}, and LeRobot reads only v3. For v2.1, convert a copy:\n"
+        f"python -m lerobot.scripts.convert_dataset_v21_to_v30 {arguments} --push-to-hub=false"
+    )
+
+
+def _cameras(meta: Any) -> dict[str, str]:
+    """The robot's name for each camera -> its key. Depth maps are left out."""
+    keys = [key for key in meta.camera_keys if key not in meta.depth_keys]
+    cameras = {key.removeprefix("observation.images.").removeprefix("observation."): key for key in keys}
+    if len(cameras) < len(keys):
+        raise InputError(f"Two of the dataset's cameras have one name: {', '.join(keys)}. Rename one.")
+    return cameras
+
+
+def _picture(image: Tensor) -> Tensor:
+    """LeRobot's [channels, height, width], in bytes or from 0 to 1 -> uint8 [height, width, 3]."""
+    pixels = (image * 255).round().byte() if image.is_floating_point() else image
+    return pixels[:3].expand(3, -1, -1).permute(1, 2, 0)
+
+
+def _layout(meta: Any, cameras: dict[str, str], first: dict[str, Any]) -> ReferenceConfig:
+    """Names and sizes, with statistics that change nothing."""
+    actions, states, scene = (_names(meta.features.get(key)) for key in (ACTION, STATE, SCENE))
+    states += [f"{ENVIRONMENT_STATE}{index}" for index in range(len(scene))]
+    if not cameras and not states:
+        raise InputError(f"The dataset has no camera, no {STATE!r} and no {SCENE!r}, so a policy would see nothing.")
+    coordinates = 2 * KEYPOINTS * len(cameras)
+    return ReferenceConfig(
+        rate_hz=max(round(meta.fps), 1),
+        cameras={name: list(first[key].shape[-2:]) for name, key in cameras.items()},
+        longest_side=LONGEST_SIDE,
+        keypoints=KEYPOINTS,
+        keypoint_mean=[0.0] * coordinates,
+        keypoint_std=[1.0] * coordinates,
+        action_names=actions,
+        action_low=[0.0] * len(actions),
+        action_high=[1.0] * len(actions),
+        state_names=states,
+        state_mean=[0.0] * len(states),
+        state_std=[1.0] * len(states),
+        pose_columns=[None] * len(actions),
+        words=[],
+        task_words=max([ReferenceConfig.task_words, *(len(split_words(str(task))) for task in meta.tasks.index)]),
+    )
+
+
+def _names(feature: dict[str, Any] | None) -> list[str]:
+    """Empty names, unless the feature gives each of its values one of its own."""
+    if feature is None:
+        return []
+    names, width = feature.get("names"), math.prod(feature["shape"])
+    if isinstance(names, dict):  # in groups, as in {"motors": [...]}
+        names = [name for group in names.values() if isinstance(group, list) for name in group]
+    names = [name for name in names if isinstance(name, str)] if isinstance(names, list | tuple) else []
+    return names if len(names) == len(set(names)) == width else [""] * width
+
+
+def _with_statistics(config: ReferenceConfig, frames: Examples, tasks: list[str]) -> ReferenceConfig:
+    actions, states = frames["labels"].flatten(0, 1), frames["state"].double().numpy()
+    commands, spread = frames["labels"][:, 0].double().numpy(), states.std(axis=0)
+    sentences = {" ".join(split_words(task)) for task in set(tasks)}
+    # The network pools the words, so "red on blue" and "blue on red" each need an entry of their own.
+    bags = Counter(frozenset(sentence.split()) for sentence in sentences)
+    twins = [sentence for sentence in sentences if bags[frozenset(sentence.split())] > 1 and " " in sentence]
+    return replace(
+        config,
+        action_low=actions.amin(dim=0).tolist(),
+        action_high=actions.amax(dim=0).tolist(),
+        state_mean=states.mean(axis=0).tolist(),
+        state_std=np.where(spread > 1e-4, spread, 1).tolist(),  # a value that never changed may yet jitter
+        pose_columns=[_pose_column(command, states) for command in commands.T],
+        words=sorted({word for bag in bags for word in bag}) + sorted(twins),
+    )
+
+
+def _pose_column(command: np.ndarray, states: np.ndarray) -> int | None:
+    """Found in the data, since names may be missing, may differ, or may be shared by a position and its change."""
+    distances = np.sqrt(((states - command[:, None]) ** 2).mean(axis=0))
+    return int(distances.argmin()) if len(distances) and distances.min() < FOLLOWING * command.std() else None
+
+
+def _as_examples(config: ReferenceConfig, frames: Examples, tasks: list[str]) -> Examples:
+    grid, ids = config.codec().grid, {task: config.word_ids(task) for task in set(tasks)}
+    for rows in frames["labels"].split(1024):  # in place, since the grid works in float64
+        rows.copy_(torch.from_numpy(grid.levels(rows.numpy())))
+    # Past an episode's end LeRobot repeats its last action. That holds a position, but would keep a velocity going.
+    frames["counted"] |= torch.tensor([column is not None for column in config.pose_columns])
+    pose = torch.from_numpy(grid.levels(config.pose(frames["state"].numpy()))).float()
+    return frames | {"words": torch.tensor([ids[task] for task in tasks]), "pose": pose}
