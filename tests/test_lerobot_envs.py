@@ -5,9 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from toy_envs import at_rest, make, needs, spec
+from toy_envs import at_rest, make, needs, run, spec
+from vla_envs.gym.packages import choose_gl
 
 from vla_runtime import InputError
+from vla_runtime.contracts import Observation
+from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.options import EngineOptions
 from vla_runtime.rollout.simulators import prepare_simulator
 
 envs = pytest.importorskip("lerobot.envs")
@@ -38,6 +42,7 @@ PUSHT = spec(state=2, cameras={"image": (96, 96)})
     ],
 )
 def test_the_id_and_the_config_give_what_lerobots_own_environment_gives(env, kind, task, policy):
+    choose_gl()
     theirs = envs.make_task_env(envs.make_env_config(kind, task=task))
     start, info = theirs.reset(seed=7)
     actions = np.random.default_rng(0).uniform(0.2, 1, (3, len(policy.action_names))) * (300 if kind == "pusht" else 1)
@@ -58,7 +63,27 @@ def test_the_id_and_the_config_give_what_lerobots_own_environment_gives(env, kin
         for one, true in zip(seen, [start, *(step[0] for step in steps)], strict=True):
             (picture,) = (value[0] for key, value in true.items() if "image" in key)
             assert np.array_equal(one.state, true["observation.state"][0])
-            assert np.array_equal(*one.images.values(), picture)
+            assert np.allclose(*one.images.values(), picture, rtol=0, atol=1)  # OpenGL does not repeat its last bit
+
+
+def test_a_checkpoint_plays_pusht_by_id_alone_as_it_does_in_lerobot(tmp_path):
+    import torch
+    from tiny_lerobot import Original, save_act
+
+    pixels = {"mean": torch.full((2,), 256.0), "std": torch.full((2,), 40.0)}
+    statistics = {"action": pixels, "observation.state": pixels}
+    save_act(tmp_path, cameras={"image": (96, 96)}, state=2, action=2, statistics=statistics)
+    engine = Engine.load(EngineOptions(policy=str(tmp_path)))
+    simulator = make("gym_pusht/PushT-v0", engine.spec, max_episode_steps=20)
+    (episode,) = run(simulator, engine, [5], execution="sync")
+    original, theirs, actions = Original(tmp_path), envs.make_task_env(envs.make_env_config("pusht")), []
+    seen, _ = theirs.reset(seed=5)
+    for _ in range(20):
+        shown = Observation(images={"image": seen["observation.image"][0]}, state=seen["observation.state"][0])
+        actions.append(original.step(shown))
+        seen, *_ = theirs.step(actions[-1][None])
+    assert np.abs([tick.command for tick in episode.trace.ticks] - np.array(actions)).max() < 0.01
+    assert np.ptp(actions, axis=0).min() > 0.1
 
 
 def test_a_config_takes_options_and_the_users_task():
@@ -107,7 +132,9 @@ def test_a_configs_processors_run_on_both_sides():
 
 
 def test_a_training_runs_config_names_the_environment(tmp_path, caplog):
-    saved = {"type": "pusht", "episode_length": 1, "fps": 5, "features": {"action": {}}, "of_another_release": 1}
+    import draccus
+
+    saved = draccus.encode(envs.PushtEnvConfig(episode_length=1, fps=5), envs.EnvConfig) | {"of_another_release": 1}
     (file := tmp_path / "train_config.json").write_text(json.dumps({"env": saved}), "utf-8-sig")
     simulator = make(str(file), PUSHT, fps=10)
     simulator.send_action(at_rest(simulator))

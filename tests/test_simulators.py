@@ -19,6 +19,7 @@ from vla_runtime import InputError
 from vla_runtime.compatibility import check_robot
 from vla_runtime.contracts import Observation
 from vla_runtime.control.safety import Limits
+from vla_runtime.engine.engine import Engine
 from vla_runtime.rollout.report import headlines, summarise
 from vla_runtime.rollout.run import run_rollout
 from vla_runtime.rollout.simulators import prepare_simulator
@@ -28,16 +29,16 @@ PUCK, PUSHT, BOTH = "toy_envs:toy/Puck-v0", "gym_pusht/PushT-v0", {"state": "at+
 
 @pytest.mark.parametrize("env", [PUCK, "toy/Puck-v0", "toy/Puck", "toy_envs:Puck"])
 def test_an_id_or_a_factory_solves_episodes_under_delay(env):
-    episodes = run(make(env, Homing.spec, BOTH, judge="success"), Homing(), range(3), delay_ticks=3)
+    episodes = run(make(env, Homing.spec, BOTH, judge="success"), Engine(Homing()), range(3), delay_ticks=3)
     assert [episode.outcome for episode in episodes] == ["success"] * 3
     assert all(len(episode.rewards) == len(episode.trace.ticks) for episode in episodes)
     assert episodes[0].rewards[0] == episodes[0].rewards[2] < 0  # it stood still until the first chunk
 
 
 def test_outcomes_tell_a_timeout_from_an_environment_that_does_not_judge():
-    assert run(make(PUCK, Homing.spec, BOTH, max_episode_steps=2), Homing())[0].outcome == "timeout"
-    assert len(run(make("toy_envs:Puck", Homing.spec, BOTH, vla={"max_ticks": 2}), Homing())[0].rewards) == 2
-    report = summarise(episodes := run(make(PUCK, Homing.spec, BOTH, judge=None), Homing()))
+    assert run(make(PUCK, Homing.spec, BOTH, max_episode_steps=2), Engine(Homing()))[0].outcome == "timeout"
+    assert len(run(make("toy_envs:Puck", Homing.spec, BOTH, vla={"max_ticks": 2}), Engine(Homing()))[0].rewards) == 2
+    report = summarise(episodes := run(make(PUCK, Homing.spec, BOTH, judge=None), Engine(Homing())))
     assert (report["outcomes"], report["success_rate"], report["success_interval"]) == ({"ended": 1}, None, None)
     assert report["mean_return"] == sum(episodes[0].rewards) < report["mean_max_reward"]
     assert "not judged" in headlines(report)["success"]
@@ -74,6 +75,14 @@ def test_what_is_ambiguous_is_refused_with_a_mapping_that_works(policy):
     words = shlex.split(str(refusal.value).rpartition("as in: ")[2])
     simulator = make(PUCK, policy, dict(word.split("=") for word in words[1::2]), cameras=["a", "b"])
     assert len(set(simulator.observe().state)) == 4
+
+
+def test_what_is_drawn_may_be_cropped_and_info_must_last():
+    assert make(PUCK, spec(cameras={"x": (0, 0)}), {"x": "render[:, 5:-5]"}).spec.cameras == {"x": (30, 30)}
+    simulator = make(PUCK, spec(state=1), {"state": "info.instruction"}, says=1.5)
+    simulator.send_action(np.zeros(2))
+    with pytest.raises(InputError, match="at first, and now does not"):
+        simulator.observe()
 
 
 def test_with_no_policy_everything_is_offered():
@@ -189,7 +198,7 @@ def test_a_missing_package_names_its_install_command(env, module, command, monke
         (spec(state=2), {"state": "at[::0]"}, {}, "Cannot read"),
         (spec(state=2), {"state": "pixels.a"}, {}, "needs numbers"),
         (spec(cameras={"a": (0, 0)}), {"a": "at"}, {}, "needs one uint8 picture"),
-        (spec(cameras={"a": (0, 0)}), {"a": "pixels.a[50:]"}, {}, "leaves nothing"),
+        (spec(cameras={"a": (0, 0)}), {"a": "pixels.a[50:]"}, {}, "leaves no RGB picture"),
         (spec(state_names=("at.1", "at.0")), {"state": "at"}, {}, "orders its state"),
         (spec(), {}, {"hold": "position"}, "vla.positions=KEY"),
         (spec(), {}, {"hold": "torque"}, "vla.hold must be"),
@@ -304,9 +313,11 @@ class Scripted(Homing):
 @pytest.mark.filterwarnings("ignore:Constant")
 def test_meta_world_is_solved_by_its_script_though_the_robot_holds_between_steps():
     simulator = make("Meta-World/pick-place-v3", Scripted.spec)
-    episodes = run(simulator, Scripted(), (0, 1, 0), delay_ticks=2, execution="sync")
+    episodes = run(simulator, Engine(Scripted()), (0, 1, 0), delay_ticks=2, execution="sync")
     assert [episode.outcome for episode in episodes] == ["success"] * 3
     assert episodes[0].rewards == episodes[2].rewards != episodes[1].rewards
+    holds = [tick.command.tolist() for tick in episodes[0].trace.ticks if tick.request_id is None]
+    assert (holds[0], holds[-1]) == ([0, 0, 0, -1], [0, 0, 0, 1])  # open at first, and gripping at the end
 
 
 @needs("metaworld")

@@ -12,7 +12,6 @@ from vla_runtime.contracts import PolicySpec
 from vla_runtime.control.clock import VirtualClock, ticks_to_ns
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.safety import Limits
-from vla_runtime.engine.engine import Engine
 from vla_runtime.rollout.episodes import play
 from vla_runtime.rollout.simulators import prepare_simulator
 from vla_runtime.rollout.virtual_link import VirtualLink
@@ -101,9 +100,9 @@ def make(env, policy, mapping=None, **options):
     return simulator
 
 
-def run(simulator, policy, seeds=(0,), delay_ticks=0, **pacing):
+def run(simulator, engine, seeds=(0,), delay_ticks=0, **pacing):
     clock, delay_ns = VirtualClock(), ticks_to_ns(delay_ticks, simulator.spec.rate_hz)
-    link = VirtualLink(Engine(policy), "go", clock, delay_ns, Layout.of(simulator.spec))
+    link = VirtualLink(engine, "go", clock, delay_ns, Layout.of(simulator.spec))
     return list(play(simulator, link, clock, Pacing(expected_delay_ns=delay_ns, **pacing), seeds))
 
 

@@ -42,7 +42,10 @@ def match(policy: PolicySpec | None, table: Table, mapping: Mapping[str, str]) -
     observed = [key for key in table if not key.startswith(INFO)]
     pictures = [key for key in observed if is_picture(table[key])] or [key for key in observed if key == RENDER]
     widths = {key: int(np.size(table[key])) for key in observed if is_numbers(table[key])}
-    found = _everything(pictures, widths, given) if policy is None else _wanted(policy, table, pictures, widths, given)
+    if policy is None:
+        found = _everything(pictures, [key for key in widths if np.ndim(table[key]) <= 1], given)
+    else:
+        found = _wanted(policy, table, pictures, widths, given)
     state, scene = found.pop(STATE, Selection()), found.pop(SCENE, Selection())
     return Sources(found, state, scene)
 
@@ -66,11 +69,11 @@ def _check_sort(feature: str, selection: Selection, table: Table) -> None:
         raise InputError(f"The camera {feature!r} needs one uint8 picture. The environment gives: {listing(table)}.")
 
 
-def _everything(pictures: list[str], widths: dict[str, int], given: dict[str, Selection]) -> dict[str, Selection]:
+def _everything(pictures: list[str], vectors: list[str], given: dict[str, Selection]) -> dict[str, Selection]:
     found = {} if given.keys() - USUAL_NAMES.keys() else {short_name(key): Selection.of(key) for key in pictures}
-    scene = [key for key in widths if short_name(key) == SCENE]
-    state = [key for key in widths if short_name(key) in USUAL_NAMES[STATE]][:1]
-    state = state or [key for key in widths if key not in scene]
+    scene = [key for key in vectors if short_name(key) == SCENE]
+    state = [key for key in vectors if short_name(key) in USUAL_NAMES[STATE]][:1]
+    state = state or [key for key in vectors if key not in scene]
     return found | {STATE: Selection.of(*state), SCENE: Selection.of(*scene)} | given
 
 

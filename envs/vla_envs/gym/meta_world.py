@@ -27,7 +27,7 @@ CORNER_CAMERA, CORNER_CAMERA_POSITION = "corner2", (0.75, 0.075, 0.7)
 STATE_NAMES = ("eef.x", "eef.y", "eef.z", "gripper.opening")
 AXES = (
     *(Axis(f"eef.delta.{name}", -1, 1, "delta") for name in "xyz"),
-    Axis("gripper.command", -1, 1, "gripper", start=-1),  # an effort: at zero it would drop what it holds
+    Axis("gripper.command", -1, 1, "gripper", start=-1),  # an effort: at zero its grip would slacken
 )
 
 

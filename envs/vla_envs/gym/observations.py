@@ -69,7 +69,7 @@ class Selection:
                 raise InputError(f"The environment gives no {key!r}. It gives: {listing(table, info=True)}.")
             try:
                 slices = tuple(map(_slice, inside.removesuffix("]").split(","))) if bracket else ()
-                np.atleast_1d(table[key])[slices]
+                np.empty((1,) * (3 if key == RENDER else max(np.ndim(table[key]), 1)))[slices]
             except (ValueError, IndexError) as error:
                 raise InputError(f"Cannot read {part!r}. Write it as {key}[START:STOP] or {key}[INDEX].") from error
             parts.append((key, slices))
@@ -80,12 +80,12 @@ class Selection:
         return tuple(key for key, _ in self.parts)
 
     def numbers(self, table: Table) -> Floats:
-        pieces = [np.atleast_1d(table[key])[slices].ravel() for key, slices in self.parts]
+        pieces = [np.atleast_1d(_value(table, key))[slices].ravel() for key, slices in self.parts]
         return np.concatenate([np.empty(0), *pieces]).astype(np.float32)
 
     def picture(self, table: Table) -> Image:
         ((key, slices),) = self.parts
-        return np.ascontiguousarray(as_rgb(table[key])[slices[:2]])
+        return np.ascontiguousarray(as_rgb(_value(table, key))[slices])
 
     def names(self, table: Table, known: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
         """One for each of `numbers`. `known` has the names of some keys' values."""
@@ -97,6 +97,12 @@ class Selection:
                 every = tuple(f"{key}.{index}" for index in range(values.size)) if values.size != 1 else (key,)
             names += np.reshape(every, values.shape)[slices].ravel().tolist()
         return tuple(names)
+
+
+def _value(table: Table, key: str) -> Any:
+    if key not in table:
+        raise InputError(f"The environment gave {key!r} at first, and now does not. Map a key that every step has.")
+    return table[key]
 
 
 def _slice(text: str) -> slice:

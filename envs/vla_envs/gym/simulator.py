@@ -57,8 +57,9 @@ class GymSimulator:
             self.expert_action = traits.expert
 
     def reset(self, seed: int, task: str | None = None) -> None:
-        self._begin(seed, task)
-        self._measure_starts()
+        if self.rewards or self._begun != (seed, task):  # a reset may rebuild a whole scene
+            self._begin(seed, task)
+            self._measure_starts()
         if task is not None and self._task() != task and not self._overruled:
             self._overruled = True
             logging.getLogger(__name__).warning("--task is not used: the environment sets it (%r).", self._task())
@@ -79,7 +80,7 @@ class GymSimulator:
         self._take(observation, info)
         self.rewards.append(float(reward))
         verdicts = [bool(np.all(info[key])) for key in SUCCESS_KEYS if key in info]
-        if any(verdicts[:1]):
+        if any(verdicts):
             self._outcome = "success"
         elif terminated or truncated or len(self.rewards) >= self._max_ticks:
             failure = info.get("outcome") if isinstance(info.get("outcome"), str) else None
@@ -107,6 +108,7 @@ class GymSimulator:
         self._episode_task = _text(info) or self._attribute_task() or task or self._default_task
         self._outcome: str | None = None
         self.rewards: list[float] = []
+        self._begun = seed, task
 
     def _take(self, observation: Any, info: Mapping[str, Any]) -> None:
         self._table = flatten(observation) | flatten(info, INFO.removesuffix("."))
@@ -128,9 +130,9 @@ class GymSimulator:
         return selection.picture(self._table)
 
     def _camera_shape(self, camera: str, policy: PolicySpec | None, stretch: bool) -> tuple[int, int]:
-        height, width = self._picture(camera).shape[:2]
-        if not height * width:
-            raise InputError(f"--map leaves nothing of the picture for {camera!r}.")
+        height, width, colours = self._picture(camera).shape
+        if not height * width or colours != 3:
+            raise InputError(f"--map leaves no RGB picture for {camera!r}, but {height}x{width}x{colours} values.")
         if policy is None or not all(wanted := policy.cameras[camera]):
             return height, width
         if abs(height * wanted[1] / (width * wanted[0]) - 1) > MAX_ASPECT_ERROR and not stretch:

@@ -49,5 +49,5 @@ def explained(failed: str) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:MAX_CAUSE_CHARACTERS].rstrip(".")
         needs_gl = any(word in cause for word in ("OpenGL", "EGL", "GLFW", "gladLoad", "MUJOCO_GL"))
-        hint = " Without a display, MuJoCo needs libegl1 or libosmesa6, and MUJOCO_GL unset." if needs_gl else ""
+        hint = " With no display, install libegl1 and set MUJOCO_GL=egl." if needs_gl else ""
         raise InputError(f"{failed} ({cause}).{hint}") from error
