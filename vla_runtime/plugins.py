@@ -1,4 +1,4 @@
-"""Finds policies, simulators, drivers and trainers: by entry point name, or as `module:factory`."""
+"""Finds policies, simulators, drivers, trainers and codecs: by entry point name, or as `module:factory`."""
 
 import importlib
 import inspect
@@ -12,12 +12,13 @@ from typing import Any, Literal, cast
 from vla_runtime import tables
 from vla_runtime.errors import InputError
 
-Kind = Literal["policy", "env", "robot", "trainer"]
+Kind = Literal["policy", "env", "robot", "trainer", "codec"]
 GROUPS = {
     "policy": "vla_runtime.policies",
     "env": "vla_runtime.envs",
     "robot": "vla_runtime.robots",
     "trainer": "vla_runtime.trainers",
+    "codec": "vla_runtime.codecs",
 }
 
 
