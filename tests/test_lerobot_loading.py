@@ -292,6 +292,18 @@ def test_a_fine_tune_keeps_its_rename_map_and_drops_its_bases_leftovers(saved):
     assert list(family.describe(folder, cameras="camera3, wrist").spec.cameras) == ["wrist", "camera3"]
 
 
+def test_no_camera_is_dropped_that_may_have_been_trained_under_another_name(copy_of):
+    file = statistics_file(folder := copy_of("fine-tune"), "pre")
+    edit_tensors(file, lambda tensors: {key.replace("camera2", "side"): own for key, own in tensors.items()})
+    assert list(family.describe(folder).spec.cameras) == ["top", "wrist", "camera3"]
+
+
+def test_relative_actions_that_would_be_sent_as_positions_are_refused(copy_of):
+    folder = copy_of("pi0")
+    edit_json(folder / PRE, lambda own: step_of(own, "relative_actions_processor")["config"].update(enabled=True))
+    assert "disagree on whether its actions are relative" in refusal(folder)
+
+
 @pytest.mark.parametrize("path", ["/home/user/models/SmolVLM2-500M-Video-Instruct", r"D:\SmolVLM2-500M-Video-Instruct"])
 def test_a_backbone_on_the_trainers_computer_is_named_and_can_be_replaced(copy_of, saved, path):
     def point_away(content):

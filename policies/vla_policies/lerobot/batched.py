@@ -1,6 +1,7 @@
 """ACT, Diffusion and the flow policies: their chunk is a function of its inputs, so robots share one call."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -41,7 +42,10 @@ class Memory:
 class BatchedPolicy:
     def __init__(self, checkpoint: Checkpoint, network: Any, processors: tuple[Any, Any], tuning: Tuning) -> None:
         config, self._type = network.config, checkpoint.saved.type
-        self.spec, self.network, self._processors, self._tuning = checkpoint.spec, network, processors, tuning
+        self.spec, self._processors, self._tuning = checkpoint.spec, processors, tuning
+        # LeRobot calls eval() on every module for each chunk, which costs more than all that the engine adds.
+        self.network, self._untouched = copy(network), network
+        self.network.eval = lambda: self.network
         self._inputs, self._ages_ticks = Inputs(checkpoint, config.device), checkpoint.wiring.ages_ticks
         # The usual steps keep nothing beyond one call: a relative action's anchor is set for each row of each batch.
         self.max_batch = 1 if checkpoint.saved.unusual_steps() else MAX_BATCH
@@ -86,7 +90,7 @@ class BatchedPolicy:
             return pre(prepare_observation_for_inference(frame, inputs.device, observation.task))
 
         batch = self._with_history([request], lambda age: prepared(_seen(request, age)))
-        chunk: Floats = post(self.network.predict_action_chunk(batch))[0].numpy()
+        chunk: Floats = post(self._untouched.predict_action_chunk(batch))[0].numpy()
         return chunk
 
     def _predict(self, requests: list[ChunkRequest], memories: list[Memory]) -> Floats:

@@ -9,7 +9,7 @@ from typing import Self
 from vla_policies.lerobot.layout import Wiring, read_spec, read_wiring
 from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.references import check_no_code, check_references, resolved
-from vla_policies.lerobot.saved import ACTION, Saved, name_of
+from vla_policies.lerobot.saved import ACTION, KNOWN_TYPES, Saved, name_of
 from vla_policies.lerobot.statistics import NORMALISERS, Statistics, check_statistics, read_statistics
 from vla_policies.lerobot.tensors import ONE_RUN, weight_files
 from vla_runtime.contracts import PolicySpec
@@ -49,6 +49,8 @@ class Checkpoint:
         with _noting(problems):
             _check_padding(saved, spec)
         with _noting(problems):
+            _check_relative_actions(saved)
+        with _noting(problems):
             check_references(saved)
         if not options.trust_remote_code:
             with _noting(problems):
@@ -77,6 +79,12 @@ def _check_padding(saved: Saved, spec: PolicySpec) -> None:
     for key, names in (("max_action_dim", spec.action_names), ("max_state_dim", spec.state_names)):
         if len(names) > (most := saved.count(key, default=len(names))):
             raise InputError(f"{saved.folder} has {len(names)} values where its {key} is {most}. {ONE_RUN}")
+
+
+def _check_relative_actions(saved: Saved) -> None:
+    relative, absolute = (saved.settings(f"{kind}_actions_processor") for kind in ("relative", "absolute"))
+    if saved.type in KNOWN_TYPES and bool(relative.get("enabled")) != bool(absolute.get("enabled")):
+        raise InputError(f"The processors of {saved.folder} disagree on whether its actions are relative. {ONE_RUN}")
 
 
 @contextmanager

@@ -76,7 +76,7 @@ def _check_supported(checkpoint: Checkpoint) -> None:
 def _facts(checkpoint: Checkpoint, tuning: Tuning) -> dict[str, str]:
     saved, wiring = checkpoint.saved, checkpoint.wiring
     modes = saved.config.get("normalization_mapping")
-    relative = saved.settings("relative_actions_processor").get("enabled") or saved.config.get("use_relative_actions")
+    relative = saved.settings("relative_actions_processor").get("enabled", saved.config.get("use_relative_actions"))
     rtc = "guided" if tuning.rtc else "off"
     if tuning.trained_delay_ticks:
         rtc = f"as trained, up to a delay of {tuning.trained_delay_ticks} ticks; guided beyond"

@@ -104,7 +104,10 @@ def _cameras(saved: Saved, statistics: Statistics, options: Reading) -> dict[str
         names = {key: name for key, name in names.items() if name in wanted}
     elif saved.type in PADDING_TYPES:
         # A fine-tune's config keeps its base model's cameras. Only those in its own data have statistics.
-        names = {key: name for key, name in names.items() if statistics.keys() & {key, saved.source_key(key)}} or names
+        trained = {key for key in statistics if key.startswith("observation.image")}
+        kept = {key: name for key, name in names.items() if trained & {key, saved.source_key(key)}}
+        if kept and len(kept) == len(trained):  # or else one of the rest may have been trained under another name
+            names = kept
     for key in names:
         if len(shape := saved.features[key].shape) != 3 or shape[0] != 3:
             raise InputError(f"{saved.folder} reads {key} of shape {list(shape)}. Only RGB cameras are supported.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_runtime.checkpoints import read_json
+from vla_runtime.checkpoints import NO_WEIGHTS, read_json
 from vla_runtime.contracts import Floats
 from vla_runtime.errors import InputError
 
@@ -37,7 +37,7 @@ def weight_files(folder: Path) -> list[Path]:
             "Load it where you trust it, and save the policy with save_pretrained."
         )
     else:
-        raise InputError(f"{folder} has no weights: {WEIGHTS} is missing. {AGAIN}")
+        raise InputError(f"{folder} {NO_WEIGHTS}: {WEIGHTS} is missing. {AGAIN}")
     for file in files:
         _header(file)
     return files
