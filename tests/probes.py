@@ -56,7 +56,7 @@ class Sluggish(Stamper):
 class Historian(Stamper):
     """In place of the task's length: whether its three readings are in order. The pixel is the oldest one's."""
 
-    spec = replace(Stamper.spec, history_ticks=2, cameras={"past": SPEC.cameras["top"]})
+    spec = replace(Stamper.spec, rate_hz=0, history_ticks=2, cameras={"past": SPEC.cameras["top"]})
 
     def new_memory(self):
         return None

@@ -116,12 +116,13 @@ def test_history_survives_a_reused_buffer_and_a_missed_tick():
 
 
 @pytest.mark.parametrize("frames", ["raw", "jpeg"])
-def test_history_crosses_the_wire(endpoint, frames):
+def test_history_crosses_the_wire(endpoint, frames, caplog):
     assert served_policies(endpoint)["historian"].history_ticks == 2
     with own_loop(endpoint, rename_cameras={"top": "past"}, frames=frames) as probe:
         for _ in range(4):
             probe.runs()
     assert probe.moves()[-1][3:] == (1, 200)  # three readings, in order; the oldest one's pixel
+    assert "does not say its rate. Make sure" in caplog.text
 
 
 def test_what_a_policy_leaves_open_comes_from_the_robot():

@@ -73,6 +73,12 @@ def check_robot(policy: PolicySpec, robot: RobotSpec | Layout) -> PolicySpec:
     return policy
 
 
+def left_open(policy: PolicySpec) -> tuple[str, ...]:
+    """What cannot be checked against a robot."""
+    known = {"rate": policy.rate_hz, "axes' order": all(policy.action_names), "state's order": all(policy.state_names)}
+    return tuple(what for what, said in known.items() if not said)
+
+
 def with_stand_ins(policy: PolicySpec) -> PolicySpec:
     """For running a policy with no robot."""
     cameras = {name: shape if any(shape) else STAND_IN_CAMERA for name, shape in policy.cameras.items()}

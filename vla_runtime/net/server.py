@@ -9,7 +9,7 @@ import numpy as np
 import zmq
 
 from vla_runtime.addresses import Address
-from vla_runtime.compatibility import check_task
+from vla_runtime.compatibility import check_task, left_open
 from vla_runtime.contracts import ActionChunk
 from vla_runtime.errors import InputError
 from vla_runtime.net import wire
@@ -136,7 +136,9 @@ class Server:
                 served, session = self.fleet.admit(hello.policy, hello.robot, hello.task)
             except Exception as error:  # a policy's own check may raise anything
                 return wire.Refusal("full" if isinstance(error, EngineFull) else "unfit", str(error)[:4000])
-            welcome = wire.Welcome(served.name, session.spec, served.engine.path)
+            welcome = wire.Welcome(
+                served.name, session.spec, served.engine.path, unchecked=left_open(served.engine.spec)
+            )
             guest = self._guests[hello.session] = self._by_session[session] = Guest(hello, welcome, session, peer, now)
         guest.peer, guest.heard_at = peer, now
         return guest.welcome

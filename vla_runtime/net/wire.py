@@ -43,6 +43,7 @@ class Welcome:
     policy: PolicySpec
     path: str  # how the engine runs the policy
     max_message_bytes: int = MAX_MESSAGE_BYTES
+    unchecked: tuple[str, ...] = ()  # what the checkpoint does not say, so that the robot's was taken on trust
 
 
 @dataclass(frozen=True)

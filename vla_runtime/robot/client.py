@@ -1,5 +1,6 @@
 """A policy on an engine, for a loop of the user's own."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -52,6 +53,11 @@ class PolicyClient:
         self._link = RemoteLink(
             server, robot, task, policy=policy, keys=keys, insecure=insecure, frames=frames, reconnect_s=math.inf
         )
+        if self._link.unchecked:
+            logging.getLogger(__name__).warning(
+                "The checkpoint does not say its %s. Make sure that this robot's are those of the training data.",
+                ", or its ".join(self._link.unchecked),
+            )
         self._robot = replace(robot, cameras=self._link.spec.cameras)
         self._task, self._pacing, self._pausing = task, Pacing(execution=execution), False
         self._pilot_options = confirm_after_s, on_notice
