@@ -6,7 +6,7 @@ from vla_runtime.contracts import ActionCodec, Floats
 from vla_runtime.decode.lookup import LookupDrafter
 from vla_runtime.decode.sequence import Drafter
 from vla_runtime.engine.spectrum_drafter import Spectrum, SpectrumDrafter
-from vla_runtime.engine.value_drafter import PACE_STEPS, OneToken, Spelling, ValueDrafter
+from vla_runtime.engine.value_drafter import PACE_STEPS, BinDrafter, Course, DigitDrafter, Spelling
 
 FAR = 1e6  # beyond any axis's range
 
@@ -22,13 +22,15 @@ def drafter_for(codec: ActionCodec, previous: Floats, played: Floats | None = No
         return SpectrumDrafter(codec, previous, played)
     if not getattr(codec, "streams", True):
         return LookupDrafter()
-    spelling = codec if isinstance(codec, Spelling) else OneToken()
+    spelling = codec if isinstance(codec, Spelling) else None
 
     def levels(actions: Floats) -> list[int]:
-        return spelling.read(codec.encode(actions))[0] if len(actions) else []
+        tokens = codec.encode(actions) if len(actions) else []
+        return tokens if spelling is None else spelling.read(tokens)[0]
 
     bottom, top, rest = (levels(np.full((1, axes), value)) for value in (-FAR, FAR, 0.0))
     if not len(bottom) == len(top) == len(rest) == axes:
         return LookupDrafter()
     bounds = [(min(pair), max(pair)) for pair in zip(bottom, top, strict=True)]
-    return ValueDrafter(spelling, bounds, rest, levels(played), levels(previous))
+    course = Course(bounds, rest, levels(played), levels(previous))
+    return BinDrafter(course) if spelling is None else DigitDrafter(course, spelling)

@@ -19,23 +19,10 @@ class Spelling(Protocol):
         """The tokens of value number `index`."""
 
     def read(self, tokens: abc.Sequence[int]) -> tuple[list[int], int]:
-        """A new list of the levels that are spelt in full, and how many tokens they take."""
+        """The levels that are spelt in full, and how many tokens they take."""
 
     def nearest(self, index: int, begun: abc.Sequence[int], level: int) -> int | None:
         """The level nearest to `level` whose tokens begin with `begun`, if there is one."""
-
-
-class OneToken:
-    """The spelling of a codec with one token for each value: the token's id serves as its level."""
-
-    def spell(self, index: int, level: int) -> list[int]:
-        return [level]
-
-    def read(self, tokens: abc.Sequence[int]) -> tuple[list[int], int]:
-        return list(tokens), len(tokens)
-
-    def nearest(self, index: int, begun: abc.Sequence[int], level: int) -> int | None:
-        return begun[0]
 
 
 def next_move(last: int, earlier: int) -> int:
@@ -46,68 +33,99 @@ def next_move(last: int, earlier: int) -> int:
     return round(move) if move * last > 0 and abs(move) >= SLOWEST_MOVE else 0
 
 
-class ValueDrafter:
+class Course:
     """Guesses how many levels each axis moves in each step, and adds that to its last verified level.
 
     Moves survive a miss, where absolute values would all be off by it. They come from the previous chunk at first,
     then from what the target predicted past its last rejection. Where neither says, they follow from the last two.
+    Some targets head for a level whatever they were shown, and a move would then overshoot, pass after pass. So an
+    axis whose predicted levels have held better than its moves is guessed by those.
     """
 
-    def __init__(
-        self, spelling: Spelling, bounds: list[tuple[int, int]], rest: list[int], played: list[int], previous: list[int]
-    ) -> None:
+    def __init__(self, bounds: list[tuple[int, int]], rest: list[int], played: list[int], previous: list[int]) -> None:
         """All in levels. `rest` is the guess for the first step if nothing was `played` before it, or planned."""
-        self._spelling, self._bounds, self._axes = spelling, bounds, len(bounds)
+        self._bounds, self._axes = bounds, len(bounds)
         self._before = played or rest  # stands before the output, so that every value has one a step earlier
-        self._first_true = 0 if played else len(rest)
+        self._paced_from = 2 * self._axes + (0 if played else len(rest))  # the first place with a true move behind it
         self._shown = self._before + previous  # the levels that the target last saw
-        self._moves = {at: level - self._shown[at - self._axes] for at, level in enumerate(previous, len(self._before))}
-        self._drafted: list[tuple[int, int, list[int]]] = []  # a value's place, its first token's position, its tokens
+        self._hints: dict[int, tuple[int, int]] = {}  # by place in those: a level, and the move to it
+        self._votes = [0] * self._axes  # how much more often a hint's level has held than its move
+        self.learn(0, previous)
+
+    def guess(self, known: list[int], count: int) -> list[int]:
+        """The levels of the `count` values after the chunk's `known` ones."""
+        shown = self._shown = self._before + known
+        first, axes, hints, bounds, paced_from = len(shown), self._axes, self._hints, self._bounds, self._paced_from
+        for place in range(first, first + count):
+            level = shown[-axes]
+            if hint := hints.get(place):
+                level = hint[0] if self._votes[place % axes] > 0 else level + hint[1]
+            elif place >= paced_from:
+                earlier = shown[-2 * axes] - shown[-3 * axes] if place >= paced_from + axes else 0
+                level += next_move(level - shown[-2 * axes], earlier)
+            lowest, highest = bounds[place % axes]
+            shown.append(lowest if level < lowest else highest if level > highest else level)
+        return shown[first:]
+
+    def learn(self, first_index: int, levels: list[int]) -> None:
+        """A move is measured from the guess that the target was shown, not from its own previous prediction."""
+        for place, level in enumerate(levels, len(self._before) + first_index):
+            move = level - self._shown[place - self._axes]
+            if place in self._hints:
+                old_level, old_move = self._hints[place]
+                level_error, move_error = abs(level - old_level), abs(move - old_move)
+                self._votes[place % self._axes] += (level_error < move_error) - (level_error > move_error)
+            self._hints[place] = level, move
+
+
+class BinDrafter:
+    """For one token a value, where the token's id serves as its level."""
+
+    def __init__(self, course: Course) -> None:
+        self._course = course
 
     def propose(self, sequence: Sequence, depth: int) -> Guess:
-        output, spelling = sequence.output, self._spelling
-        self._drafted = []
-        try:
-            levels, position = spelling.read(output)
-        except ValueError:  # the chunk is spoilt, which decoding it will say
-            return Guess("action")
-        shown = self._shown = self._before + levels
-        begun, tokens, grades = output[position:], list[int](), list[abc.Hashable]()
-        while len(tokens) <= len(begun) + depth:  # one more, since the pass also predicts the token after the draft
-            index, level = len(shown) - len(self._before), self._next_level()
-            if begun and not tokens:
-                if (fitting := spelling.nearest(index, begun, level)) is None:
-                    return Guess("action")
-                level = fitting
-            spelt = spelling.spell(index, level)
-            self._drafted.append((len(shown), position + len(tokens), spelt))
-            shown.append(level)
-            tokens += spelt
-            # By place in the number alone: a weak guess still earns its row, whose prediction mends the next draft.
-            grades += range(len(spelt) - 1, -1, -1)
-        wanted = slice(len(begun), len(begun) + depth)
-        return Guess("action", tokens[wanted], grades[wanted])
+        # One grade for all: a weak guess still earns its row, since the target's prediction there mends the next draft.
+        return Guess("action", self._course.guess(sequence.output, depth), [0] * depth)
 
     def observe(self, sequence: Sequence, predicted: list[int]) -> None:
-        """A prediction is measured from the guess that the target was shown, not from its own previous prediction."""
-        for at, position, spelt in self._drafted:
+        self._course.learn(len(sequence.output), predicted)
+
+
+class DigitDrafter:
+    """For several tokens a value. A token's grade is its distance from its value's end."""
+
+    def __init__(self, course: Course, spelling: Spelling) -> None:
+        self._course, self._spelling = course, spelling
+        self._drafted: list[tuple[int, int, int, list[int]]] = []  # a value's index, level, position and tokens
+
+    def propose(self, sequence: Sequence, depth: int) -> Guess:
+        self._drafted = []
+        try:
+            known, position = self._spelling.read(sequence.output)
+        except ValueError:  # the chunk is spoilt, which decoding it will say
+            return Guess("digits")
+        begun = sequence.output[position:]
+        if (first := self._spelling.nearest(len(known), begun, self._course.guess(known, 1)[0])) is None:
+            return Guess("digits")
+        tokens, grades, wanted = list[int](), list[abc.Hashable](), slice(len(begun), len(begun) + depth)
+        for index, level in enumerate([first, *self._course.guess([*known, first], depth)], len(known)):
+            spelt = self._spelling.spell(index, level)
+            self._drafted.append((index, level, position + len(tokens), spelt))
+            tokens += spelt
+            grades += reversed(range(len(spelt)))
+            if len(tokens) > wanted.stop:  # the pass also predicts the token after the draft
+                break
+        return Guess("digits", tokens[wanted], grades[wanted])
+
+    def observe(self, sequence: Sequence, predicted: list[int]) -> None:
+        for index, level, position, spelt in self._drafted:
             if (start := position - len(sequence.output)) < 0:
                 continue
-            said, level = predicted[start : start + len(spelt)], self._shown[at]
-            agreed = next((n for n, token in enumerate(said) if token != spelt[n]), len(said))
-            if agreed < len(said):  # what it said after this token followed a wrong one
-                meant = self._spelling.nearest(at - len(self._before), said[: agreed + 1], level)
-                level = level if meant is None else meant
-            elif agreed < len(spelt):
-                break
-            self._moves[at] = level - self._shown[at - self._axes]
-
-    def _next_level(self) -> int:
-        shown, axes = self._shown, self._axes
-        move = self._moves.get(len(shown))
-        if move is None:
-            steps = (len(shown) - self._first_true) // axes
-            last = shown[-axes] - shown[-2 * axes] if steps >= 2 else 0
-            move = next_move(last, shown[-2 * axes] - shown[-3 * axes] if steps >= 3 else 0)
-        lowest, highest = self._bounds[len(shown) % axes]
-        return min(max(shown[-axes] + move, lowest), highest)
+            said = predicted[start : start + len(spelt)]
+            agreed = next((count for count, token in enumerate(said) if token != spelt[count]), len(said))
+            if agreed == len(spelt):
+                self._course.learn(index, [level])
+            # What it said after the first token that differs followed a wrong one.
+            elif agreed < len(said) and (meant := self._spelling.nearest(index, said[: agreed + 1], level)) is not None:
+                self._course.learn(index, [meant])
