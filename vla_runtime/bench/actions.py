@@ -43,7 +43,8 @@ def measure(
 ) -> dict[str, Any]:
     torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # as beside a control loop
     tried = [*map(resolve_depth, sorted({0, *depths})), None]
-    engine, simulator = Engine.load(EngineOptions(**engine_options)), make_simulator(env)
+    engine = Engine.load(EngineOptions(**engine_options))
+    simulator = make_simulator(env, engine.spec)
     check_robot(engine.spec, simulator.spec)
     if not isinstance(engine.policy, TokenPolicy):
         raise InputError("This policy has no tokens, so there is no speculation to measure.")

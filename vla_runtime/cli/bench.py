@@ -13,6 +13,8 @@ from vla_runtime.cli.progress import progress
 from vla_runtime.errors import InputError
 
 FORMAT_VERSION = 1
+REPLAY_OPTIONS = ("codecs", "fast_tokenizer")
+MODEL_OPTIONS = ("policy", "policy_options", "env", "device", "dtype", "portable")
 
 
 def register(commands: Any) -> None:
@@ -27,13 +29,26 @@ def register(commands: Any) -> None:
         shared.add_out(parser)
         return parser
 
-    actions = add("actions", "Chunk latency by depth, exactness, and a run on the wall clock.", "engine", "sim")
+    summary = "Chunk latency by depth, exactness, and a run on the wall clock; or tokens per pass on a recording."
+    actions = add("actions", summary, "engine", "sim")
     shared.add_policy_and_env(actions)
+    shared.add_policy_options(actions)
     actions.add_argument("--episodes", type=int, metavar="N", help="default: 20")
-    actions.add_argument("--depths", type=int, nargs="+", metavar="D", help="beside off and auto")
+    actions.add_argument("--depths", type=int, nargs="+", metavar="D", help="beside off and auto; for a recording, 12")
+    actions.add_argument("--dataset", metavar="DIR", help="replay this LeRobot dataset's actions, with no policy")
+    about = "for the replay: names or module:factory (default: bins integers fast)"
+    actions.add_argument("--codecs", nargs="+", metavar="CODEC", help=about)
+    actions.add_argument("--fast-tokenizer", metavar="DIR", help="for the replay (default: fitted on other episodes)")
+
+    calls = add("calls", "A policy without tokens: the engine against direct calls, alone and batched.", "engine")
+    calls.add_argument("--policy", required=True, metavar="REF", help="a checkpoint's folder or Hugging Face id")
+    shared.add_policy_options(calls)
+    calls.add_argument("--robots", type=int, metavar="N", help="in the batch (default: 8)")
+    calls.add_argument("--rounds", type=int, metavar="N", help="default: 50")
 
     delay = add("delay", "Success against delay, and with the image or the instruction spoilt.", "engine", "sim")
     shared.add_policy_and_env(delay)
+    shared.add_policy_options(delay)
     delay.add_argument("--episodes", type=int, metavar="N", help="for each point (default: 200)")
     delay.add_argument("--delays-ms", type=int, nargs="+", metavar="MS", help="default: 0 100 200 300 400")
 
@@ -59,6 +74,7 @@ def register(commands: Any) -> None:
 
     fleet = add("fleet", "Starved ticks against the number of robots, and robots beside text.", "engine", "sim")
     shared.add_policy_and_env(fleet)
+    shared.add_policy_options(fleet)
     parts = ("capacity", "text", "images", "modelled", "overhead", "client", "endurance")
     fleet.add_argument("--parts", nargs="+", choices=parts, help="default: all but images and endurance")
     fleet.add_argument("--robots", type=int, nargs="+", metavar="N", help="default: more until a fifth of ticks starve")
@@ -76,14 +92,22 @@ def run(name: str, needs: tuple[str, ...], options: Options, stream: TextIO | No
     for count in ("episodes", "max_tokens", "prompts", "requests"):
         if options.get(count, 1) < 1:
             raise InputError(f"{count.replace('_', '-')} must be at least 1, not {options[count]}.")
+    module = name
+    if "dataset" in options:
+        module, needs = "recorded", ("engine",)
+        _refuse(options, MODEL_OPTIONS, "--dataset replays a recording, and runs no policy")
+    else:
+        _refuse(options, REPLAY_OPTIONS, "Only a replay, with --dataset, chooses its codecs")
+    if name == "calls":
+        _refuse(options, ("portable",), "A policy without tokens does not use the packed kernel")
     extras.require(*needs)
     out = options.pop("out", None)
     outputs.check_folder(out)
     from vla_runtime.bench.machine import describe_machine
 
-    benchmark = importlib.import_module(f"vla_runtime.bench.{name}")
+    benchmark = importlib.import_module(f"vla_runtime.bench.{module}")
     with progress(live=False) as report:
-        figures = benchmark.measure(**options, report=report)
+        figures = (benchmark.run if name == "calls" else benchmark.measure)(**options, report=report)
     folder = outputs.make_folder(out, f"bench-{name}")
     result = {
         "format_version": FORMAT_VERSION,
@@ -96,6 +120,12 @@ def run(name: str, needs: tuple[str, ...], options: Options, stream: TextIO | No
     if hasattr(benchmark, "plot"):
         benchmark.plot(figures, folder / f"{name}.png")
     return result
+
+
+def _refuse(options: Options, names: tuple[str, ...], reason: str) -> None:
+    if given := [name for name in names if name in options]:
+        flag = given[0].replace("policy_options", "policy_option").replace("_", "-")
+        raise InputError(f"{reason}. Leave out --{flag}.")
 
 
 def show(result: Result) -> str:

@@ -1,0 +1,123 @@
+"""Tokens per pass on recorded episodes, whose actions stand in for a target's output through each codec.
+
+A recording has no previous chunk and no predictions past a miss, other than the answer itself. So a drafter sees only
+the chunk's verified tokens and, in the rows that say so, the actions before its first tick.
+"""
+
+from collections import Counter, abc, defaultdict
+from typing import Any
+
+import numpy as np
+
+from vla_runtime import plugins
+from vla_runtime.bench.machine import Report
+from vla_runtime.bench.recorded_actions import read_episodes
+from vla_runtime.contracts import ActionCodec, Floats
+from vla_runtime.decode.acceptance import Guess
+from vla_runtime.decode.depth import resolve_depth
+from vla_runtime.decode.lookup import LookupDrafter
+from vla_runtime.decode.sequence import Drafter, Sequence
+from vla_runtime.engine.action_drafter import drafter_for
+from vla_runtime.errors import InputError
+
+CHUNK_STEPS = 16
+FOLDS = 5  # a codec that is fitted never sees the fifth of the episodes that it spells
+
+
+class SimpleDrafter:
+    """The baseline for one token a value: each axis repeats its last value, or with a `pace` of 1, its last move."""
+
+    def __init__(self, codec: ActionCodec, axes: int, pace: int) -> None:
+        self._codec, self._axes, self._pace = codec, axes, pace
+
+    def propose(self, sequence: Sequence, depth: int) -> Guess:
+        tokens, axes, end = list(sequence.output), self._axes, len(sequence.output) + depth
+        while len(tokens) < end and (allowed := self._codec.allowed(tokens)):
+            last = tokens[-axes] if len(tokens) >= axes else allowed[0]
+            move = last - tokens[-2 * axes] if len(tokens) >= 2 * axes else 0
+            tokens.append(min(max(last + self._pace * move, allowed[0]), allowed[-1]))
+        return Guess("simple", tokens[len(sequence.output) :])
+
+    def observe(self, sequence: Sequence, predicted: list[int]) -> None:
+        pass
+
+
+def measure(
+    *,
+    report: Report,
+    dataset: str,
+    episodes: int = 20,
+    depths: abc.Sequence[int] = (12,),
+    codecs: abc.Sequence[str] = ("bins", "integers", "fast"),
+    fast_tokenizer: str | None = None,
+) -> dict[str, Any]:
+    tried = sorted({resolve_depth(depth) or 0 for depth in depths})
+    recorded = [actions for actions in read_episodes(dataset, episodes) if len(actions) >= CHUNK_STEPS]
+    if not recorded:
+        raise InputError(f"{dataset} has no episode of {CHUNK_STEPS} frames or more among its first {episodes}.")
+    rows = [row for name in dict.fromkeys(codecs) for row in _rows(name, recorded, tried, fast_tokenizer, report)]
+    return {
+        "dataset": dataset,
+        "episodes": len(recorded),
+        "chunks": sum(len(actions) // CHUNK_STEPS for actions in recorded),
+        "chunk_steps": CHUNK_STEPS,
+        "axes": recorded[0].shape[1],
+        "replay": rows,
+    }
+
+
+def replay(codec: ActionCodec, target: list[int], drafter: Drafter, depth: int) -> Sequence:
+    """Verifies drafts as the decoder does, for a target that says these tokens."""
+    sequence = Sequence(prompt=[], max_tokens=len(target), grammar=codec.allowed)
+    sequence.follow_grammar()
+    while sequence.finish_reason is None:
+        start, draft = len(sequence.output), drafter.propose(sequence, depth).tokens[:depth]
+        for position, guess in enumerate([*draft, None], start):
+            if len(sequence.output) == position:  # otherwise the grammar has already fixed this token
+                sequence.commit(target[position])
+            if sequence.finish_reason or guess != target[position]:
+                break
+        sequence.passes += 1
+    return sequence
+
+
+def _rows(
+    name: str, recorded: list[Floats], depths: list[int], fast_tokenizer: str | None, report: Report
+) -> list[dict[str, Any]]:
+    everything, folds = np.concatenate(recorded), min(FOLDS, len(recorded))
+    shape = everything.min(axis=0), everything.max(axis=0), CHUNK_STEPS
+    chunks = []  # each with its codec, its tokens and the actions before it
+    for fold in range(folds):
+        others = [actions for number, actions in enumerate(recorded) if number % folds != fold]
+        codec = plugins.make("codec", name, *shape, others=others, fast_tokenizer=fast_tokenizer)
+        for actions in recorded[fold::folds]:
+            for start in range(0, len(actions) - CHUNK_STEPS + 1, CHUNK_STEPS):
+                chunks.append((codec, codec.encode(actions[start : start + CHUNK_STEPS]), actions[:start]))
+    one_token_a_value = all(len(target) == CHUNK_STEPS * everything.shape[1] for _, target, _ in chunks)
+    counts: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
+    for done, (codec, target, played) in enumerate(chunks, 1):
+        for depth in depths:
+            for label, drafter in _drafters(codec, played, one_token_a_value).items():
+                sequence = replay(codec, target, drafter, depth)
+                counts[depth, label].update(tokens=sequence.chosen_tokens, passes=sequence.passes)
+        report(name, done, len(chunks))
+    return [
+        {
+            "codec": name,
+            "depth": depth,
+            "drafter": label,
+            "tokens_per_chunk": count["tokens"] / len(chunks),
+            "passes_per_chunk": count["passes"] / len(chunks),
+            "tokens_per_pass": count["tokens"] / count["passes"],
+        }
+        for (depth, label), count in counts.items()
+    ]
+
+
+def _drafters(codec: ActionCodec, played: Floats, one_token_a_value: bool) -> dict[str, Drafter]:
+    baselines: dict[str, Drafter] = {"lookup": LookupDrafter()}
+    if one_token_a_value:
+        axes = played.shape[1]
+        baselines = {"repeat": SimpleDrafter(codec, axes, 0), "extrapolate": SimpleDrafter(codec, axes, 1)}
+    nothing = played[:0]
+    return baselines | {"action": drafter_for(codec, nothing), "action, played": drafter_for(codec, nothing, played)}
