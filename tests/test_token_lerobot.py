@@ -207,6 +207,13 @@ class Smol:
             output_steps=[steps.UnnormalizerProcessorStep(OUTPUTS, modes, STATISTICS)],
         )
         self.edges = torch.linspace(-1 - 1e-6, 1 + 1e-6, 513)
+        patches = model.model.vision_model.embeddings
+        side = patches.num_patches_per_side
+
+        def as_in_transformers_4_57(_, given):
+            return (given[0] // side - 1).clamp(min=0) * side + (given[0] % side - 1).clamp(min=0)
+
+        patches.position_embedding.register_forward_pre_hook(as_in_transformers_4_57)
 
     def save(self, folder):
         def plain(features):

@@ -93,6 +93,7 @@ class Manifest:
     cameras: dict[str, Any] = field(default_factory=dict)  # name -> [height, width], or null for any size
     images: Framing = field(default_factory=Framing)
     processor: dict[str, Any] = field(default_factory=dict)
+    shifted_patches: bool = False
     prompt: Wording = field(default_factory=Wording)
     codec: Spelling = field(default_factory=Spelling)
     action: Action = field(default_factory=Action)
@@ -144,6 +145,7 @@ def _recipe(folder: Path, own: Manifest) -> Recipe:
         wording=own.prompt,
         framing=own.images,
         processor_options=own.processor,
+        shifted_patches=own.shifted_patches,
         state_levels=own.state.levels if own.state else None,
         origin=_origin(own.action.relative, action_names, state_names),
         codec=_codec(folder, own.codec, low, high, steps),

@@ -37,6 +37,8 @@ class VlmPolicy:
                 config.get_text_config().vocab_size = len(weights["lm_head.weight"])
             kind = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
             self._model = build(kind, config, weights, recipe.folder, device, dtype)
+            if recipe.shifted_patches:
+                _shift_patches(self._model)
             self.decoder = language_half(self._model)
 
     def check_task(self, task: str) -> None:
@@ -65,7 +67,7 @@ class VlmPolicy:
 
     def _inputs(self, observation: Observation) -> Any:
         recipe, processor, wording = self._recipe, self._processor, self._recipe.wording
-        images = framed([observation.images[name] for name in self.spec.cameras], recipe.framing)
+        images = _framed([observation.images[name] for name in self.spec.cameras], recipe.framing)
         if recipe.processor_options.get("do_rescale") is False:
             images = [image / 255 for image in images]
         text = wording.filled(observation.task, recipe.state_levels(observation.state) if recipe.state_levels else [])
@@ -91,7 +93,17 @@ class VlmPolicy:
             raise ValueError(f"its codec needs token {highest}, and the model has {vocabulary} tokens")
 
 
-def framed(frames: list[Image], framing: Framing) -> list[Tensor]:
+def _shift_patches(model: Any) -> None:
+    """Rows and columns of patches take the positions 0, 0, 1, 2 and so on."""
+    if model.config.model_type not in ("smolvlm", "idefics3"):
+        raise ValueError("shifted_patches is for SmolVLM and Idefics3")
+    embeddings = model.model.vision_model.embeddings
+    side, table = embeddings.num_patches_per_side, embeddings.position_embedding.weight
+    earlier = (torch.arange(side) - 1).clamp(min=0)
+    table.data = table.data[(earlier[:, None] * side + earlier).flatten()]
+
+
+def _framed(frames: list[Image], framing: Framing) -> list[Tensor]:
     """Each is uint8, [3, height, width]."""
     images = []
     for frame in frames:

@@ -58,6 +58,7 @@ class Recipe:
     wording: Wording
     framing: Framing
     processor_options: Mapping[str, Any] = field(default_factory=dict)  # without do_rescale, it gets floats from 0 to 1
+    shifted_patches: bool = False  # it learnt SmolVLM's patch positions as transformers 4.55 to 4.57 gave them
     state_levels: Callable[[Floats], list[int]] | None = None
     origin: Callable[[Floats], Floats] | None = None  # the state -> what relative actions are measured from
     codec: Callable[[Any], ActionCodec]  # from the model's tokenizer

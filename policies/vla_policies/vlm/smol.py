@@ -1,6 +1,6 @@
 """VLA-0-Smol's checkpoints: SmolVLM2 in LeRobot's format, of the type vla0."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -22,16 +22,22 @@ EDGE = 1 + 1e-6  # the bins reach this far, so that a value at its limit is insi
 BICUBIC = 3  # its processor names Lanczos, but the release of transformers that trains it falls back to this
 
 
+@dataclass(frozen=True, kw_only=True)
+class Options(Reading):
+    shifted_patches: bool | None = None  # its trainer pins transformers 4.57.1, which shifts them in float32
+
+
 def recognises(folder: Path) -> bool:
     return read_json(folder / "config.json").get("type") == "vla0"
 
 
 def read(folder: Path, **given: Any) -> Recipe:
-    options = tables.build(Reading, given)
+    options = tables.build(Options, given)
     checkpoint = Checkpoint.read(folder, replace(options, backbone=None))
     config, spec = checkpoint.saved.config, checkpoint.spec
     axes, states = len(spec.action_names), len(spec.state_names)
     in_prompt, relative = config.get("use_state"), config.get("relative_actions")
+    shifted = options.shifted_patches
     scale = cache(partial(Scale.of, checkpoint))  # not yet: a checkpoint without statistics can still be described
 
     def state_levels(state: Floats) -> list[int]:
@@ -72,6 +78,7 @@ def read(folder: Path, **given: Any) -> Recipe:
                 "do_rescale": False,
                 "resample": BICUBIC,
             },
+            shifted_patches=config.get("precision", "float32") == "float32" if shifted is None else shifted,
             state_levels=state_levels if in_prompt else None,
             origin=origin if relative else None,
             codec=codec,
