@@ -16,6 +16,7 @@ pytest.importorskip("lerobot")
 import tiny_lerobot as tiny
 import torch
 import torchvision
+from lerobot.utils import import_utils
 from safetensors.torch import load_file, save_file
 from tiny_lerobot import ACTION, STATE, Original, edit_json, random_request
 from vla_policies.lerobot import family
@@ -370,10 +371,9 @@ def test_a_missing_extra_names_the_install_command(saved, monkeypatch):
 
 
 def test_a_missing_extra_of_lerobots_names_the_install_command(saved, monkeypatch):
-    from lerobot.utils import import_utils
-
+    folder = saved("diffusion")
     monkeypatch.setitem(import_utils._require_package_cache, "diffusers", False)
-    assert "pip install 'lerobot[diffusion]'" in refusal(saved("diffusion"))
+    assert "pip install 'lerobot[diffusion]'" in refusal(folder)
 
 
 def test_a_training_run_resolves_to_its_last_checkpoint(saved, tmp_path):

@@ -25,11 +25,10 @@ def recognises(folder: Path) -> bool:
 def describe(folder: Path, **options: Any) -> Description:
     checkpoint, tuning = _read(folder, options)
     problems = [*checkpoint.problems]
-    for check in (lambda: _check_supported(checkpoint), lambda: extras.require("engine", "lerobot")):
-        try:
-            check()
-        except InputError as error:
-            problems.append(str(error))
+    try:
+        _check_runnable(checkpoint)
+    except InputError as error:
+        problems.append(str(error))
     return Description(
         kind=f"LeRobot {checkpoint.saved.type}",
         spec=checkpoint.spec,
@@ -41,9 +40,8 @@ def describe(folder: Path, **options: Any) -> Description:
 
 def load(folder: Path, *, device: str = "cpu", dtype: Any = None, **options: Any) -> BatchPolicy:
     checkpoint, tuning = _read(folder, options)
-    _check_supported(checkpoint)
+    _check_runnable(checkpoint)
     checkpoint.check()  # before the slow imports
-    extras.require("engine", "lerobot")
 
     import torch
 
@@ -65,12 +63,13 @@ def _read(folder: Path, given: dict[str, Any]) -> tuple[Checkpoint, Tuning]:
     return tuning.paced(checkpoint), tuning
 
 
-def _check_supported(checkpoint: Checkpoint) -> None:
+def _check_runnable(checkpoint: Checkpoint) -> None:
     if checkpoint.saved.type in WATCHING_TYPES:
         raise InputError(
             f"A {checkpoint.saved.type} policy must see every tick's observation, and an engine gets one for each "
             "chunk. Run it with LeRobot's own loop."
         )
+    extras.require("engine", "lerobot")
 
 
 def _facts(checkpoint: Checkpoint, tuning: Tuning) -> dict[str, str]:

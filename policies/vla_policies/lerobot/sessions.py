@@ -21,7 +21,7 @@ def copy_state(*parts: Any) -> tuple[Any, ...]:
     The copies share the parameters and the tokenizers.
     """
     owners = [own for part in parts for own in (part.modules() if isinstance(part, nn.Module) else part.steps)]
-    shared = [own for part in parts if isinstance(part, nn.Module) for own in part.parameters()]
+    shared: list[Any] = [own for part in parts if isinstance(part, nn.Module) for own in part.parameters()]
     for owner in owners:
         shared += [own for own in vars(owner).values() if isinstance(own, PreTrainedTokenizerBase | ProcessorMixin)]
     return deepcopy(parts, {id(own): own for own in shared})
