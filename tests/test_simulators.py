@@ -298,6 +298,13 @@ def test_aloha_reaches_beyond_its_declared_range_and_holds_its_pose():
     assert simulator.spec.rate_hz == 50
 
 
+@needs("gym_aloha")
+@needs("triton")
+def test_torch_can_still_be_loaded_once_opengl_is():
+    code = "from vla_runtime.rollout.episodes import make_simulator; make_simulator('AlohaInsertion-v0'); import triton"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 class Scripted(Homing):
     """Meta-World's own script, one step at a time."""
 

@@ -1,7 +1,9 @@
 """Turns `--env` into a simulator: a registered name, `module:factory`, or whatever the Gymnasium adapter takes."""
 
+import importlib
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from vla_runtime import plugins
@@ -16,6 +18,10 @@ Fit = Callable[[PolicySpec | None], Simulator]
 
 def prepare_simulator(env: str, options: Mapping[str, Any], mapping: Mapping[str, str]) -> Fit:
     """Does the cheap checks now. The result is called once, with the policy's spec, or with None if there is none."""
+    if not plugins.is_named("env", env):
+        # torch imports triton when it likes, and triton's LLVM crashes the process if Mesa's OpenGL has loaded its own.
+        with suppress(ImportError):
+            importlib.import_module("triton")
     prepare: Callable[..., Fit] = plugins.find("env", ADAPTER)
     is_factory = plugins.is_named("env", env) or re.fullmatch(r"\w[\w.]*:\w+", env)
     if env == ADAPTER or not is_factory:
