@@ -98,8 +98,6 @@ def run(name: str, needs: tuple[str, ...], options: Options, stream: TextIO | No
         _refuse(options, MODEL_OPTIONS, "--dataset replays a recording, and runs no policy")
     else:
         _refuse(options, REPLAY_OPTIONS, "Only a replay, with --dataset, chooses its codecs")
-    if name == "calls":
-        _refuse(options, ("portable",), "A policy without tokens does not use the packed kernel")
     extras.require(*needs)
     out = options.pop("out", None)
     outputs.check_folder(out)
@@ -107,7 +105,7 @@ def run(name: str, needs: tuple[str, ...], options: Options, stream: TextIO | No
 
     benchmark = importlib.import_module(f"vla_runtime.bench.{module}")
     with progress(live=False) as report:
-        figures = (benchmark.run if name == "calls" else benchmark.measure)(**options, report=report)
+        figures = benchmark.measure(**options, report=report)
     folder = outputs.make_folder(out, f"bench-{name}")
     result = {
         "format_version": FORMAT_VERSION,
