@@ -144,7 +144,7 @@ class FastCodec:
         """The tokens after `tokens`, if the coefficients that they do not yet spell are these."""
         bpe, said = self.tokenizer.bpe, self._text(tokens).removesuffix(BROKEN)
         # A code may end inside a character, so the join is found in bytes: one for each letter of a code's name.
-        skip = sum(len(bpe.id_to_token(code)) for code in self._codes(tokens))
+        skip = sum(len(bpe.id_to_token(code) or "") for code in self._codes(tokens))
         rest = self._lead[len(tokens) :]
         for word, _ in bpe.pre_tokenizer.pre_tokenize_str(said + self.tokenizer.text(coefficients)[len(said) :]):
             rest += [self._ids[piece.id] for piece in bpe.model.tokenize(word[skip:])]
