@@ -107,6 +107,14 @@ def test_the_policy_says_how_often_to_ask_and_gets_consecutive_ticks(execution, 
     assert ticks == 2 * [[0, 0, 0], *([tick - 2, tick - 1, tick] for tick in range(every, 120, every))]
 
 
+def test_in_stop_and_go_a_request_tells_how_many_steps_were_played():
+    policy, clock = Counter(replan_steps=2), VirtualClock()
+    link = VirtualLink(Engine(policy), "go", clock, 100 * MS, Layout.of(Rail.spec))
+    list(play(Rail(), link, clock, Pacing(execution="sync"), [0]))
+    ticks = [(request.tick, request.tick - request.slipped_ticks) for (request,) in policy.batches]
+    assert ticks[:3] == [(0, 0), (5, 2), (10, 4)]
+
+
 def test_history_survives_a_reused_buffer_and_a_missed_tick():
     history, buffer = History(3, every_tick=False), np.zeros((2, 2, 3), np.uint8)
     for tick in (1, 2, 4, 5):

@@ -77,7 +77,7 @@ def test_a_run_that_is_cut_short_keeps_its_finished_episodes(ending):
         process.send_signal(ending)
         process.stderr.read()  # the writer holds it open too
     dataset = opened("demos")
-    assert column(dataset, "next.success").sum() == dataset.num_episodes >= 1 + (ending == signal.SIGINT)
+    assert column(dataset, "next.success").sum() == dataset.num_episodes >= 3
     assert not list(Path("demos").rglob("*.png"))
 
 
@@ -113,6 +113,14 @@ def test_a_writer_that_falls_behind_costs_frames_and_never_time(caplog):
         feed.add(frame(number))
     assert (feed.close(), feed.dropped_frames) == ("", 46)
     assert "46 ticks are missing" in caplog.text
+
+
+def test_a_run_that_recorded_nothing_leaves_nothing_in_the_way():
+    Path("disk").mkdir()
+    Path("link").symlink_to("disk")
+    with recorders.Recorder("link", "run.rrd").start(SPEC, "probe", may_wait=False, hardware=True):
+        assert Path("disk/meta").is_dir()
+    assert [path.name for path in Path().iterdir()] == ["link"]
 
 
 def test_a_writer_that_fails_is_reported_at_the_end():

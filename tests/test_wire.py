@@ -34,6 +34,7 @@ def test_version_1_is_spelt_like_this():
         "observation": observation,
         "prefix": prefix,
         "history": [],
+        "slipped_ticks": 0,
         "budget_ns": 0,
         "link_ns": 0,
     }

@@ -1,5 +1,6 @@
 """Finds a policy checkpoint's folder, and the family that reads it. Needs no torch."""
 
+import glob
 import json
 import os
 import re
@@ -17,10 +18,16 @@ FAMILIES = "vla_runtime.families"
 MANIFEST = "vla_policy.json"
 NO_WEIGHTS = "has no weights"  # in a family's problem, which does not count if they were left on the hub
 MAX_JSON_BYTES = 64 * 2**20
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.yaml", "policy_p*processor*.safetensors"]
-WEIGHT_FILES = ["*.safetensors"]  # never pickles, and never code
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.yaml", "*policy_p*processor*.safetensors"]
+WEIGHT_FILES = "*.safetensors"  # never pickles, and never code
 NESTED = ["checkpoints/*", "*training_state/*"]
-CHECKPOINT_PLACES = (".", "pretrained_model", "last/pretrained_model", "checkpoints/last/pretrained_model", "model_last")
+CHECKPOINT_PLACES = (
+    ".",
+    "pretrained_model",
+    "last/pretrained_model",
+    "checkpoints/last/pretrained_model",
+    "model_last",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +38,7 @@ class Description:
     spec: PolicySpec
     facts: Mapping[str, str] = field(default_factory=dict)
     speed: tuple[str, ...] = ()  # what will speed it up, a sentence each
+    options: tuple[str, ...] = ()  # the keys of --policy-option, if `load` takes them as **options
     problems: tuple[str, ...] = ()  # what would stop it from loading, with the remedy
 
 
@@ -71,17 +79,16 @@ def locate(ref: str, weights: bool = True) -> Path:
     folder = Path(os.path.expanduser(ref))
     if os.path.isfile(folder):  # noqa: PTH113
         raise InputError(f"{ref} is a file. Name the checkpoint's folder.")
-    if not os.path.isdir(folder):  # noqa: PTH112
-        folder = _download(ref, SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES)
-    # A copy of a run often loses the link named last.
-    steps = [path for pattern in ("*", "checkpoints/*") for path in folder.glob(pattern) if path.name.isdecimal()]
-    numbered = [path / "pretrained_model" for path in sorted(steps, key=lambda path: -int(path.name))]
-    for place in [*(folder / name for name in CHECKPOINT_PLACES), *numbered]:
-        if (place / MANIFEST).is_file() or (place / "config.json").is_file():
-            return place
-    raise InputError(
-        f"{ref} has no {MANIFEST} and no config.json. Name a checkpoint's folder, or a training run that has saved one."
-    )
+    if os.path.isdir(folder):  # noqa: PTH112
+        return _checkpoint_in(folder, ref)
+    top = _download(ref, SMALL_FILES, NESTED)
+    if not _holds_checkpoint(top):
+        _download(ref, SMALL_FILES, ["*training_state/*"])
+    place = _checkpoint_in(top, ref)
+    if weights:  # a published run may hold every step's, and the optimiser's
+        inside = glob.escape(place.relative_to(top).as_posix())
+        _download(ref, *(([WEIGHT_FILES], NESTED) if place == top else ([f"{inside}/{WEIGHT_FILES}"], [])))
+    return place
 
 
 def family_of(folder: Path) -> Family:
@@ -100,7 +107,22 @@ def family_of(folder: Path) -> Family:
     )
 
 
-def _download(ref: str, patterns: list[str]) -> Path:
+def _checkpoint_in(folder: Path, ref: str) -> Path:
+    # A copy of a run often loses the link named last.
+    steps = [path for pattern in ("*", "checkpoints/*") for path in folder.glob(pattern) if path.name.isdecimal()]
+    numbered = [path / "pretrained_model" for path in sorted(steps, key=lambda path: -int(path.name))]
+    for place in filter(_holds_checkpoint, [*(folder / name for name in CHECKPOINT_PLACES), *numbered]):
+        return place
+    raise InputError(
+        f"{ref} has no {MANIFEST} and no config.json. Name a checkpoint's folder, or a training run that has saved one."
+    )
+
+
+def _holds_checkpoint(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() or (folder / "config.json").is_file()
+
+
+def _download(ref: str, wanted: list[str], unwanted: list[str]) -> Path:
     if not (match := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", ref)):
         raise InputError(f"There is no folder {ref}.")
     try:
@@ -108,12 +130,7 @@ def _download(ref: str, patterns: list[str]) -> Path:
     except ImportError:
         raise InputError(f'There is no folder {ref}, and a download needs: pip install ".[engine]"') from None
     try:
-        # A published run may hold every step's weights, and the optimiser's.
-        top = Path(snapshot_download(match[1], revision=match[2], allow_patterns=patterns, ignore_patterns=NESTED))
-        if (top / MANIFEST).is_file() or (top / "config.json").is_file():
-            return top
-        wanted = {"allow_patterns": patterns, "ignore_patterns": ["*training_state/*"]}
-        return Path(snapshot_download(match[1], revision=match[2], **wanted))  # type: ignore[call-overload]
+        return Path(snapshot_download(match[1], revision=match[2], allow_patterns=wanted, ignore_patterns=unwanted))
     except Exception as error:  # the hub's client raises its own errors, and its HTTP library's
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
         raise InputError(

@@ -64,6 +64,8 @@ def check_robot(policy: PolicySpec, robot: RobotSpec | Layout) -> PolicySpec:
         f"{what}: policy {ours}, robot {theirs}" for what, (ours, theirs) in sides.items() if ours != theirs
     ]:
         hint = " Cameras can be renamed." if cameras and cameras.keys() != policy.cameras.keys() else ""
+        if any(ours != theirs for what, (ours, theirs) in sides.items() if what != "cameras") and _alike(policy, robot):
+            hint += " If a LeRobot checkpoint's names or rate are stale, see its options check_names and rate_hz."
         raise InputError(f"The policy does not fit this robot ({'; '.join(differences)}).{hint}")
     if not 0 < policy.rate_hz <= MAX_RATE_HZ:
         raise InputError(f"The robot's rate must be from 1 to {MAX_RATE_HZ} Hz, not {policy.rate_hz}.")
@@ -88,6 +90,12 @@ def with_stand_ins(policy: PolicySpec) -> PolicySpec:
 def replan_ticks(policy: PolicySpec) -> int:
     """An asynchronous robot asks for a chunk this often, and the engine counts on that."""
     return max(min(policy.replan_steps, policy.chunk_steps // 2), 1)
+
+
+def _alike(policy: PolicySpec, robot: Layout) -> bool:
+    """In their widths, and not merely in another order."""
+    pairs = (policy.action_names, robot.action_names), (policy.state_names, robot.state_names)
+    return all(len(ours) == len(theirs) and (ours == theirs or set(ours) != set(theirs)) for ours, theirs in pairs)
 
 
 def _completed(ours: tuple[str, ...], theirs: tuple[str, ...]) -> tuple[str, ...]:

@@ -63,6 +63,7 @@ class ChunkRequest:
     observation: Observation
     prefix: Floats  # [steps, axes]: actions already committed, from `tick` on; may be empty
     history: tuple[Observation, ...] = ()  # of the `history_ticks` ticks before `tick`, oldest first
+    slipped_ticks: int = 0  # held so far in stop-and-go, where a chunk waits for its robot and skips no step
     budget_ns: int = 0  # until the robot runs out of actions
     link_ns: int = 0  # what the last round trip took outside the engine
 

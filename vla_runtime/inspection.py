@@ -9,8 +9,6 @@ from typing import Any
 from vla_runtime import checkpoints, plugins
 from vla_runtime.errors import InputError
 
-PLACEMENT = ("folder", "device", "dtype")
-
 
 def inspect_policy(policy: str, **policy_options: Any) -> dict[str, Any]:
     """`policy` is a folder, a Hugging Face id (only its small files are downloaded), or a built-in name."""
@@ -18,12 +16,10 @@ def inspect_policy(policy: str, **policy_options: Any) -> dict[str, Any]:
     family: Any = checkpoints.family_of(*folders) if folders else sys.modules[plugins.find("policy", policy).__module__]
     if not hasattr(family, "describe"):
         raise InputError(f"{policy} is code, not a checkpoint, so there is nothing to inspect.")
-    options = [name for name in inspect.signature(family.load).parameters if name not in PLACEMENT]
-    described = inspect.signature(family.describe).parameters
-    takes_all = any(own.kind is own.VAR_KEYWORD for own in described.values())
-    given = {key: value for key, value in policy_options.items() if takes_all or key in described or key not in options}
-    description = plugins.call(family.describe, f"policy {policy!r}", folders, given, {})
+    description = plugins.call(family.describe, f"policy {policy!r}", folders, policy_options, {})
+    named = [own.name for own in inspect.signature(family.describe).parameters.values() if own.kind is own.KEYWORD_ONLY]
+    description = replace(description, options=description.options or tuple(named))
     if folders and not os.path.isdir(os.path.expanduser(policy)):  # noqa: PTH112
         unfetched = [problem for problem in description.problems if checkpoints.NO_WEIGHTS in problem]
         description = replace(description, problems=tuple(p for p in description.problems if p not in unfetched))
-    return {"folder": str(folders[0]) if folders else None, **asdict(description), "options": options}
+    return {"folder": str(folders[0]) if folders else None, **asdict(description)}

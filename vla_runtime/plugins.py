@@ -67,6 +67,8 @@ def call(
         raise InputError(f"Cannot call the {what} ({error}).") from error
     own = {name: one for name, one in list(signature.parameters.items())[len(arguments) :] if name not in offered}
     given = dict(options or {})
+    if taken := sorted(given.keys() & offered.keys()):
+        raise InputError(f"{taken[0]} is not an option of the {what}. Give it as --{taken[0]}.")
     if not any(one.kind is one.VAR_KEYWORD for one in own.values()):
         tables.check_keys(given, list(own), of=f" for the {what}")
     for name in given.keys() & own.keys():

@@ -44,6 +44,13 @@ def beside(file: str | Path, name: Any) -> Any:
     return str(path) if path is not None and os.path.exists(path) else name  # noqa: PTH110 (Path.exists may raise)
 
 
+def overlaid(below: Any, above: Any) -> Any:
+    """`above` wins, key by key within a table."""
+    if not isinstance(below, Mapping) or not isinstance(above, Mapping):
+        return above
+    return {**below, **{key: overlaid(below.get(key), value) for key, value in above.items()}}
+
+
 def check_keys(given: Collection[str], known: Collection[str], where: str = "", of: str = "") -> None:
     for key in given:
         if key not in known:

@@ -57,7 +57,7 @@ class Controller:
         self.history = History(link.spec.history_ticks, pacing.recording)
         self._placed: deque[tuple[RequestRecord, int]] = deque(maxlen=self._chunk_steps)  # and the tick of step 0
         self._gathered: list[Floats] = []  # the pieces of the chunk in flight
-        self._asked_at = self._unanswered = self._faults_in_a_row = self._link_ns = 0
+        self._asked_at = self._unanswered = self._faults_in_a_row = self._link_ns = self._slipped_ticks = 0
         self.fault: str | None = None  # the newest chunk's
         self.start_ns = clock.now_ns()
 
@@ -94,6 +94,7 @@ class Controller:
         request_id, action = self.timeline.take(now)
         if stalled:
             request_id, action = None, None
+        self._slipped_ticks += action is None and not stalled and self.pacing.execution == "sync"
         self.last_command, self._eased_ticks = self._limited(action, self.last_command, self._eased_ticks)
         return TickRecord(
             command=self.last_command,
@@ -156,6 +157,7 @@ class Controller:
             observation=observation,
             prefix=self._committed(now),
             history=self.history.before(now),
+            slipped_ticks=self._slipped_ticks,
             budget_ns=ticks_to_ns(self.timeline.ticks_left(now), self._rate_hz),
             link_ns=self._link_ns,
         )

@@ -1,6 +1,7 @@
 """Writes ticks as a LeRobotDataset, through LeRobot's own class."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from vla_runtime.recording.messages import Opening
 
 FORMAT_VERSION = 1  # of the columns that we add to LeRobot's
 LOSSLESS_PIXELS = 160 * 160  # up to this, PNG. Video would blur what little such a camera sees
+# Otherwise each frame of video is first written as a PNG, which takes longer than a tick.
+WRITING = {"streaming_encoding": True, "encoder_drop_on_full": False, "video_backend": "pyav"}
 COLUMNS = {
     "chunk.index": "int64",
     "chunk.step": "int64",
@@ -41,7 +44,7 @@ class DatasetSink:
             root.rmdir()  # LeRobot insists on making it. This fails unless it is empty
         self._root, self._class, self._seals = root, LeRobotDataset, opening.hardware
         self._dataset: Any = LeRobotDataset.create(
-            "local/recording", robot.rate_hz, features, root, opening.robot_type, video_backend="pyav"
+            "local/recording", robot.rate_hz, features, root, opening.robot_type, **WRITING
         )
         (root / "meta/vla_recording.json").write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n")
         self._held: Frame | None = None  # the newest, until we know whether it is its episode's last
@@ -62,13 +65,15 @@ class DatasetSink:
         if self._dataset is not None:
             self._dataset.clear_episode_buffer()
             self._dataset.finalize()
+            if not self._dataset.num_episodes:  # or the same command would next be refused
+                shutil.rmtree(self._root)
 
     def _write_held(self, done: bool, success: bool) -> None:
         frame, self._held = self._held, None
         if frame is None:
             return
         if self._dataset is None:
-            self._dataset = self._class.resume("local/recording", self._root, video_backend="pyav")
+            self._dataset = self._class.resume("local/recording", self._root, **WRITING)
         seen, tick = frame.observation, frame.tick
         columns = (
             -1 if tick.request_id is None else tick.request_id,

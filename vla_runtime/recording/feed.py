@@ -14,6 +14,7 @@ from vla_runtime.errors import InputError
 from vla_runtime.recording.messages import EpisodeEnd, Opening
 
 MAX_BACKLOG_BYTES = 2**30
+PATIENCE_S = 5
 QUIET = {"SVT_LOG": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 
 
@@ -49,6 +50,8 @@ class Feed:
             elif self._bytes > (self._max_bytes // 2 if self._dropping else self._max_bytes):
                 if not self._dropping:
                     self._put(EpisodeEnd(), 0)
+                    warning = "The writer of %s is too far behind, so ticks are being dropped."
+                    threading.Thread(target=logging.getLogger(__name__).warning, args=(warning, self._target)).start()
                 self._dropping, self.dropped_frames = True, self.dropped_frames + 1
                 return
             self._dropping = False
@@ -56,13 +59,20 @@ class Feed:
 
     def end_episode(self, outcome: str | None) -> None:
         with self._changed:
-            self._put(EpisodeEnd(outcome), 0)
+            self._put(EpisodeEnd(outcome), 1)
+            if self._may_wait:  # then a kill loses no episode that was reported
+                self._changed.wait_for(lambda: not self._bytes)
 
     def close(self) -> str:
         """Why the writer failed, if it did."""
         with self._changed:
             self._closing = True
             self._changed.notify_all()
+        self._thread.join(PATIENCE_S)
+        if self._thread.is_alive():
+            logging.getLogger(__name__).warning(
+                "Still writing %s. Ctrl-C now would lose its last %d ticks.", self._target, len(self._queue)
+            )
         self._thread.join()
         if self.dropped_frames:
             logging.getLogger(__name__).warning(
@@ -85,6 +95,9 @@ class Feed:
             while (entry := self._next()) is not None:
                 pickle.dump(entry[0], pipe, pickle.HIGHEST_PROTOCOL)
                 pipe.flush()
+                with self._changed:
+                    self._bytes -= entry[1]
+                    self._changed.notify_all()
                 if isinstance(entry[0], Opening):
                     if (cause := answers.readline()) != b"\n":
                         break
@@ -104,7 +117,4 @@ class Feed:
     def _next(self) -> tuple[object, int] | None:
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closing)
-            entry = self._queue.popleft() if self._queue else None
-            self._bytes -= entry[1] if entry else 0
-            self._changed.notify_all()
-            return entry
+            return self._queue.popleft() if self._queue else None

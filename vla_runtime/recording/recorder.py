@@ -24,6 +24,9 @@ class Recorder:
         if self._record is not None:
             extras.require("lerobot")
             outputs.check_folder(self._record, "--record")
+            self._record = os.path.realpath(self._record)
+            if os.path.ismount(self._record):
+                raise InputError(f"{record} is a mount point, and LeRobot makes its own folder. Name one inside it.")
         if self._rerun is not None:
             extras.require("rerun")
             _check_rerun(self._rerun)
@@ -62,9 +65,10 @@ class Recorder:
                 feed.add(own)
 
     def end_episode(self, outcome: str | None = None) -> None:
-        self._last = None
-        for feed in self._feeds:
-            feed.end_episode(outcome)
+        if self._last is not None:
+            self._last = None
+            for feed in self._feeds:
+                feed.end_episode(outcome)
 
     def __enter__(self) -> Self:
         return self

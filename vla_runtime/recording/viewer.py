@@ -1,5 +1,9 @@
 """Shows ticks in Rerun: cameras, commands, each plan as it stood, and timing."""
 
+import os
+import sysconfig
+from pathlib import Path
+
 import numpy as np
 
 from vla_runtime.control.clock import MILLISECOND_NS
@@ -13,12 +17,15 @@ class RerunSink:
         import rerun
 
         self._rerun, self._robot, self._stream = rerun, opening.robot, rerun.RecordingStream("vla")
+        self._file: Path | None = None
         if opening.target == LIVE:
+            os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])  # for the viewer
             self._stream.spawn()
         elif "://" in opening.target:
             self._stream.connect_grpc(opening.target)
         else:
-            self._stream.save(opening.target)
+            self._file = Path(opening.target)
+            self._stream.save(self._file)
         axes = [axis.name for axis in opening.robot.axes]
         for path, names in (("command", axes), ("state", list(opening.robot.state_names))):
             self._stream.log(path, rerun.SeriesLines(names=names), static=True)
@@ -48,6 +55,8 @@ class RerunSink:
 
     def close(self) -> None:
         self._stream.disconnect()
+        if self._file is not None and not self._ticks:  # or the same command would next be refused
+            self._file.unlink()
 
     def _curves(self, frame: Frame) -> list[np.ndarray]:
         """One for each axis, in a lane of its own: ticks ahead to the right, and the axis's range upwards."""

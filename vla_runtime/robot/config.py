@@ -44,16 +44,10 @@ def make_config(file: str | Path | None, given: Mapping[str, Any]) -> RobotConfi
     table = {} if file is None else tables.read_toml(file)
     if file is not None and "keys" in table:
         table["keys"] = tables.beside(file, table["keys"])
-    table = _overlaid(table, {name: value for name, value in given.items() if value is not None})
+    table = tables.overlaid(table, {name: value for name, value in given.items() if value is not None})
     if isinstance(table.get("limits"), dict):
         table["limits"] = _by_axis(table["limits"])
     return tables.build(RobotConfig, table)
-
-
-def _overlaid(below: Any, above: Any) -> Any:
-    if not isinstance(below, Mapping) or not isinstance(above, Mapping):
-        return above
-    return {**below, **{key: _overlaid(below.get(key), value) for key, value in above.items()}}
 
 
 def _by_axis(limits: dict[str, Any]) -> dict[str, Any]:

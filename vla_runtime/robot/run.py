@@ -109,6 +109,8 @@ def _drive(
             pilot.sent(error)
         if pilot.frame is not None and command is not None and error is None:
             recorder.add(pilot.frame)
+        else:
+            recorder.end_episode()
 
 
 def _go_home(start: Floats, pilot: Pilot, motors: Watchdog, console: Console, spec: RobotSpec) -> None:

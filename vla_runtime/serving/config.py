@@ -1,6 +1,7 @@
 """What a server is started with, from keywords and a TOML file. Needs no torch, so that a mistake shows at once."""
 
 from dataclasses import dataclass, field, fields
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.decode.options import Batching
 from vla_runtime.engine.options import MAX_ROBOTS
 from vla_runtime.errors import InputError
+
+PATH_OPTIONS = {"dataset", "backbone", "tokenizer", "action_tokenizer", "statistics"}  # of policies
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +86,7 @@ def make_config(file: str | Path | None, given: dict[str, Any]) -> ServeConfig:
         if (ref := merged.pop(single, None)) is not None:
             named = named | {str(ref): {"ref": ref}}
         defaults, overrides = ({key: side[key] for key in shared & side.keys()} for side in (table, given))
-        merged[group] = {name: defaults | one | overrides for name, one in named.items()}
+        merged[group] = {name: reduce(tables.overlaid, (defaults, one, overrides)) for name, one in named.items()}
     if not merged["models"] and (idle := sorted(merged.keys() & model_keys - policy_keys)):
         raise InputError(f"{idle[0]} is an option of a text model, and there is no --model.")
     if not merged["policies"] and (idle := sorted(merged.keys() & {"bind", "keys", "max_robots", "policy_options"})):
@@ -99,5 +102,8 @@ def _locate(table: dict[str, Any], file: str | Path) -> None:
             if isinstance(ref := table.get(single), str):
                 named[table.pop(single)] = {"ref": ref}
             holders += [one for one in named.values() if isinstance(one, dict)]
+    for options in (holder.get("policy_options") for holder in holders):
+        if isinstance(options, dict):
+            options.update({key: tables.beside(file, options[key]) for key in options.keys() & PATH_OPTIONS})
     for holder in holders:
         holder.update({key: tables.beside(file, holder[key]) for key in holder.keys() & {"ref", "draft", "keys"}})

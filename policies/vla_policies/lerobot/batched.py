@@ -146,7 +146,7 @@ class BatchedPolicy:
         task = request.observation.task
         if (coefficient := self._tuning.ensemble_coefficient) is not None:
             earlier = memory.ensemble if task == memory.task else None
-            memory.ensemble = Ensemble.after(earlier, request.tick, chunk, coefficient)
+            memory.ensemble = Ensemble.after(earlier, request.tick - request.slipped_ticks, chunk, coefficient)
             chunk = memory.ensemble.actions
         if self._guidance is not None:
             memory.chunk = np.concatenate([request.prefix, chunk[len(request.prefix) :]])

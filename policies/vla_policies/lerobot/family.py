@@ -1,5 +1,6 @@
 """Recognises, describes and loads LeRobot's policies that have no tokens."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ def describe(folder: Path, **options: Any) -> Description:
         spec=checkpoint.spec,
         facts=_facts(checkpoint, tuning),
         speed=_speed(checkpoint, tuning),
+        options=tuple(field.name for field in fields(Options)),
         problems=tuple(problems),
     )
 
