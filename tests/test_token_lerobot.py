@@ -124,6 +124,7 @@ def copy(pi0_fast, tmp_path):
 def test_pi0_fast_gives_lerobots_tokens(pi0_fast, pi0_engine, monkeypatch):
     tiny.check_exact(pi0_engine, pi0_fast)
     tiny.check_logits(pi0_engine, pi0_fast, monkeypatch)
+    tiny.check_bfloat16(pi0_fast)
 
 
 def test_a_fast_chunk_arrives_whole_and_skips_the_committed_steps(pi0_fast, copy):
@@ -258,6 +259,7 @@ def test_vla0_smol_gives_its_own_tokens(tmp_path, monkeypatch):
     case = Case(tmp_path, seen, [smol.answer(own, lambda _: words.encode("0123456789 <end>")) for own in seen])
     tiny.check_exact(engine, case)
     tiny.check_logits(engine, case, monkeypatch)
+    tiny.check_bfloat16(case, backbone=str(tmp_path / "backbone"))
     next(tmp_path.glob("*_normalizer*.safetensors")).unlink()
     with pytest.raises(InputError, match="lacks statistics"):
         engine_for(tmp_path, backbone=str(tmp_path / "backbone"))

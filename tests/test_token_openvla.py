@@ -111,6 +111,7 @@ def copy(openvla, tmp_path):
 def test_it_gives_its_own_tokens(openvla, engine, monkeypatch):
     tiny.check_exact(engine, openvla)
     tiny.check_logits(engine, openvla, monkeypatch)
+    tiny.check_bfloat16(openvla, dataset="bridge")
 
 
 def test_a_robot_of_another_width_is_refused(engine):

@@ -82,6 +82,7 @@ def test_vla0_gives_its_own_tokens(vla0, vla0_engine, monkeypatch):
     assert vla0_engine.path.startswith("fused")
     tiny.check_exact(vla0_engine, vla0)
     tiny.check_logits(vla0_engine, vla0, monkeypatch)
+    tiny.check_bfloat16(vla0)
 
 
 def test_vla0_streams_its_first_step_early(vla0, vla0_engine):

@@ -245,3 +245,11 @@ def check_logits(engine, case, monkeypatch):
         for length, row in rows.items():
             expected = answer.logits[length - session.last_job._sequence.prompt_length]
             assert (row - expected).norm() < 1e-4 * expected.norm()
+
+
+def check_bfloat16(case, **options):
+    """The default on a GPU. Rounding may turn a near tie, so only the first token must be the same."""
+    engine, observation = Engine(load_policy(str(case.folder), options, dtype=torch.bfloat16), 4), case.observations[0]
+    own = request(observation, axes=len(engine.spec.action_names))
+    ((tokens, _),) = run_together(engine, [open_session(engine, observation, 4)], [own])
+    assert (engine.decoder.runner.dtype, tokens[0]) == (torch.bfloat16, case.answers[0].tokens[0])

@@ -101,9 +101,9 @@ def _in_pieces(layer: Any, hidden: Tensor) -> Generator[None, None, Tensor]:
 def language_half(model: Any) -> Any:
     """The same weights as a plain causal model, which every forward pass of ours can run."""
     layers = model.get_decoder()
-    with torch.device("meta"):  # Qwen's vision-language models have no causal class of their own
-        plain = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(layers.config), transformers.Qwen2ForCausalLM)(
-            layers.config
-        )
+    # Qwen's vision-language models have no causal class of their own.
+    kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(layers.config), transformers.Qwen2ForCausalLM)
+    with torch.device("meta"):
+        plain = kind(layers.config)
     plain.model, plain.lm_head = layers, model.lm_head
     return plain

@@ -30,7 +30,9 @@ class OpenVlaPolicy:
         with reading(file := folder / "preprocessor_config.json"):
             file.stat()
         saved = read_json(folder / "config.json")
-        config = transformers.LlamaConfig(**saved["text_config"], quantization_config=saved.get("quantization_config"))
+        config = transformers.LlamaConfig(
+            **saved["text_config"] | {"quantization_config": saved.get("quantization_config")}
+        )
         weights = read_weights(folder)
         kind = transformers.LlamaForCausalLM
         self.decoder = build(kind, config, take(weights, "language_model."), folder, device, dtype)
