@@ -183,3 +183,12 @@ def test_a_folder_that_is_no_fast_tokenizer_is_named(tmp_path, settings):
         (tmp_path / "processor_config.json").write_text(settings)
     with pytest.raises(InputError, match=r"processor_config\.json.*FAST"):
         FastTokenizer.load(tmp_path)
+
+
+@pytest.mark.parametrize(("said", "wanted"), [([1, 10], 12), ([1], 11)], ids=["a minus", "an early end"])
+def test_a_model_is_not_made_to_invent_a_number(said, wanted):
+    ids = {"digit_ids": range(10), "space_id": 10, "end_id": 11, "minus_id": 12}
+    codec = IntegerCodec(Grid([0], [1], 100), 3, **ids, strict=False, may_end_early=True)
+    assert (wanted in codec.allowed(said), codec.allowed([*said, wanted])) == (True, ())
+    with pytest.raises(ValueError, match="has no place"):
+        codec.decode([*said, wanted])

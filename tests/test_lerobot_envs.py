@@ -1,12 +1,13 @@
 """LeRobot's environment configs, and that the plain ids show a policy what LeRobot would."""
 
+import gc
 import json
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 from toy_envs import at_rest, make, needs, run, spec
-from vla_envs.gym.packages import choose_gl
+from vla_envs.gym.packages import choose_gl, free_renderers
 
 from vla_runtime import InputError
 from vla_runtime.contracts import Observation
@@ -49,6 +50,7 @@ def test_the_id_and_the_config_give_what_lerobots_own_environment_gives(env, kin
     steps = [theirs.step(action[None]) for action in actions]
     limit, rate_hz = theirs.descriptor.max_episode_steps, theirs.descriptor.fps
     theirs.close()
+    free_renderers()
     for name, options in ((env, {}), (f"lerobot/{kind}", {"task": task})):
         ours = make(name, policy, **options)
         ours.reset(7)
@@ -164,6 +166,20 @@ def test_a_file_cannot_allow_code_to_run(tmp_path, monkeypatch):
 def test_a_wrong_config_is_refused_at_once(env, options, message):
     with pytest.raises(InputError, match=message):
         prepare_simulator(env, options, {})
+
+
+@needs("metaworld")
+def test_pictures_outlast_the_task_before():
+    policy = spec(actions=4, state=4, cameras={"image": (480, 480)})
+    simulator = make("lerobot/metaworld", policy, task="metaworld-push-v3,metaworld-reach-v3")
+    simulator.reset(1)
+    before = simulator.observe()
+    gc.collect()
+    simulator.send_action(at_rest(simulator))
+    assert before.task == "Reach a goal position"
+    assert simulator.observe().images["image"].mean() == pytest.approx(before.images["image"].mean(), abs=1)
+    assert before.images["image"].mean() > 50
+    simulator.close()
 
 
 @needs("libero")

@@ -107,13 +107,32 @@ def test_how_an_unknown_environment_holds(caplog):
     assert at_rest(make(PUCK, spec(state=2), {"state": "at"}, low=0)).tolist() == at
     assert at_rest(make(PUCK, spec(), low=0.5)).tolist() == [0.5, 0.5]  # zero is out of range
     named = spec(action_names=("x", "y"), state_names=("y", "x"))
-    assert at_rest(make(PUCK, named, {"state": "at"})).tolist() == at[::-1]
+    assert at_rest(make(PUCK, named, {"state": "at"}, vla={"hold": "position"})).tolist() == at[::-1]
+    for policy in (named, spec(action_names=("joint_1", "joint_2"), state_names=("joint_1", "joint_2"))):
+        with pytest.raises(InputError, match="Say how they hold"):
+            make(PUCK, policy, {"state": "at"})
     caplog.clear()
     simulator = make(PUCK, spec(), vla={"hold": ["position", "delta"], "positions": "at"})
     assert at_rest(simulator).tolist() == [at[0], 0]
     simulator.reset(1)
     assert at_rest(simulator).tolist() == [Puck().reset(seed=1)[0]["at"][0], 0]
     assert not caplog.text
+
+
+def test_a_camera_of_floats_is_not_swapped_for_the_drawing(monkeypatch):
+    monkeypatch.setattr(Puck, "seen", lambda puck: {"wrist": np.zeros((8, 8, 3), np.float32)})
+    with pytest.raises(InputError, match="Cannot tell what to give the policy as wrist"):
+        make("toy_envs:Puck", spec(cameras={"wrist": (0, 0)}), render_mode="rgb_array")
+
+
+def test_either_of_an_environment_s_rates_will_do():
+    assert [make("Pendulum-v1", spec(1, rate_hz=rate)).spec.rate_hz for rate in (0, 20, 30)] == [30, 20, 30]
+
+
+def test_a_step_that_raises_is_explained(monkeypatch):
+    monkeypatch.setattr(Puck, "step", lambda puck, action: (0, 0, False, {}))
+    with pytest.raises(InputError, match="could not take a step"):
+        make("toy_envs:Puck", spec()).send_action(np.zeros(2))
 
 
 def test_an_axis_that_nothing_measures_keeps_its_last_command():

@@ -13,7 +13,8 @@ from tiny_vlas import Answer, Case, engine_for, open_session, request
 from vla_policies.openvla import family
 from vla_policies.openvla.eyes import _cropped
 
-from vla_runtime.compatibility import Layout
+from vla_runtime.compatibility import Layout, check_robot
+from vla_runtime.contracts import Axis, RobotSpec
 from vla_runtime.errors import InputError
 
 VISION = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 16, "image_size": 28, "patch_size": 14}
@@ -147,6 +148,23 @@ def test_a_fine_tunes_statistics_replace_its_bases(copy):
     tiny.write_json(copy / "dataset_statistics.json", {"mine": {"action": ARM | {"q99": [1]}}})
     with pytest.raises(InputError, match="have 7 and 1 values"):
         family.load(copy)
+
+
+def test_a_libero_fine_tune_gets_libero_s_gripper(copy):
+    gripper = {"q01": [0], "q99": [1], "mask": [False]}
+    tiny.write_json(copy / "dataset_statistics.json", {"libero_10_no_noops": {"action": gripper}})
+    codec, opened, closed = family.load(copy).codec, 31744, 31872
+    assert codec.decode([opened, closed]).tolist() == [[-1], [1]]
+    assert codec.encode(np.array([[-1.0], [1.0]])) == [opened, closed]
+    assert family.describe(copy).facts["crop"] == "0.9 of the area"
+
+
+def test_deltas_are_not_sent_to_joints(copy):
+    names = tuple("abcdefg")
+    arm = RobotSpec(rate_hz=5, axes=tuple(Axis(n, -1, 1) for n in names), state_names=names, cameras={"image": (8, 8)})
+    with pytest.raises(InputError, match="actions are deltas"):
+        check_robot(family.describe(copy, dataset="bridge").spec, arm)
+    assert check_robot(family.describe(copy, dataset="bridge", deltas=False).spec, arm).action_names == names
 
 
 def without_a_scale(file):

@@ -18,6 +18,7 @@ from vla_policies.codecs.fast import FastTokenizer
 from vla_policies.vlm import family
 from vla_policies.vlm.recipe import MODEL_TYPES
 
+from vla_runtime import inspect_policy
 from vla_runtime.errors import InputError
 
 SYSTEM = (
@@ -96,6 +97,20 @@ def test_a_number_beyond_the_bins_is_a_fault(vla0, run):
     (piece,) = engine.run(open_session(engine, observation, 0), request(observation))
     assert "is not one of 0 to 100" in piece.fault
     assert len(piece.actions) == 0
+
+
+def test_the_run_s_data_settings_are_read_from_their_file(run, caplog):
+    loader = {"ROBOVERSE": {"cfg_path": "configs/mine.yaml", "cfg_opts": ""}}
+    (run / "config.yaml").write_text(yaml.safe_dump({"MODEL": {"QWEN": QWEN}, "DATALOADER": loader}))
+    assert (inspect_policy(str(run))["facts"]["crop"], "data_config=FILE" in caplog.text) == ("1.0", True)
+    (file := run.parent / "configs/mine.yaml").parent.mkdir()
+    file.write_text("IMAGE: {crop_img: 0.5, cam_list: [left, right]}")
+    found = inspect_policy(str(run))
+    assert (found["facts"]["crop"], list(found["spec"]["cameras"])) == ("0.5", ["left", "right"])
+    assert "data_config" in found["options"]
+    file.write_text("LEROBOT: {convert_ori_act_to_delta_act: true}")
+    with pytest.raises(InputError, match="convert_ori_act_to_delta_act"):
+        inspect_policy(str(run))
 
 
 def test_pickled_statistics_are_refused_with_a_conversion_that_works(run, monkeypatch):

@@ -27,12 +27,16 @@ class Unlimited(Conveyor):
     spec = replace(SPEC, axes=tuple(replace(axis, low=-99, high=99, max_step=None) for axis in SPEC.axes))
 
 
+def spy(actions, send=Conveyor.send_action):
+    return lambda world, action: (actions.append(action), send(world, action))
+
+
 @pytest.mark.usefixtures("scratch_folder")
 def test_record_train_run_and_match_lerobot_s_own_evaluation(monkeypatch):
     from lerobot.scripts import lerobot_eval
 
     monkeypatch.setattr("signal.signal", lambda *_: None)  # the command takes over this process's signals
-    sent, send = [], Conveyor.send_action
+    sent = []
     for program, *arguments in COMMANDS:
         name = Path(program).name
         if name == "vla":
@@ -44,13 +48,13 @@ def test_record_train_run_and_match_lerobot_s_own_evaluation(monkeypatch):
         else:
             with monkeypatch.context() as spying:
                 spying.setattr(sys, "argv", [name, *arguments, "--eval.n_episodes=1", "--eval.use_async_envs=false"])
-                spying.setattr(Conveyor, "send_action", lambda world, action: (sent.append(action), send(world, action)))
+                spying.setattr(Conveyor, "send_action", spy(sent))
                 spying.setattr(Conveyor, "render", lambda world: np.zeros((64, 64, 3), np.uint8))  # its video is slow
                 lerobot_eval.main()
     assert json.loads(Path("async-100/report.json").read_text())["faults"] == 0
 
     ours = []
-    monkeypatch.setattr(Conveyor, "send_action", lambda world, action: (ours.append(action), send(world, action)))
+    monkeypatch.setattr(Conveyor, "send_action", spy(ours))
     options = {"episodes": 1, "clock": "virtual", "execution": "sync", "pictures": False}
     run_rollout("conveyor-act", f"{__name__}:Unlimited", task="put the red block in the left bin", **options)
     assert len(sent) > 24

@@ -38,7 +38,7 @@ class Description:
     spec: PolicySpec
     facts: Mapping[str, str] = field(default_factory=dict)
     speed: tuple[str, ...] = ()  # what will speed it up, a sentence each
-    options: tuple[str, ...] = ()  # the keys of --policy-option, if `load` takes them as **options
+    options: tuple[str, ...] = ()  # the keys of --policy-option
     problems: tuple[str, ...] = ()  # what would stop it from loading, with the remedy
 
 

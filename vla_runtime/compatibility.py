@@ -40,6 +40,11 @@ def check_task(task: str) -> None:
 
 def check_robot(policy: PolicySpec, robot: RobotSpec | Layout) -> PolicySpec:
     """Gives `policy` with all that it leaves open taken from the robot, which may have more cameras than it reads."""
+    if policy.deltas and isinstance(robot, RobotSpec) and not any(a.kind in ("delta", "velocity") for a in robot.axes):
+        raise InputError(
+            "The policy's actions are deltas, and this robot's axes take positions. "
+            "If it was trained on positions, serve it with --policy-option deltas=false."
+        )
     robot = Layout.of(robot) if isinstance(robot, RobotSpec) else robot
     cameras = robot.cameras
     if cameras.keys() >= policy.cameras.keys():

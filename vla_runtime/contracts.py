@@ -44,6 +44,7 @@ class PolicySpec:
     chunk_steps: int
     replan_steps: int = 8  # of a chunk, played before the robot asks again; in async, half a chunk at most
     history_ticks: int = 0  # how many observations before the present one the policy reads
+    deltas: bool = False  # its actions are known to be small moves, which a position axis would take for targets
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """Says what a checkpoint expects, without loading its weights."""
 
-import inspect
 import os
 import sys
 from dataclasses import asdict, replace
@@ -17,8 +16,6 @@ def inspect_policy(policy: str, **policy_options: Any) -> dict[str, Any]:
     if not hasattr(family, "describe"):
         raise InputError(f"{policy} is code, not a checkpoint, so there is nothing to inspect.")
     description = plugins.call(family.describe, f"policy {policy!r}", folders, policy_options, {})
-    named = [own.name for own in inspect.signature(family.describe).parameters.values() if own.kind is own.KEYWORD_ONLY]
-    description = replace(description, options=description.options or tuple(named))
     if folders and not os.path.isdir(os.path.expanduser(policy)):  # noqa: PTH112
         unfetched = [problem for problem in description.problems if checkpoints.NO_WEIGHTS in problem]
         description = replace(description, problems=tuple(p for p in description.problems if p not in unfetched))

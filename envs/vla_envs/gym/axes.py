@@ -69,6 +69,11 @@ def with_kinds(axes: tuple[Axis, ...], settings: Settings, measured: Mapping[int
         kinds *= len(axes) // len(kinds)
     else:
         told = named or settings.positions is not None
+        if settings.positions is None and named and any(a.kind is None and a.low == -a.high for a in axes):
+            raise InputError(
+                "The axes are named like the state, as targets are, but their range lies evenly around zero, as that "
+                "of deltas does. Say how they hold: --env-option vla.hold=position, or vla.hold=delta."
+            )
         kinds = [axis.kind or _guess(axis, index in measured, told) for index, axis in enumerate(axes)]
         if any(axis.kind is None for axis in axes):
             logging.getLogger(__name__).warning(

@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 
 from vla_envs.gym.known import pusht_mode, size_options
-from vla_envs.gym.packages import require
+from vla_envs.gym.packages import free_renderers, require
 from vla_envs.gym.traits import Env, Maker, Traits, explained
 from vla_runtime import extras, tables
 from vla_runtime.contracts import Axis, Floats, PolicySpec
@@ -109,6 +109,7 @@ class Suite(gymnasium.Env[dict[str, Any], Floats]):
         repeat, index = divmod(seed or 0, len(self._tasks))
         if self._tasks[index] is not self._playing:
             self._playing.close()  # one at a time: each holds a scene and an OpenGL context
+            free_renderers()
             if (chosen := self._tasks[index]).closed:
                 self._tasks[index] = make_task_env(self._config, chosen.task_group, chosen.task_id)
             self._playing = self._tasks[index]
@@ -134,6 +135,7 @@ class Suite(gymnasium.Env[dict[str, Any], Floats]):
     def close(self) -> None:
         for task in self._tasks:
             task.close()
+        free_renderers()
 
     def _default_task(self) -> str | None:
         """An instruction that the config supplies, and not the simulator, gives way to the user's."""

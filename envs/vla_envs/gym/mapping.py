@@ -40,7 +40,9 @@ def match(policy: PolicySpec | None, table: Table, mapping: Mapping[str, str]) -
     for feature, selection in given.items():
         _check_sort(feature, selection, table)
     observed = [key for key in table if not key.startswith(INFO)]
-    pictures = [key for key in observed if is_picture(table[key])] or [key for key in observed if key == RENDER]
+    pictures = [key for key in observed if is_picture(table[key])]
+    if not pictures and not any(getattr(table[key], "ndim", 0) == 3 for key in observed):  # such as a camera of floats
+        pictures = [key for key in observed if key == RENDER]
     widths = {key: int(np.size(table[key])) for key in observed if is_numbers(table[key])}
     if policy is None:
         found = _everything(pictures, [key for key in widths if np.ndim(table[key]) <= 1], given)

@@ -15,7 +15,7 @@ from gymnasium import spaces
 
 from vla_envs.gym.known import size_options
 from vla_envs.gym.mapping import SCENE
-from vla_envs.gym.packages import require
+from vla_envs.gym.packages import free_renderers, require
 from vla_envs.gym.traits import Env, Maker, Traits
 from vla_runtime import tables
 from vla_runtime.contracts import Axis, Floats, Image, PolicySpec
@@ -74,13 +74,14 @@ class MetaWorld(gymnasium.Env[dict[str, Floats], Floats]):
 
         self._expert = ENV_POLICY_MAP[options.env_name]()
         self.render_mode, self._upside_down = "rgb_array", options.camera_name == CORNER_CAMERA
-        self._world = world = benchmark.train_classes[options.env_name](
+        world = benchmark.train_classes[options.env_name](
             render_mode=self.render_mode,
             camera_name=options.camera_name,
             height=options.height,
             width=options.width,
             reward_function_version=options.reward_function_version,
         )
+        self._world: Any = world
         cameras = [world.model.camera(index).name for index in range(world.model.ncam)]
         tables.check_keys([options.camera_name], cameras, of=" among Meta-World's cameras")
         world.model.camera(CORNER_CAMERA).pos = CORNER_CAMERA_POSITION
@@ -112,7 +113,10 @@ class MetaWorld(gymnasium.Env[dict[str, Floats], Floats]):
         return picture[::-1, ::-1] if self._upside_down else picture
 
     def close(self) -> None:
-        self._world.close()
+        if self._world is not None:
+            self._world.close()
+        self._world = None
+        free_renderers()
 
     def _observation(self) -> dict[str, Floats]:
         return {"agent_pos": self._values[: len(STATE_NAMES)], SCENE: self._values}

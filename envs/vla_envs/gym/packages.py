@@ -1,5 +1,6 @@
 """The simulators' packages: how to get them, and what they need to draw."""
 
+import gc
 import os
 import sys
 from ctypes.util import find_library
@@ -17,6 +18,11 @@ def require(module: str) -> None:
         extras.require("pusht")
     elif module in REQUIREMENTS and find_spec(module) is None:
         raise InputError(f"This environment needs a package that is not installed: pip install {REQUIREMENTS[module]}")
+
+
+def free_renderers() -> None:
+    """Call after closing a scene. Collected later, its renderer would free the next one's buffers: black pictures."""
+    gc.collect()
 
 
 def choose_gl() -> None:

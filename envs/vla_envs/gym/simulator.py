@@ -32,7 +32,7 @@ class GymSimulator:
     ) -> None:
         self._env, self._default_task, self._overruled = env, traits.task, False
         self._max_ticks = settings.max_ticks or getattr(env.spec, "max_episode_steps", None) or MAX_TICKS
-        axes, rate_hz = declared_axes(env.action_space, traits, policy), _rate_hz(env, settings, policy)
+        axes, rate_hz = declared_axes(env.action_space, traits, policy), _rate_hz(env, traits, settings, policy)
         self._begin(0, None)
         self._sources = sources = match(policy, self._table, mapping)
 
@@ -42,8 +42,7 @@ class GymSimulator:
         if policy is not None:
             read = vectors_read(policy)
             state_names, scene_names = adopted(state_names, read[STATE], STATE), read[SCENE]
-        # Datasets number the values that they have no names for, whatever they mean.
-        named = all(axis.name in state_names and not axis.name[-1].isdigit() for axis in axes)
+        named = all(axis.name in state_names for axis in axes)
         self._positions, self._measured = self._measures(traits, settings, [a.name for a in axes], state_names)
         self._axes = with_kinds(axes, settings, self._measured, named)
         self.spec = RobotSpec(
@@ -74,9 +73,9 @@ class GymSimulator:
             raise InputError(f"An action is {len(self._axes)} finite numbers, not {action}.")
         if self._outcome is not None:  # the hold that ends every episode: an environment may not step past its end
             return
-        observation, reward, terminated, truncated, info = self._env.step(
-            spaces.unflatten(self._env.action_space, np.array(action))
-        )
+        with explained("The environment could not take a step"):
+            command = spaces.unflatten(self._env.action_space, np.array(action))
+            observation, reward, terminated, truncated, info = self._env.step(command)
         self._take(observation, info)
         self.rewards.append(float(reward))
         verdicts = [bool(np.all(info[key])) for key in SUCCESS_KEYS if key in info]
@@ -182,10 +181,18 @@ def _text(table: Mapping[str, Any]) -> str | None:
     return next((str(table[key]) for key in TASK_KEYS if isinstance(table.get(key), str) and table[key].strip()), None)
 
 
-def _rate_hz(env: Env, settings: Settings, policy: PolicySpec | None) -> int:
+def _rate_hz(env: Env, traits: Traits, settings: Settings, policy: PolicySpec | None) -> int:
     step_s, wanted = getattr(env.unwrapped, "dt", None), policy.rate_hz if policy else 0
-    own = env.metadata.get("render_fps") or (1 / step_s if isinstance(step_s, float) and step_s > 0 else 0)
-    rate_hz = settings.rate_hz or round(own) or wanted or STAND_IN_RATE_HZ
+    drawn = round(env.metadata.get("render_fps") or 0)
+    stepped = round(1 / step_s) if isinstance(step_s, float) and step_s > 0 and not (traits.axes and drawn) else 0
+    own = wanted if wanted and wanted in (drawn, stepped) else drawn or stepped
+    rate_hz = settings.rate_hz or own or wanted or STAND_IN_RATE_HZ
+    if stepped not in (0, rate_hz) and not (settings.rate_hz or wanted):  # dt may be a step's, or only a substep's
+        logging.getLogger(__name__).warning(
+            "A tick is taken to be 1/%d s, but the environment's dt is 1/%d s. Choose with --env-option vla.rate_hz=N.",
+            rate_hz,
+            stepped,
+        )
     if wanted not in (0, rate_hz):
         raise InputError(
             f"The policy was trained at {wanted} Hz, and the environment steps at {rate_hz} Hz. "

@@ -10,7 +10,8 @@ class IntegerCodec:
     """Step after step, each number followed by a space, and the last by `end_id`. Only that token closes a number.
 
     A `strict` grammar allows only numbers of the grid, with no leading zeros. Otherwise any digit may follow a digit,
-    and a number beyond the grid ends the output and fails to decode.
+    and a number beyond the grid ends the output and fails to decode. So do `minus_id` and, with
+    `may_end_early`, an early end: a model that wants those must not be made to say some other number instead.
     """
 
     def __init__(
@@ -23,12 +24,15 @@ class IntegerCodec:
         end_id: int,
         leading_space: bool = False,
         strict: bool = True,
+        minus_id: int | None = None,
+        may_end_early: bool = False,
     ) -> None:
         if len(digit_ids) != 10 or len({*digit_ids, space_id, end_id}) != 12:
             raise ValueError("the ten digits, the space and the end must be twelve different tokens")
         self.grid, self.chunk_steps, self.level_count = grid, chunk_steps, grid.count
         self._digit_ids, self._digits = list(digit_ids), {token: digit for digit, token in enumerate(digit_ids)}
         self._space_id, self._end_id, self._strict = space_id, end_id, strict
+        self._minus, self._may_end_early = [] if minus_id is None else [minus_id], may_end_early
         self._lead = [space_id] if leading_space else []
         self._values, self._most_digits = chunk_steps * grid.axes, len(str(grid.count - 1))
 
@@ -42,13 +46,13 @@ class IntegerCodec:
     def allowed(self, tokens: Sequence[int]) -> Sequence[int]:
         if len(tokens) < len(self._lead):
             return self._lead
-        if tokens and tokens[-1] == self._end_id:
+        if tokens and tokens[-1] in (self._end_id, *self._minus):
             return ()
         start = len(tokens)
         while start and tokens[start - 1] in self._digits:
             start -= 1
         if start == len(tokens):
-            return self._digit_ids[: self.level_count] if self._strict else self._digit_ids
+            return self._digit_ids[: self.level_count] if self._strict else self._digit_ids + self._minus
         number = 0
         for token in tokens[start:]:
             number = 10 * number + self._digits[token]
@@ -57,7 +61,8 @@ class IntegerCodec:
         digits = self._digit_ids
         if self._strict:
             digits = digits[: max(self.level_count - 10 * number, 0)] if number else []
-        return [*digits, self._closer(tokens.count(self._space_id) - len(self._lead))]
+        closer = self._closer(tokens.count(self._space_id) - len(self._lead))
+        return [*digits, closer, *([self._end_id] if self._may_end_early and closer != self._end_id else ())]
 
     def spell(self, index: int, level: int) -> list[int]:
         """The tokens of the chunk's value number `index`."""

@@ -75,7 +75,8 @@ def read_spec(saved: Saved, wiring: Wiring, options: Reading) -> PolicySpec:
 
 def _steps(saved: Saved, wiring: Wiring) -> tuple[int, int]:
     """Of a chunk: all that the network predicts from the present tick on, and those that LeRobot plays."""
-    played = saved.count("n_action_steps", "action_chunk_size", "chunk_size")
+    ensembles = saved.type == "vla0" and saved.config.get("n_action_steps") == 0  # it then asks at every step
+    played = 1 if ensembles else saved.count("n_action_steps", "action_chunk_size", "chunk_size")
     if saved.type == "tdmpc" and (repeats := saved.count("n_action_repeats")) > 1:
         played = repeats
     predicted = played

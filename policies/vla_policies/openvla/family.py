@@ -1,16 +1,18 @@
 """Recognises and describes OpenVLA's checkpoints. The code that comes with them is never run."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from vla_policies.codecs.bins import OpenVlaCodec
 from vla_policies.vlm.reading import MAX_BINS, bounds, count, reading, weight_problems
-from vla_runtime import extras
+from vla_runtime import extras, tables
 from vla_runtime.checkpoints import Description, read_json
-from vla_runtime.contracts import PolicySpec, TokenPolicy
+from vla_runtime.contracts import Floats, PolicySpec, TokenPolicy
 from vla_runtime.errors import InputError
 
 CAMERA = "image"
@@ -22,38 +24,63 @@ def recognises(folder: Path) -> bool:
     return read_json(folder / "config.json").get("model_type") == "openvla"
 
 
-def describe(folder: Path, *, dataset: str | None = None, crop_area: float = 1.0) -> Description:
-    if not 0.1 <= crop_area <= 1:
-        raise InputError(f"crop_area must be from 0.1 to 1, not {crop_area}.")
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    dataset: str | None = None
+    crop_area: float | None = None  # this and the next are LIBERO's by default, if the dataset is
+    gripper: Literal["dataset", "libero"] | None = None
+    rate_hz: int = 0
+    deltas: bool = True  # as in all of Open X-Embodiment
+
+    def __post_init__(self) -> None:
+        if self.crop_area is not None and not 0.1 <= self.crop_area <= 1:
+            raise InputError(f"crop_area must be from 0.1 to 1, not {self.crop_area}.")
+
+
+class LiberoCodec(OpenVlaCodec):
+    """The model says 1 for an open gripper and 0 for a closed one. LIBERO takes -1 and 1."""
+
+    def encode(self, actions: Floats) -> list[int]:
+        return super().encode(np.column_stack([actions[:, :-1], (1 - actions[:, -1]) / 2]))
+
+    def decode(self, tokens: Sequence[int]) -> Floats:
+        actions = super().decode(tokens)
+        return np.column_stack([actions[:, :-1], -np.sign(2 * actions[:, -1] - 1)])
+
+
+def describe(folder: Path, **given: Any) -> Description:
+    options = _options(folder, given)
     problems, axes = (*_variant_problems(folder), *weight_problems(folder)), USUAL_AXES
     try:
-        axes = _codec(folder, dataset).axes
+        axes = _codec(folder, options).axes
     except InputError as error:
         problems += (str(error),)
     return Description(
         kind="OpenVLA",
         spec=PolicySpec(
-            rate_hz=0,
+            rate_hz=options.rate_hz,
             action_names=("",) * axes,
             state_names=(),
             cameras={CAMERA: (0, 0)},
             chunk_steps=1,
             replan_steps=1,
+            deltas=options.deltas,
         ),
         facts={
             "codec": "bins, a token for each value",
             "datasets": ", ".join(_statistics(folder)[1]) or "none",
+            "actions": f"{'deltas' if options.deltas else 'positions'}, and the gripper in the {options.gripper} form",
+            "crop": f"{options.crop_area:g} of the area",
             "execution": "a chunk is one step, so it needs --execution sync",
         },
         speed=(f"Little: its {axes} tokens are drafted and verified, but most of its time goes into the prompt.",),
+        options=tuple(field.name for field in fields(Options)),
         problems=problems,
     )
 
 
-def load(
-    folder: Path, *, device: str = "cpu", dtype: Any = None, dataset: str | None = None, crop_area: float = 1.0
-) -> TokenPolicy:
-    description = describe(folder, dataset=dataset, crop_area=crop_area)
+def load(folder: Path, *, device: str = "cpu", dtype: Any = None, **given: Any) -> TokenPolicy:
+    description, options = describe(folder, **given), _options(folder, given)
     if description.problems:
         raise InputError(description.problems[0])
     extras.require("engine")
@@ -62,7 +89,19 @@ def load(
     from vla_policies.openvla.policy import OpenVlaPolicy
 
     with reading(folder):
-        return OpenVlaPolicy(folder, description.spec, _codec(folder, dataset), crop_area, device, dtype or torch.float)
+        codec, crop_area = _codec(folder, options), options.crop_area or 1.0
+        return OpenVlaPolicy(folder, description.spec, codec, crop_area, device, dtype or torch.float)
+
+
+def _options(folder: Path, given: dict[str, Any]) -> Options:
+    options, sets = tables.build(Options, given), _statistics(folder)[1]
+    dataset = next(iter(sets)) if options.dataset is None and len(sets) == 1 else options.dataset
+    libero = (dataset or "").startswith("libero")
+    gripper, crop_area = (
+        options.gripper or ("libero" if libero else "dataset"),
+        options.crop_area or (0.9 if libero else 1),
+    )
+    return replace(options, dataset=dataset, gripper=gripper, crop_area=crop_area)
 
 
 def _variant_problems(folder: Path) -> list[str]:
@@ -87,12 +126,10 @@ def _statistics(folder: Path) -> tuple[Path, dict[str, Any]]:
     return file, sets if isinstance(sets, dict) else {}
 
 
-def _codec(folder: Path, dataset: str | None) -> OpenVlaCodec:
-    file, sets = _statistics(folder)
+def _codec(folder: Path, options: Options) -> OpenVlaCodec:
+    (file, sets), dataset = _statistics(folder), options.dataset
     if not sets:
         raise InputError(f"{folder} lacks statistics. Copy its training run's dataset_statistics.json into it.")
-    if dataset is None and len(sets) == 1:
-        dataset = next(iter(sets))
     if dataset not in sets:
         cause = "has statistics for several datasets" if dataset is None else f"has no statistics for {dataset!r}"
         raise InputError(f"{folder} {cause}. Choose your robot's with --policy-option dataset=NAME: {', '.join(sets)}.")
@@ -107,4 +144,5 @@ def _codec(folder: Path, dataset: str | None) -> OpenVlaCodec:
         bins = count("n_action_bins", config.get("n_action_bins", 256), 3, MAX_BINS)
         unpadded = config["text_config"]["vocab_size"] - config.get("pad_to_multiple_of", 64)
         vocabulary = count("its vocabulary", unpadded, bins, 2**24)
-        return OpenVlaCodec(np.where(scaled, low, -1), np.where(scaled, high, 1), vocabulary=vocabulary, bins=bins)
+        kind = LiberoCodec if options.gripper == "libero" else OpenVlaCodec
+        return kind(np.where(scaled, low, -1), np.where(scaled, high, 1), vocabulary=vocabulary, bins=bins)

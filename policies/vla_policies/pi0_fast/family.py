@@ -1,6 +1,6 @@
 """Recognises and describes LeRobot's pi0_fast checkpoints."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,7 @@ def describe(folder: Path, **options: Any) -> Description:
             "tokenizer": str(checkpoint.saved.config.get("text_tokenizer_name")),
         },
         speed=(SPECULATION,),
+        options=tuple(field.name for field in fields(Options)),
         problems=checkpoint.problems,
     )
 

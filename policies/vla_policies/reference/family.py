@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_policies.reference.config import ReferenceConfig
+from vla_policies.vlm.reading import weight_problems
 from vla_runtime.checkpoints import MANIFEST, Description, read_json
 from vla_runtime.contracts import TokenPolicy
 
@@ -24,6 +25,7 @@ def describe(folder: Path = SHIPPED_CHECKPOINT) -> Description:
             "words": config.vocabulary or "none: it reads no instruction",
         },
         speed=("Speculation, which is on by default: its tokens are drafted, and verified exactly.",),
+        problems=weight_problems(folder),
     )
 
 

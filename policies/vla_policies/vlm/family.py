@@ -1,5 +1,6 @@
 """Recognises and describes VLA-0, VLA-0-Smol and one's own. Each is read into a recipe for the same policy class."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,13 @@ def describe(folder: Path, **options: Any) -> Description:
     return Description(
         kind=recipe.kind,
         spec=recipe.spec,
-        facts={"codec": recipe.codec_summary, "prompt": repr(recipe.wording.text)},
+        facts={
+            "codec": recipe.codec_summary,
+            "prompt": repr(recipe.wording.text),
+            "crop": f"{recipe.framing.crop_pixels or recipe.framing.crop}",
+        },
         speed=(SPECULATION,),
+        options=tuple(field.name for field in fields(recipe.options)) if recipe.options else (),
         problems=recipe.problems,
     )
 

@@ -63,6 +63,7 @@ class Recipe:
     origin: Callable[[Floats], Floats] | None = None  # the state -> what relative actions are measured from
     codec: Callable[[Any], ActionCodec]  # from the model's tokenizer
     codec_summary: str
+    options: Any = None  # the dataclass of what a user may say
     problems: tuple[str, ...] = ()
 
 
@@ -84,7 +85,7 @@ def single_token(tokenizer: Any, text: str | None) -> int:
 
 
 def integer_codec(
-    tokenizer: Any, *, grid: Grid, chunk_steps: int, leading_space: bool, strict: bool, end: str | None = None
+    tokenizer: Any, *, grid: Grid, chunk_steps: int, end: str | None = None, **grammar: Any
 ) -> IntegerCodec:
     # After a digit, since SentencePiece would put a space of its own at the start of a text.
     sample: list[int] = tokenizer.encode("0 0123456789", add_special_tokens=False)[-11:]
@@ -96,6 +97,5 @@ def integer_codec(
         digit_ids=sample[1:],
         space_id=sample[0],
         end_id=single_token(tokenizer, end or tokenizer.eos_token),
-        leading_space=leading_space,
-        strict=strict,
+        **grammar,
     )

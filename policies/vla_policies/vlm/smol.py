@@ -12,7 +12,7 @@ from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.saved import ACTION, STATE
 from vla_policies.vlm.reading import MAX_BINS, count, reading
-from vla_policies.vlm.recipe import Framing, Recipe, Wording, integer_codec
+from vla_policies.vlm.recipe import Framing, Recipe, Wording, integer_codec, single_token
 from vla_policies.vlm.scale import Scale, check_pipelines
 from vla_runtime import tables
 from vla_runtime.checkpoints import read_json
@@ -53,7 +53,9 @@ def read(folder: Path, **given: Any) -> Recipe:
     def codec(tokenizer: Any) -> ActionCodec:
         centre, reach = scale(ACTION, axes).centre, EDGE * scale(ACTION, axes).spread
         grid = Grid(centre - reach, centre + reach, bins, centres=True)
-        return integer_codec(tokenizer, grid=grid, chunk_steps=spec.chunk_steps, leading_space=True, strict=False)
+        minus_id = single_token(tokenizer, "-") if relative else None  # a move below the range was trained as -1
+        grammar = {"leading_space": True, "strict": False, "minus_id": minus_id}
+        return integer_codec(tokenizer, grid=grid, chunk_steps=spec.chunk_steps, end=None, **grammar)
 
     with reading(folder / "config.json"):
         check_pipelines(checkpoint)
@@ -83,5 +85,6 @@ def read(folder: Path, **given: Any) -> Recipe:
             origin=origin if relative else None,
             codec=codec,
             codec_summary=f"integers as text, {bins} bins{', relative to the state' if relative else ''}",
+            options=Options,
             problems=checkpoint.problems,
         )

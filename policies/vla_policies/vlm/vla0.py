@@ -1,5 +1,6 @@
 """VLA-0's checkpoints: a Qwen2.5-VL folder, with the run's config.yaml and statistics in it or beside it."""
 
+import logging
 import os
 import re
 import shlex
@@ -30,7 +31,9 @@ TOKEN_PIXELS = 28  # the side of the square that one of Qwen's image tokens cove
 @dataclass(frozen=True, kw_only=True)
 class Options:
     statistics: str | None = None  # the converted file, if it lies elsewhere
-    crop: float | None = None  # if the run's cfg_opts do not say
+    data_config: str | None = None  # the file that the run's cfg_path names, if it lies elsewhere
+    crop: float | None = None  # if the run does not say
+    rate_hz: int = 0
 
 
 def recognises(folder: Path) -> bool:
@@ -53,8 +56,9 @@ def read(folder: Path, **given: Any) -> Recipe:
         top, (side, width) = count("num_bins_actions", model["num_bins_actions"], 1, MAX_BINS), model["rgb_img_size"]
         if side != width or side % TOKEN_PIXELS:
             raise ValueError(f"its rgb_img_size must be a square whose side is a multiple of {TOKEN_PIXELS}")
-        words = settings["DATALOADER"]["ROBOVERSE"]["cfg_opts"].split(":")  # KEY:VALUE:KEY:VALUE
-        data = dict(zip(words[::2], words[1::2], strict=False))
+        data = _data_settings(settings["DATALOADER"]["ROBOVERSE"], run, options.data_config)
+        if data.get("LEROBOT.convert_ori_act_to_delta_act", "").lower() in ("true", "1"):
+            raise ValueError("it was trained with convert_ori_act_to_delta_act, which is not supported")
         names = re.findall(r"\w+", data.get("IMAGE.cam_list", ""))
         names = names if len(set(names)) == len(names) == cameras else [f"camera{n + 1}" for n in range(cameras)]
         crop = float(data.get("IMAGE.crop_img", 1)) if options.crop is None else options.crop
@@ -72,7 +76,7 @@ def read(folder: Path, **given: Any) -> Recipe:
     return Recipe(
         kind="VLA-0",
         spec=PolicySpec(
-            rate_hz=0,
+            rate_hz=options.rate_hz,
             action_names=("",) * axes,
             state_names=(),
             cameras=dict.fromkeys(names, (0, 0)),
@@ -84,10 +88,33 @@ def read(folder: Path, **given: Any) -> Recipe:
         wording=wording,
         framing=framing,
         processor_options={"do_resize": False},
-        codec=lambda words: integer_codec(words, grid=grid(), chunk_steps=steps, leading_space=False, strict=False),
+        codec=lambda words: integer_codec(
+            words, grid=grid(), chunk_steps=steps, leading_space=False, strict=False, may_end_early=True
+        ),
         codec_summary=f"integers as text, 0 to {top}",
+        options=Options,
         problems=problems,
     )
+
+
+def _data_settings(loader: dict[str, Any], run: Path, named: str | None) -> dict[str, str]:
+    """By SECTION.key: those of the file at `cfg_path`, which lies in the trainer's checkout, under `cfg_opts`."""
+    import yaml
+
+    saved, data = str(loader.get("cfg_path") or ""), {}
+    places = [Path(os.path.expanduser(named))] if named else [base / saved for base in (run, *run.absolute().parents)]
+    if file := next((place for place in places if named or (saved and place.is_file())), None):
+        with reading(file):
+            sections = {name: own for name, own in yaml.safe_load(file.read_bytes()).items() if isinstance(own, dict)}
+        data = {f"{name}.{key}": str(value) for name, own in sections.items() for key, value in own.items()}
+    elif saved:
+        logging.getLogger(__name__).warning(
+            "The run's data settings, %r, were not found, so its crop, its cameras and whether its actions are deltas "
+            "may be wrong. Name that file with --policy-option data_config=FILE.",
+            saved,
+        )
+    words = (loader.get("cfg_opts") or "").split(":")  # KEY:VALUE:KEY:VALUE
+    return data | dict(zip(words[::2], words[1::2], strict=False))
 
 
 def _run_folder(folder: Path) -> Path | None:
