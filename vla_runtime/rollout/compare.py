@@ -11,7 +11,7 @@ from vla_runtime.rollout.report import FORMAT_VERSION, headlines, success_figure
 
 MAX_REPORT_BYTES = 2**28
 SIGNIFICANCE = 0.05
-UNSET = (None, {})  # a setting that one release writes and another does not
+UNSET: tuple[object, ...] = (None, {})  # a setting that one release writes and another does not
 
 
 def compare_runs(a: str | Path, b: str | Path) -> dict[str, Any]:

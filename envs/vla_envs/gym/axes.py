@@ -90,7 +90,8 @@ def with_kinds(axes: tuple[Axis, ...], settings: Settings, measured: Mapping[int
             )
         if kind == "gripper" and axis.start is None and index not in measured:
             axis = replace(axis, start=float(np.clip(0, axis.low, axis.high)))
-        result.append(replace(axis, kind=kind, **({} if settings.clip else {"low": -math.inf, "high": math.inf})))
+        axis = axis if settings.clip else replace(axis, low=-math.inf, high=math.inf)
+        result.append(replace(axis, kind=kind))
     return result
 
 

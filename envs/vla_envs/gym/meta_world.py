@@ -91,7 +91,8 @@ class MetaWorld(gymnasium.Env[dict[str, Floats], Floats]):
         world._partially_observable, world.max_path_length = goal_hidden, options.max_episode_steps
         self.metadata, self.action_space = dict(world.metadata), world.action_space
         widths = {"agent_pos": (len(STATE_NAMES),), SCENE: world.observation_space.shape}
-        self.observation_space = spaces.Dict({key: spaces.Box(-np.inf, np.inf, n) for key, n in widths.items()})
+        boxes: dict[str, Any] = {key: spaces.Box(-np.inf, np.inf, width) for key, width in widths.items()}
+        self.observation_space = spaces.Dict(boxes)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
@@ -126,5 +127,5 @@ def _instruction(task: str) -> str:
     """LeRobot's words where it is installed, read without importing it and torch. Else the task's name."""
     lerobot = find_spec("lerobot")
     files = Path(lerobot.origin).parent.glob("sim/*/metaworld_config.json") if lerobot and lerobot.origin else ()
-    words = next((json.loads(file.read_bytes())["TASK_DESCRIPTIONS"] for file in files), {})
+    words: dict[str, str] = next((json.loads(file.read_bytes())["TASK_DESCRIPTIONS"] for file in files), {})
     return str(words.get(task, task.removesuffix("-v3").replace("-", " ")))

@@ -31,6 +31,7 @@ class GymSimulator:
         self, env: Env, traits: Traits, settings: Settings, mapping: Mapping[str, str], policy: PolicySpec | None
     ) -> None:
         self._env, self._default_task, self._overruled = env, traits.task, False
+        self._outcome: str | None = None
         self._max_ticks = settings.max_ticks or getattr(env.spec, "max_episode_steps", None) or MAX_TICKS
         axes, rate_hz = declared_axes(env.action_space, traits, policy), _rate_hz(env, traits, settings, policy)
         self._begin(0, None)
@@ -105,7 +106,7 @@ class GymSimulator:
             observation, info = self._env.reset(seed=seed, **({"options": {"task": task}} if takes_task else {}))
         self._take(observation, info)
         self._episode_task = _text(info) or self._attribute_task() or task or self._default_task
-        self._outcome: str | None = None
+        self._outcome = None
         self.rewards: list[float] = []
         self._begun = seed, task
 

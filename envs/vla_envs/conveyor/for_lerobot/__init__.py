@@ -41,7 +41,7 @@ class ConveyorConfig(EnvConfig):  # type: ignore[misc]
     def sim_settings(self) -> dict[str, Any]:
         return {
             "type": "gym",
-            "task": "conveyor",
+            "task": self.task,
             "fps": self.fps,
             "control_mode": "position",
             "semantics": "conveyor-position-v1",
