@@ -21,6 +21,14 @@ from vla_runtime.decode.kernels.matmul import Layout  # noqa: E402
 from vla_runtime.decode.kernels.packed import PackedLinear, lossless_storage  # noqa: E402
 
 
+@pytest.fixture(scope="module", autouse=True)
+def two_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("lanes", sorted({8, LANES}))
 @pytest.mark.parametrize("storage", ["float32", "bfloat16", "float16", "int8"])
 @given(
@@ -85,7 +93,7 @@ def test_the_compiled_pass_takes_many_rows(monkeypatch, lanes, head_dim):
 
 def test_a_kernel_that_disagrees_with_torch_is_caught_at_load(monkeypatch):
     honest = packed._pack
-    monkeypatch.setattr(packed, "_pack", lambda weight, layout: honest(weight.flip(0), layout))
+    monkeypatch.setattr(packed, "_pack", lambda weight, *rest: honest(weight.flip(0), *rest))
     with pytest.raises(DecodeError, match="disagrees with torch"):
         runner_module.Runner(tiny())
 

@@ -6,10 +6,15 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from vla_runtime.decode import sampling
 from vla_runtime.decode.errors import DecodeError
-from vla_runtime.decode.sampling import NO_TOKEN, Sampling, choose
+from vla_runtime.decode.sampling import NO_TOKEN, Sampling, fetch
 
 LOGITS = torch.linspace(-1.5, 1.5, 16)[torch.randperm(16, generator=torch.Generator().manual_seed(0))][None]
 DRAWS = 8000
+
+
+def choose(logits, settings, first_position, allowed):
+    positions = list(range(first_position, first_position + len(logits)))
+    return fetch({0: sampling.choose(logits, settings, positions, allowed)})[0]
 
 
 def fit_to_transformers(temperature, top_k=0, top_p=1.0):

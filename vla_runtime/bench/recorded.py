@@ -4,8 +4,10 @@ A recording has no previous chunk and no predictions past a miss, other than the
 the chunk's verified tokens and, in the rows that say so, the actions before its first tick.
 """
 
+import sys
 from collections import Counter, abc, defaultdict
-from typing import Any
+from itertools import count
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,8 +15,10 @@ from vla_runtime import plugins
 from vla_runtime.bench.machine import Report
 from vla_runtime.bench.recorded_actions import read_episodes
 from vla_runtime.contracts import ActionCodec, Floats
-from vla_runtime.decode.acceptance import Guess
+from vla_runtime.decode import trees
+from vla_runtime.decode.acceptance import Acceptance, Guess
 from vla_runtime.decode.depth import resolve_depth
+from vla_runtime.decode.draft import usable
 from vla_runtime.decode.lookup import LookupDrafter
 from vla_runtime.decode.sequence import Drafter, Sequence
 from vla_runtime.engine.action_drafter import drafter_for
@@ -66,17 +70,33 @@ def measure(
     }
 
 
+class TreeDrafter:
+    """Spends the depth on a tree. What it learns of its grades, it learns from tokens that have been verified."""
+
+    def __init__(self, drafter: trees.Branching, acceptance: Acceptance) -> None:
+        self._drafter, self._acceptance, self._known = drafter, acceptance, 0
+
+    def propose(self, sequence: Sequence, depth: int) -> Guess:
+        trees.learn(self._drafter, sequence.output, len(sequence.output) - self._known, self._acceptance)
+        self._known = len(sequence.output)
+        return trees.grow(self._drafter, sequence.output, self._acceptance, depth)[0]
+
+    def observe(self, sequence: Sequence, predicted: list[int]) -> None:
+        pass
+
+
 def replay(codec: ActionCodec, target: list[int], drafter: Drafter, depth: int) -> Sequence:
     """Verifies drafts as the decoder does, for a target that says these tokens."""
     sequence = Sequence(prompt=[], max_tokens=len(target), grammar=codec.allowed)
     sequence.follow_grammar()
     while sequence.finish_reason is None:
-        start, draft = len(sequence.output), drafter.propose(sequence, depth).tokens[:depth]
-        for position, guess in enumerate([*draft, None], start):
+        draft, row = usable(sequence, drafter.propose(sequence, depth), depth, sys.maxsize), 0
+        for position in count(len(sequence.output)):
             if len(sequence.output) == position:  # otherwise the grammar has already fixed this token
                 sequence.commit(target[position])
-            if sequence.finish_reason or guess != target[position]:
+            if sequence.finish_reason or (following := draft.row_after(row, target[position])) is None:
                 break
+            row = following
         sequence.passes += 1
     return sequence
 
@@ -95,9 +115,12 @@ def _rows(
                 chunks.append((codec, codec.encode(actions[start : start + CHUNK_STEPS]), actions[:start]))
     one_token_a_value = all(len(target) == CHUNK_STEPS * everything.shape[1] for _, target, _ in chunks)
     counts: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
+    learnt: dict[tuple[int, str], Acceptance] = defaultdict(Acceptance)
     for done, (codec, target, played) in enumerate(chunks, 1):
         for depth in depths:
             for label, drafter in _drafters(codec, played, one_token_a_value).items():
+                if label.startswith("tree"):
+                    drafter = TreeDrafter(cast(trees.Branching, drafter), learnt[depth, label])
                 sequence = replay(codec, target, drafter, depth)
                 counts[depth, label].update(tokens=sequence.chosen_tokens, passes=sequence.passes)
         report(name, done, len(chunks))
@@ -106,18 +129,20 @@ def _rows(
             "codec": name,
             "depth": depth,
             "drafter": label,
-            "tokens_per_chunk": count["tokens"] / len(chunks),
-            "passes_per_chunk": count["passes"] / len(chunks),
-            "tokens_per_pass": count["tokens"] / count["passes"],
+            "tokens_per_chunk": own["tokens"] / len(chunks),
+            "passes_per_chunk": own["passes"] / len(chunks),
+            "tokens_per_pass": own["tokens"] / own["passes"],
         }
-        for (depth, label), count in counts.items()
+        for (depth, label), own in counts.items()
     ]
 
 
 def _drafters(codec: ActionCodec, played: Floats, one_token_a_value: bool) -> dict[str, Drafter]:
-    baselines: dict[str, Drafter] = {"lookup": LookupDrafter()}
+    drafters: dict[str, Drafter] = {"lookup": LookupDrafter()}
     if one_token_a_value:
         axes = played.shape[1]
-        baselines = {"repeat": SimpleDrafter(codec, axes, 0), "extrapolate": SimpleDrafter(codec, axes, 1)}
+        drafters = {"repeat": SimpleDrafter(codec, axes, 0), "extrapolate": SimpleDrafter(codec, axes, 1)}
     nothing = played[:0]
-    return baselines | {"action": drafter_for(codec, nothing), "action, played": drafter_for(codec, nothing, played)}
+    for kind in ("action", "tree") if hasattr(drafter_for(codec, nothing), "options") else ("action",):
+        drafters |= {kind: drafter_for(codec, nothing), f"{kind}, played": drafter_for(codec, nothing, played)}
+    return drafters

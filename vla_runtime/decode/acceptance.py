@@ -24,6 +24,13 @@ class Guess:
     drafter: str
     tokens: list[int] = field(default_factory=list)
     grades: list[Hashable] = field(default_factory=list)
+    parents: list[int] | None = None  # for a tree, the earlier token that each follows, or -1; the likeliest first
+
+    def parent(self, node: int) -> int:
+        return node - 1 if self.parents is None else self.parents[node]
+
+    def first(self, count: int) -> "Guess":
+        return Guess(self.drafter, self.tokens[:count], self.grades[:count], self.parents and self.parents[:count])
 
 
 class Acceptance:
@@ -43,6 +50,9 @@ class Acceptance:
                 break
             chances.append(chance)
         return chances
+
+    def chance(self, drafter: str, grade: Hashable, knack: Belief) -> float:
+        return 1 / (1 + math.exp(-self._grades[drafter][grade].log_odds - knack.log_odds))
 
     def observe(self, drafter: str, grade: Hashable, knack: Belief, right: bool) -> None:
         belief = self._grades[drafter][grade]

@@ -1,5 +1,7 @@
 """The KV cache's tensors, for one model."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ class KVCache:
     def __init__(self, pool: BlockPool | None = None) -> None:
         self.pool = pool or BlockPool()
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._recorded: tuple[int, dict[Any, Any]] = 0, {}
 
     @property
     def layer_count(self) -> int:
@@ -28,6 +31,12 @@ class KVCache:
             old_keys, old_values = stored or (keys[:, :, :0], values[:, :, :0])
             stored = self._layers[index] = self._grown(old_keys), self._grown(old_values)
         return stored
+
+    def while_unmoved(self) -> dict[Any, Any]:
+        """A place for what has recorded the tensors' addresses. It is emptied when they are about to move."""
+        if self._recorded[0] != self.pool.capacity_blocks:
+            self._recorded = self.pool.capacity_blocks, {}
+        return self._recorded[1]
 
     def _grown(self, old: Tensor) -> Tensor:
         _, heads, slots, dim = old.shape

@@ -1,6 +1,7 @@
 """The fused pass with no torch call inside a layer: each step is a kernel that works on fixed buffers."""
 
 from functools import cache
+from itertools import accumulate, repeat
 from typing import cast
 
 import numpy as np
@@ -22,6 +23,20 @@ def _library(sizes: Sizes, lanes: int) -> Library:
 def _products(fused: FusedForward) -> list[tuple[PackedLinear, ...]]:
     layers = [(layer.qkv, layer.output, layer.gate_up, layer.down) for layer in fused.layers]
     return cast(list[tuple[PackedLinear, ...]], layers)
+
+
+def _places(batch: Batch) -> tuple[np.ndarray, list[np.ndarray]]:
+    """For each row, its place and the address of the slots that it reads, its own last; and the arrays at those."""
+    places, arrays = list[tuple[int, int]](), list(batch.slots)
+    for feed, span, slots in zip(batch.feeds, batch.ranges, batch.slots, strict=True):
+        if feed.parents is not None:
+            every = np.concatenate([np.ones((len(span), span.start), bool), feed.sees], axis=1)
+            arrays.append(slots[every.nonzero()[1]])
+            ends, address = every.sum(axis=1).tolist(), arrays[-1].ctypes.data
+            places += [(end - 1, address + 8 * first) for end, first in zip(ends, accumulate([0, *ends]), strict=False)]
+        else:
+            places += zip(span, repeat(slots.ctypes.data), strict=False)
+    return np.array(places, np.int64), arrays
 
 
 class CompiledForward:
@@ -63,9 +78,7 @@ class CompiledForward:
         stream = embeddings.clone(memory_format=torch.contiguous_format)
         x, a = stream.data_ptr(), self._buffers.data_ptr()
         b = a + 4 * self._buffers.stride(0)
-        blocks = [np.array(table.blocks, dtype=np.int64) for table in batch.tables]
-        addresses = [own.ctypes.data for own in blocks]
-        places = np.array([(p, at) for at, span in zip(addresses, batch.ranges, strict=True) for p in span], np.int64)
+        places, _kept_alive = _places(batch)
         shared = rows, places.ctypes.data, fused.turn_table(end, stream).data_ptr()
         threads = threads_for(4 * rows * end * self._sizes.hidden)
         for index, (layer, (qkv, output, gate_up, down)) in enumerate(zip(fused.layers, self._products, strict=True)):

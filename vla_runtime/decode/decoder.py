@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Collection
 from numbers import Integral
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,11 +10,12 @@ from vla_runtime.decode.acceptance import Guess
 from vla_runtime.decode.batch import Feed, load_of
 from vla_runtime.decode.blocks import BLOCK_TOKENS
 from vla_runtime.decode.costs import CostCurve, Load
+from vla_runtime.decode.draft import Draft, usable
 from vla_runtime.decode.draft_model import ModelDrafter
 from vla_runtime.decode.errors import DecodeError, PromptTooLong
 from vla_runtime.decode.options import Batching
 from vla_runtime.decode.runner import PREFILL_ROWS, Runner
-from vla_runtime.decode.sampling import NO_TOKEN, logprobs_of
+from vla_runtime.decode.sampling import NO_TOKEN, Choices, fetch, logprobs_of
 from vla_runtime.decode.scheduler import SHORT_ROWS, Scheduler, share_rows
 from vla_runtime.decode.sequence import Sequence
 from vla_runtime.decode.speculator import Speculator
@@ -25,12 +25,6 @@ STALL_PASSES = 3  # a step with a piece of a prompt in it may take as long as th
 UNNOTICED_S = 0.01  # or this long
 LONGEST_PIECE_S = 2.0  # with nobody decoding; newcomers and cancellations wait this long
 SHORTEST_PIECE_ROWS = 16
-
-
-class Draft(NamedTuple):
-    drafter: str
-    tokens: list[int]
-    allowed: list[Collection[int]] | None  # what the grammar allows before each token, and after the last
 
 
 class Decoder:
@@ -79,39 +73,49 @@ class Decoder:
         rows = share_rows(batch, piece_rows)
         guesses = self._guess(batch, rows, piece_rows)
         drafts = {sequence: self._usable(sequence, guesses.get(sequence, Guess(""))) for sequence in rows}
-        feeds = {s: _feed(s, rows[s], draft.tokens) for s, draft in drafts.items() if s.finish_reason is None}
+        feeds = {s: _feed(s, rows[s], draft) for s, draft in drafts.items() if s.finish_reason is None}
         load, started = load_of(list(feeds.values())), self._clock()
-        for sequence, logits in self._forward(feeds).items():
-            if logits.shape[0]:  # none while a long prompt is still going in
-                self.runner.pause()  # sampling over a large vocabulary takes milliseconds a row
-                try:
-                    self._verify(sequence, drafts[sequence], logits)
-                except Exception as error:  # from its own grammar or drafter
-                    sequence.fail(error)
+        logits = {s: own for s, own in self._forward(feeds).items() if own.shape[0]}  # none before a prompt's end
+        for sequence, choices in fetch({s: self._choose(s, drafts[s], logits[s]) for s in logits}).items():
+            try:
+                self._verify(sequence, drafts[sequence], choices, logits[sequence])
+            except Exception as error:  # from its own grammar or drafter
+                sequence.fail(error)
         if feeds:
             self._record(load, started)
         self._scheduler.retire()
 
-    def _verify(self, sequence: Sequence, draft: Draft, logits: Tensor) -> None:
-        """Choice j follows draft[:j], so it counts only while the output still agrees with the draft."""
-        choices = sequence.choices(logits, draft.allowed, draft.tokens)
-        start, chosen_before, agreed = len(sequence.output), sequence.chosen_tokens, 0
-        for row, choice in enumerate(choices):
-            if len(sequence.output) == start + row:  # otherwise the grammar has already fixed this token
-                sequence.commit(choice)
-                if sequence.top_logprobs is not None and choice != NO_TOKEN:
-                    sequence.logprobs.append(logprobs_of(logits[row], choice, sequence.top_logprobs))
-            if sequence.finish_reason or row == len(draft.tokens) or sequence.output[start + row] != draft.tokens[row]:
+    def _verify(self, sequence: Sequence, draft: Draft, choices: list[int], logits: Tensor) -> None:
+        """A row's choice counts only while the output still agrees with the drafted tokens before that row."""
+        if sequence.finish_reason is not None:
+            return
+        output, start, chosen_before = sequence.output, len(sequence.output), sequence.chosen_tokens
+        row = agreed = cached = 0
+        while True:
+            if len(output) == start + agreed:  # otherwise the grammar has already fixed this token
+                sequence.commit(choices[row])
+                if sequence.top_logprobs is not None and choices[row] != NO_TOKEN:
+                    sequence.logprobs.append(logprobs_of(logits[row], choices[row], sequence.top_logprobs))
+            if sequence.finish_reason or (following := draft.row_after(row, output[start + agreed])) is None:
                 break
-            agreed += 1
-        sequence.table.length = sequence.prompt_length + start + agreed  # the rollback
+            row, agreed = following, agreed + 1
+            cached += row <= draft.trunk  # a branch lies in the wrong slots, so the next pass feeds it again
+        sequence.table.length = sequence.prompt_length + start + cached  # the rollback
         sequence.passes += 1
         self.stats.tokens += sequence.chosen_tokens - chosen_before
         self.stats.count_draft(draft.drafter, len(draft.tokens), agreed)
-        self.speculator.learn(sequence, sequence.output[start:])
-        predicted = choices[len(sequence.output) - start :]
+        self.speculator.learn(sequence, output[start:])
+        predicted = choices[len(output) - start : draft.trunk + 1]
         if sequence.drafter is not None and predicted and NO_TOKEN not in predicted and sequence.finish_reason is None:
             sequence.drafter.observe(sequence, predicted)
+
+    def _choose(self, sequence: Sequence, draft: Draft, logits: Tensor) -> Choices:
+        self.runner.pause()  # sampling over a large vocabulary takes milliseconds a row
+        try:
+            return sequence.choices(logits, draft.allowed, draft.paths)
+        except Exception as error:  # a grammar may name tokens that there are not
+            sequence.fail(error)
+            return []
 
     def _record(self, load: Load, started: float) -> None:
         costs, now = self.speculator.costs, self._clock()
@@ -144,23 +148,13 @@ class Decoder:
         return self.speculator.draft(emitting, plain, sum(rows.values()), min(4 * piece_rows, PREFILL_ROWS))
 
     def _usable(self, sequence: Sequence, guess: Guess) -> Draft:
-        """Cut where memory ends, and before the first token that the target could not say or that ends the output."""
-        self.pool.reserve(sequence.table, sequence.length + len(guess.tokens))
-        grammar, tokens = sequence.grammar, list[int]()
+        self.pool.reserve(sequence.table, min(sequence.length + len(guess.tokens), self.context_tokens))
+        room = min(len(sequence.table.blocks) * BLOCK_TOKENS, self.context_tokens) - sequence.length
         try:
-            allowed = [grammar(sequence.output)] if grammar else []
-            for token in guess.tokens[: len(sequence.table.blocks) * BLOCK_TOKENS - sequence.length]:
-                if not 0 <= token < self.runner.vocabulary or token in sequence.stop_tokens:
-                    break
-                if grammar:
-                    if token not in allowed[-1] or not (following := grammar([*sequence.output, *tokens, token])):
-                        break
-                    allowed.append(following)
-                tokens.append(token)
-        except Exception as error:
+            return usable(sequence, guess, room, self.runner.vocabulary)
+        except Exception as error:  # from its own grammar
             sequence.fail(error)
-            allowed = []
-        return Draft(guess.drafter, tokens, allowed or None)
+            return Draft("")
 
     def _forward(self, feeds: dict[Sequence, Feed]) -> dict[Sequence, Tensor]:
         """If the pass fails, each sequence is tried alone, so that only the guilty fail."""
@@ -204,17 +198,19 @@ class Decoder:
             raise DecodeError(f"Token {outside[0]} is outside the model's vocabulary of {self.runner.vocabulary}.")
 
 
-def _feed(sequence: Sequence, rows: int, draft: list[int]) -> Feed:
+def _feed(sequence: Sequence, rows: int, draft: Draft) -> Feed:
     """The next `rows` of what the cache lacks, then the draft."""
     start, prompt = sequence.table.length, sequence.prompt
     stop = start + rows
-    logit_rows = 1 + len(draft) if stop == sequence.length else 0
-    tokens = sequence.output[max(start - sequence.prompt_length, 0) : max(stop - sequence.prompt_length, 0)] + draft
+    logit_rows = len(draft.paths) if stop == sequence.length else 0
+    tokens = sequence.output[max(start - sequence.prompt_length, 0) : max(stop - sequence.prompt_length, 0)]
+    tokens += draft.tokens
     embeddings, in_prompt = None, start < sequence.prompt_length
     if isinstance(prompt, list):
         tokens = prompt[start:stop] + tokens
     elif in_prompt:
         embeddings = prompt[start:stop]
     two_way_rows = sequence.prompt_length if sequence.two_way and in_prompt else 0
-    positions = sequence.positions_between(start, stop + len(draft))
-    return Feed(sequence.table, tokens, logit_rows, embeddings, two_way_rows, positions)
+    positions = sequence.positions_between(start, stop + len(draft.tokens))
+    parents = draft.parents if draft.trunk < len(draft.tokens) else None
+    return Feed(sequence.table, tokens, logit_rows, embeddings, two_way_rows, positions, parents)

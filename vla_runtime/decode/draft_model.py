@@ -5,6 +5,7 @@ from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,11 +13,11 @@ from vla_runtime.decode.acceptance import Guess
 from vla_runtime.decode.batch import Feed, load_of
 from vla_runtime.decode.blocks import BLOCK_TOKENS, BlockTable
 from vla_runtime.decode.runner import PREFILL_ROWS, Runner
-from vla_runtime.decode.sampling import NO_TOKEN
+from vla_runtime.decode.sampling import NO_TOKEN, Choices, fetch
 from vla_runtime.decode.sequence import Sequence
 
 NAME = "model"
-CONFIDENCES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)  # a token's grade is where its probability falls among these
+CONFIDENCES = (200, 350, 500, 650, 800, 900, 970)  # per mille. A token's grade is where its probability falls
 
 
 @dataclass
@@ -64,7 +65,8 @@ class ModelDrafter:
             return []
         load = load_of(list(feeds.values()))
         results = zip(feeds, self.runner.forward(list(feeds.values())), strict=True)
-        going = [s for s, logits in results if logits.shape[0] and self._add_token(s, guesses[s], logits)]
+        chosen = fetch({s: self._choose(s, guesses[s].tokens, logits) for s, logits in results if logits.shape[0]})
+        going = [s for s, (token, permille) in chosen.items() if self._add_token(s, guesses[s], token, permille)]
         self.costs.observe(load, self.clock() - started)
         return going
 
@@ -85,17 +87,24 @@ class ModelDrafter:
         progress.tokens, progress.verified = tokens[: progress.table.length], progress.table.length
         return progress
 
-    def _add_token(self, sequence: Sequence, guess: Guess, logits: Tensor) -> bool:
-        """Also adds those that the grammar then fixes. Says whether another could follow."""
+    def _choose(self, sequence: Sequence, draft: list[int], logits: Tensor) -> Choices:
+        """The next token, and its probability per mille."""
         self.runner.pause()
-        draft, grammar = guess.tokens, sequence.grammar
+        logits, grammar = logits.float(), sequence.grammar
         if logits.shape[1] != self.target_vocabulary:
-            logits = F.pad(logits.float(), (0, self.target_vocabulary - logits.shape[1]), value=-1e30)
-        (token,) = sequence.choices(logits, [grammar(sequence.output + draft)] if grammar else None, draft)
+            logits = F.pad(logits, (0, self.target_vocabulary - logits.shape[1]), value=-1e30)
+        token = torch.as_tensor(
+            sequence.choices(logits, [grammar(sequence.output + draft)] if grammar else None, [draft])
+        )
+        return torch.cat([token, (1000 * logits[0].softmax(0)[token]).long()])
+
+    def _add_token(self, sequence: Sequence, guess: Guess, token: int, permille: int) -> bool:
+        """Also adds those that the grammar then fixes. Says whether another could follow."""
+        draft, grammar = guess.tokens, sequence.grammar
         if token == NO_TOKEN or token in sequence.stop_tokens:
             return False
         draft.append(token)
-        guess.grades.append(bisect(CONFIDENCES, float(logits[0].float().softmax(0)[token])))
+        guess.grades.append(bisect(CONFIDENCES, permille))
         while grammar and len(allowed := grammar(sequence.output + draft)) <= 1:
             if not allowed or len(draft) >= sequence.max_tokens:
                 return False

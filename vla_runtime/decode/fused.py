@@ -10,6 +10,7 @@ from torch import Tensor
 from vla_runtime.decode.batch import Batch
 from vla_runtime.decode.limits import context_tokens, layer_windows
 from vla_runtime.decode.linears import Linear, LinearMaker
+from vla_runtime.decode.static import StaticBatch
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text")
 
@@ -70,9 +71,9 @@ class FusedForward:
         self.multimodal = hasattr(self._rotary, "mrope_section")  # its sequences bring positions of their own
         self._turns = torch.empty(0)  # [positions, cos or signed sin, 1, half, dim / 2]
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch | StaticBatch) -> Tensor:
         rows, heads, rotated = x.shape[0], self.heads, self.heads + self.kv_heads
-        if batch.positions.ndim == 1:
+        if batch.end_position is not None and batch.positions.ndim == 1:  # the table moves as it grows
             cos, sin = self.turn_table(batch.end_position, x).index_select(0, batch.positions).unbind(1)
         else:
             cos, sin = self._turns_at(batch.positions, x).unbind(1)
@@ -112,4 +113,4 @@ class FusedForward:
 
     def _turns_at(self, positions: Tensor, like: Tensor) -> Tensor:
         cos, sin = (t.view(positions.shape[-1], 1, 2, -1) for t in self._rotary(like, positions.unsqueeze(-2)))
-        return torch.stack([cos, sin * sin.new_tensor([[-1], [1]])], dim=1)
+        return torch.stack([cos, torch.cat([-sin[:, :, :1], sin[:, :, 1:]], dim=2)], dim=1)

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from vla_runtime.decode.batch import Batch
+from vla_runtime.decode.static import StaticBatch
 
 ATTENTION_NAME = "vla_runtime_ragged"
 
@@ -20,7 +21,7 @@ class HookedForward:
         model.set_attn_implementation(ATTENTION_NAME)
         self.model = model
 
-    def __call__(self, embeddings: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, embeddings: Tensor, batch: Batch | StaticBatch) -> Tensor:
         rows = batch.logit_rows if batch.logit_rows is not None else torch.arange(len(embeddings), device=batch.device)
         logits: Tensor = self.model(
             inputs_embeds=embeddings[None],

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from vla_runtime.decode.errors import DecodeError
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -42,3 +45,9 @@ def context_tokens(config: Any) -> int:
         if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
             limits.append(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
     return int(min(limits))
+
+
+def difference(ours: Tensor, theirs: Tensor) -> str | None:
+    """How far apart two ways of computing the same logits are, unless rounding explains it."""
+    share = float((ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-12))
+    return None if share <= (2e-4 if ours.dtype == torch.float32 else 0.1) else f"{share:.2%}"

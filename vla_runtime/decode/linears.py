@@ -1,6 +1,6 @@
 """Swaps a model's linear layers for the fastest exact ones that this machine has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from vla_runtime.decode.errors import DecodeError
+from vla_runtime.decode.kernels.arena import Arena
 
 CHECK_EVERY_OUTPUTS = 13  # coprime with a panel's width, so that every lane is tried
 
@@ -24,7 +25,7 @@ class PortableLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.weight, self.bias = weight, bias
+        self.weight, self.bias, self.weight_bytes = weight, bias, weight.nbytes
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
@@ -61,6 +62,7 @@ class LinearMaker:
     dtype: torch.dtype
     lanes: int | None  # None: portable
     int8: bool = False  # lossy, and only when packed
+    arena: Arena = field(default_factory=Arena)
 
     def make(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
         if self.lanes is None:
@@ -69,7 +71,8 @@ class LinearMaker:
         from vla_runtime.decode.kernels.matmul import Layout
         from vla_runtime.decode.kernels.packed import PackedLinear, lossless_storage
 
-        packed = PackedLinear(weight, bias, Layout("int8" if self.int8 else lossless_storage(weight), self.lanes))
+        layout = Layout("int8" if self.int8 else lossless_storage(weight), self.lanes)
+        packed = PackedLinear(weight, bias, layout, self.arena)
         # The check of the whole model has these layers on both sides, so each is tried against torch here.
         x = torch.randn(2, weight.shape[1], dtype=torch.float32, generator=torch.Generator().manual_seed(0))
         some = slice(None, None, CHECK_EVERY_OUTPUTS)

@@ -14,8 +14,9 @@ from vla_runtime.decode.cache import KVCache
 from vla_runtime.decode.costs import CostCurve
 from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.fused import FusedForward
+from vla_runtime.decode.graphed import Capture, CudaCapture, GraphedForward
 from vla_runtime.decode.hooked import HookedForward
-from vla_runtime.decode.limits import context_tokens, require_attention_only
+from vla_runtime.decode.limits import context_tokens, difference, require_attention_only
 from vla_runtime.decode.linears import LinearMaker, packing_lanes
 
 CHECK_TOKENS = 7
@@ -25,7 +26,8 @@ TIMING_S = 0.3  # sizes are timed again while this lasts
 
 
 class Forward(Protocol):
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def __call__(self, embeddings: Tensor, batch: Batch, /) -> Tensor:
         """[rows, hidden] -> logits [len(batch.logit_rows), vocabulary]"""
@@ -42,6 +44,7 @@ class Runner:
         *,
         portable: bool = False,
         int8: bool = False,
+        capture: Capture | None = None,  # by default CUDA's own, unless `portable`
     ) -> None:
         config = model.config.get_text_config()
         require_attention_only(model.config)
@@ -61,8 +64,17 @@ class Runner:
         for parameter in model.parameters():  # buffers keep their type: rotary frequencies need fp32
             parameter.data = parameter.data.to(self.device, self.dtype if parameter.is_floating_point() else None)
         model.to(self.device)
+        self.weight_bytes: int = sum(getattr(module, "weight_bytes", 0) for module in model.modules())  # read by a pass
         self._choose_forward(model, fused, packed=maker.lanes is not None)
-        self.path = f"{self._forward.name}, {'portable' if maker.lanes is None else 'packed'}"
+        if capture is None and self.device.type == "cuda" and not portable:
+            capture = CudaCapture(self.device)
+        if capture is not None:
+            self._try_graphs(capture)
+
+    @property
+    def path(self) -> str:
+        products = "portable" if self.maker.lanes is None else "packed as int8" if self.maker.int8 else "packed"
+        return f"{self._forward.name}, {products}"
 
     @torch.inference_mode()
     def forward(self, feeds: list[Feed]) -> list[Tensor]:
@@ -85,13 +97,13 @@ class Runner:
         cache, self.cache = self.cache, KVCache()
         table, seconds, until = BlockTable(), dict[int, float](), time.perf_counter() + TIMING_S
         try:
-            for _ in range(5):
+            for turn in range(5):
                 for rows in reversed(TIMED_ROWS):
                     table.length, rows = 0, min(rows, self.context_tokens)
                     started = time.perf_counter()
                     self.forward([Feed(table, [0] * rows, rows)])[0][:, 0].tolist()  # which waits for a GPU
                     seconds[rows] = min(time.perf_counter() - started, seconds.get(rows, float("inf")))
-                if time.perf_counter() > until:
+                if time.perf_counter() > until and turn >= 2 * isinstance(self._forward, GraphedForward):
                     break
         finally:
             self.cache = cache
@@ -115,6 +127,13 @@ class Runner:
                 logging.getLogger(__name__).warning("Taking a slower path: the %s pass %s.", candidate.name, problem)
         raise DecodeError(f"{self._model_type} models are not supported: a cached, batched pass {problem}.")
 
+    def _try_graphs(self, capture: Capture) -> None:
+        """Two steps of one shape, so that a graph is recorded and compared with eager execution before any request."""
+        self._forward, tables = GraphedForward(self._forward, capture, self.vocabulary), (BlockTable(), BlockTable())
+        for tokens in ([1], [0]), ([0], [1]):
+            self.forward([Feed(table, own, 1) for table, own in zip(tables, tokens, strict=True)])
+        self.cache = KVCache()
+
     def _problem(self, probes: list[list[int]], plain: Tensor) -> str | None:
         """Feeds two sequences together, in pieces, with a wrong draft rolled back in between."""
         (a, b), tables = probes, (BlockTable(), BlockTable())
@@ -129,12 +148,8 @@ class Runner:
         self.cache = KVCache()
         if layers_cached < self.layer_count:
             return f"reaches the attention of only {layers_cached} of its {self.layer_count} layers"
-        ours = torch.cat([first[0][:3], second[1], first[1], second[0]]).float()
-        theirs = torch.cat([plain[0], plain[1, -3:]]).float()
-        error_share = float((ours - theirs).norm() / theirs.norm().clamp(min=1e-12))
-        if not error_share <= (2e-4 if self.dtype == torch.float32 else 0.1):
-            return f"differs from the model's plain one by {error_share:.2%}"
-        return None
+        ours, theirs = torch.cat([first[0][:3], second[1], first[1], second[0]]), torch.cat([plain[0], plain[1, -3:]])
+        return (share := difference(ours, theirs)) and f"differs from the model's plain one by {share}"
 
 
 def _candidates(model: Any, fused: FusedForward | None, packed: bool) -> Iterator[Forward]:

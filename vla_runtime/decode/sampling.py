@@ -4,18 +4,24 @@ The token at position t is argmax(logits / temperature + G(seed, t)), with Gumbe
 noise, and its guess is accepted only if it is that very token.
 """
 
+import hashlib
 import math
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import chain, islice
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vla_runtime.decode.devices import sent
 from vla_runtime.decode.errors import DecodeError
 
 NO_TOKEN = -1  # chosen where the logits are not finite
+Choices = list[int] | Tensor  # a tensor is still on its device
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,26 +67,28 @@ def logprobs_of(logits: Tensor, token: int, top: int) -> Logprobs:
     return Logprobs(float(scores[token]), list(zip(best.indices.tolist(), best.values.tolist(), strict=True)))
 
 
-def penalise(logits: Tensor, sampling: Sampling, output: list[int], draft: list[int]) -> Tensor:
-    """The last row follows the whole draft, and each row before it one token less."""
+def penalise(logits: Tensor, sampling: Sampling, output: list[int], paths: list[list[int]]) -> Tensor:
+    """Row j follows the output and then `paths[j]`."""
+    device = logits.device
     if (factor := sampling.repetition_penalty) != 1:
-        logits, known = logits.to(torch.float32, copy=True), [*sampling.said_before, *output, *draft]
-        for later_rows, scores in enumerate(reversed(logits.unbind())):
-            tokens = torch.tensor(known[: len(known) - later_rows], dtype=torch.long, device=scores.device)
-            scores[tokens] = torch.where((own := scores[tokens]) < 0, own * factor, own / factor)
-    if not (sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias):
-        return logits
-    (rows, vocabulary), said = logits.shape, np.array(output + draft, dtype=np.int64)
-    shifts = np.empty((rows, vocabulary), dtype=np.float32)
-    for row in range(rows):
-        counts = np.bincount(said[: len(said) - (rows - 1 - row)], minlength=vocabulary)
-        shifts[row] = -sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
-    shifts[:, list(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), dtype=np.float32)
-    return logits.float() + torch.from_numpy(shifts).to(logits.device)
+        known = {*sampling.said_before, *output}
+        at = _entries([known.union(path) for path in paths], device)
+        own = (logits := logits.float())[at]
+        logits = logits.index_put(at, torch.where(own < 0, own * factor, own / factor))
+    if sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias:
+        shifts, said = [dict(sampling.logit_bias) for _ in paths], Counter(output)
+        for row, path in zip(shifts, paths, strict=True):
+            for token, count in (said + Counter(path)).items():
+                row[token] = row.get(token, 0) - sampling.frequency_penalty * count - sampling.presence_penalty
+        at, logits = _entries(shifts, device), logits.float()
+        logits = logits.index_put(
+            at, logits[at] + sent([s for row in shifts for s in row.values()], device, np.float32)
+        )
+    return logits
 
 
-def choose(logits: Tensor, sampling: Sampling, first_position: int, allowed: list[Collection[int]] | None) -> list[int]:
-    """One token for each row of [rows, vocabulary]; row j is position `first_position + j`, held to `allowed[j]`."""
+def choose(logits: Tensor, sampling: Sampling, positions: list[int], allowed: list[Collection[int]] | None) -> Choices:
+    """One token for each row of [rows, vocabulary]; row j is at `positions[j]`, and held to `allowed[j]`."""
     scores = logits.float()
     if sampling.temperature == 0 and scores.is_cpu:  # numpy's argmax is over ten times faster than torch's
         rows = scores.numpy()
@@ -88,14 +96,20 @@ def choose(logits: Tensor, sampling: Sampling, first_position: int, allowed: lis
             _best(row, tokens) for row, tokens in zip(rows, allowed or [range(len(rows[0]))] * len(rows), strict=True)
         ]
     if allowed is not None and any(len(tokens) < scores.shape[1] for tokens in allowed):
-        scores = scores + _grammar_bias(allowed, scores.shape[1]).to(scores.device)
+        scores = scores.masked_fill(_forbidden(allowed, scores), -math.inf)
     if sampling.temperature > 0:
-        noise = np.stack([_gumbel(sampling.seed, first_position + j, scores.shape[1]) for j in range(len(scores))])
         # Shifted first, so that a tiny temperature cannot overflow.
         scores = (scores - scores.amax(dim=1, keepdim=True)) / max(sampling.temperature, 1e-30)
-        scores = _truncate(scores, sampling) + torch.from_numpy(noise).to(scores.device)
+        scores = _truncate(scores, sampling) + _gumbel(sampling.seed, positions, scores)
     best, tokens = scores.max(dim=1)
-    return [t if math.isfinite(score) else NO_TOKEN for score, t in zip(best.tolist(), tokens.tolist(), strict=True)]
+    return tokens.masked_fill(~best.isfinite(), NO_TOKEN)
+
+
+def fetch(choices: Mapping[Key, Choices]) -> dict[Key, list[int]]:
+    """Brings a whole batch's choices to the host. This is a step's one wait for a GPU."""
+    pending = [own for own in choices.values() if isinstance(own, Tensor)]
+    fetched = iter(torch.cat(pending).tolist() if pending else ())
+    return {key: own if isinstance(own, list) else list(islice(fetched, len(own))) for key, own in choices.items()}
 
 
 def _best(scores: np.ndarray, allowed: Collection[int]) -> int:
@@ -108,17 +122,31 @@ def _best(scores: np.ndarray, allowed: Collection[int]) -> int:
     return token if math.isfinite(scores[token]) else NO_TOKEN
 
 
-def _grammar_bias(allowed: list[Collection[int]], vocabulary: int) -> Tensor:
-    bias = np.full((len(allowed), vocabulary), -np.inf, dtype=np.float32)
-    for row, tokens in enumerate(allowed):
-        bias[row, list(tokens)] = 0
-    return torch.from_numpy(bias)
+def _entries(tokens_by_row: Sequence[Collection[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    rows = np.repeat(np.arange(len(tokens_by_row)), [len(tokens) for tokens in tokens_by_row])
+    return sent(rows, device), sent(np.fromiter(chain.from_iterable(tokens_by_row), np.int64), device)
 
 
-def _gumbel(seed: int, position: int, vocabulary: int) -> np.ndarray:
-    """A token's noise depends neither on the device nor on how far the vocabulary is padded."""
-    uniform = np.random.Generator(np.random.PCG64([seed, position])).random(vocabulary).clip(min=1e-300)
-    return np.asarray(-np.log(-np.log(uniform)), dtype=np.float32)
+def _forbidden(allowed: list[Collection[int]], scores: Tensor) -> Tensor:
+    """Made on the device: a run of tokens travels as its two ends."""
+    runs = [own if isinstance(own, range) and own.step == 1 else range(0) for own in allowed]
+    ends = sent([(run.start, run.stop) for run in runs], scores.device)
+    tokens = torch.arange(scores.shape[1], device=scores.device)
+    at = _entries([() if run else own for own, run in zip(allowed, runs, strict=True)], scores.device)
+    forbidden = (tokens < ends[:, :1]) | (tokens >= ends[:, 1:])
+    return forbidden.index_put_(at, forbidden.new_zeros(()))
+
+
+def _gumbel(seed: int, positions: list[int], scores: Tensor) -> Tensor:
+    """SplitMix64 of the token, so its noise depends neither on the device nor on how far the vocabulary is padded."""
+    starts = b"".join(hashlib.blake2b(b"%x,%x" % (seed, at), digest_size=8).digest() for at in positions)
+    bits = sent(np.frombuffer(starts, "<i8").copy(), scores.device)[:, None]
+    bits = bits + torch.arange(scores.shape[1], device=scores.device) * (0x9E3779B97F4A7C15 - 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits.bitwise_xor_((bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)).mul_(factor - 2**64)
+    # The winners come from uniforms near 0, where float32 is fine enough for the rarest token.
+    uniform = (bits >> 11).bitwise_and_(2**53 - 1).float().mul_(2.0**-53).clamp_(2.0**-54, 1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
 def _truncate(scores: Tensor, sampling: Sampling) -> Tensor:

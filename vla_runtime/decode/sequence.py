@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vla_runtime.decode.acceptance import Belief, Guess
 from vla_runtime.decode.blocks import BLOCK_TOKENS, BlockTable
-from vla_runtime.decode.sampling import NO_TOKEN, Logprobs, Sampling, choose, penalise
+from vla_runtime.decode.sampling import NO_TOKEN, Choices, Logprobs, Sampling, choose, penalise
 
 Grammar = Callable[[list[int]], Collection[int]]  # the output so far -> the tokens that may follow; none ends it
 FinishReason = Literal["stop", "length", "error", "cancelled"]
@@ -91,10 +91,10 @@ class Sequence:
         later = np.arange(max(start, self.prompt_length), stop) - self.prompt_length + self.positions.max() + 1
         return np.concatenate([self.positions[:, start:stop], np.tile(later, (3, 1))], axis=1)
 
-    def choices(self, logits: Tensor, allowed: list[Collection[int]] | None, draft: list[int]) -> list[int]:
-        """The token that each row of logits chooses. The last row follows the whole draft."""
-        scores = penalise(logits, self.sampling, self.output, draft)
-        return choose(scores, self.sampling, len(self.output) + len(draft) + 1 - logits.shape[0], allowed)
+    def choices(self, logits: Tensor, allowed: list[Collection[int]] | None, paths: list[list[int]]) -> Choices:
+        """The token that each row of logits chooses. Row j follows the output and then `paths[j]`."""
+        scores, known = penalise(logits, self.sampling, self.output, paths), len(self.output)
+        return choose(scores, self.sampling, [known + len(path) for path in paths], allowed)
 
     def commit(self, token: int) -> None:
         """Every chosen token passes through here, one at a time, so that none runs past an end."""

@@ -4,8 +4,9 @@ import logging
 import math
 from dataclasses import dataclass, field, replace
 from statistics import fmean
+from typing import cast
 
-from vla_runtime.decode import draft_model, planner
+from vla_runtime.decode import draft_model, planner, trees
 from vla_runtime.decode.acceptance import Acceptance, Belief, Guess
 from vla_runtime.decode.costs import CostCurve, Load
 from vla_runtime.decode.draft_model import ModelDrafter
@@ -19,6 +20,9 @@ UNSEEN = "unseen"  # a drafter's name and its one grade: the draft model's token
 PROBING_SHARE = 0.005  # of the time, spent on finding out whether an idle draft model has become useful
 PLAN_EVERY_S = 0.005  # for each sequence. Planning each step would slow a tiny model by a sixth
 EAGER_STEPS = 200  # at first, acceptance is learnt from the steps between plans too
+MAX_TREE_TOKENS = 63
+BRANCHING_PRICE = 0.04  # in tokens for a row. Dearer rows go to a chain, which is cheaper to draft
+GROWING_S = 3e-5  # to add a token to a tree
 LIKELY_TOKENS = 128  # still to come, where the limit is further off
 
 
@@ -29,6 +33,7 @@ class Offer:
     limit: int
     free: Guess = field(default_factory=lambda: Guess(""))
     model: Guess = field(default_factory=lambda: Guess(draft_model.NAME))
+    chances: list[float] | None = None  # if the free guess is a tree
     model_limit: int = 0
     by_model: bool = False
     depth: int = 0
@@ -40,7 +45,7 @@ class Speculator:
         self._acceptance = Acceptance()
         self._offers: dict[Sequence, Offer] = {}
         self._unplanned_s, self._plain_s, self._row_price, self._deepest = math.inf, 0.0, 0.0, 0
-        self._coasted = 0
+        self._coasted, self._branch_price = 0, math.inf
         self.model_s = 0.0  # spent in the draft model, so far
         self._probing_credit_s = 0.0
         self._probed: Sequence | None = None  # while its probes keep being right
@@ -65,12 +70,14 @@ class Speculator:
         while wanting := self._wanting():
             self._run_model(wanting, backlog_rows)
         chosen = {s: offer.model if offer.by_model else offer.free for s, offer in offers.items()}
-        return {s: Guess(guess.drafter, guess.tokens[: offers[s].depth]) for s, guess in chosen.items()}
+        return {s: guess.first(offers[s].depth) for s, guess in chosen.items()}
 
     def learn(self, sequence: Sequence, gained: list[int]) -> None:
         """Only tokens up to the first miss are evidence: the later ones followed a wrong one."""
         if sequence.depth is not None or (offer := self._offers.pop(sequence, None)) is None:
             return
+        if offer.chances is not None:
+            trees.learn(cast(trees.Branching, sequence.drafter), sequence.output, len(gained), self._acceptance)
         for guess in (offer.free, offer.model):
             for token, grade, truth in zip(guess.tokens, guess.grades, gained, strict=False):
                 self._acceptance.observe(guess.drafter, grade, sequence.knacks[guess.drafter], token == truth)
@@ -95,13 +102,23 @@ class Speculator:
             offer.model_limit = max(min(offer.limit, self.model.room(sequence)), 0)
         if sequence.depth is not None and offer.model_limit:
             offer.by_model, offer.depth = True, offer.model_limit
-        elif sequence.drafter is not None and offer.limit:
+        elif (drafter := sequence.drafter) is not None and offer.limit:
             try:
-                offer.free = sequence.drafter.propose(sequence, offer.limit)
+                if sequence.depth is None and self._branch_price < BRANCHING_PRICE and hasattr(drafter, "options"):
+                    offer.limit = min(MAX_TREE_TOKENS, MAX_DRAFT_ROWS // count)
+                    offer.free, offer.chances = trees.grow(
+                        cast(trees.Branching, drafter),
+                        sequence.output,
+                        self._acceptance,
+                        offer.limit,
+                        self._branch_price,
+                    )
+                else:
+                    offer.free = drafter.propose(sequence, offer.limit)
             except Exception as error:  # a sequence is exact without its drafter
                 logging.getLogger(__name__).warning("A drafter failed, and its sequence goes on without: %r", error)
                 sequence.drafter = None
-            del offer.free.tokens[offer.limit :], offer.free.grades[offer.limit :]
+            offer.free = offer.free.first(offer.limit)
             offer.depth = 0 if sequence.depth is None else len(offer.free.tokens)
         return offer
 
@@ -131,8 +148,9 @@ class Speculator:
         return [s for s, offer in self._offers.items() if offer.by_model and len(offer.model.tokens) < offer.depth]
 
     def _free_bid(self, sequence: Sequence) -> Bid:
-        guess = self._offers[sequence].free
-        chances = self._acceptance.chances(guess.drafter, guess.grades, sequence.knacks[guess.drafter])
+        guess, chances = self._offers[sequence].free, self._offers[sequence].chances
+        if chances is None:
+            chances = self._acceptance.chances(guess.drafter, guess.grades, sequence.knacks[guess.drafter])
         return Bid(weight=sequence.weight, free=chances, row_s=self.costs.attended_s * sequence.length)
 
     def _bid_model(self, sequence: Sequence, bid: Bid, least: float = 0.0, row_s: float = 0.0) -> None:
@@ -165,6 +183,7 @@ class Speculator:
         low, high = max(drafted - 6, 0), min(drafted + 6, len(prices.extra_s) - 1)
         row_s = (prices.extra_s[high] - prices.extra_s[low]) / (high - low) + fmean(bid.row_s for bid in bids)
         self._row_price = plan.rate * row_s / fmean(bid.weight for bid in bids)
+        self._branch_price = self._row_price + plan.rate * GROWING_S
         self._unplanned_s, self._plain_s, self._deepest = 0.0, prices.plain_s, max(*plan.depths, 4)
 
     def _coast(self, bids: dict[Sequence, Bid]) -> None:

@@ -1,5 +1,6 @@
 """Drafts a chunk value by value, with no training, for codecs that round each value to a level and spell that."""
 
+from bisect import bisect
 from collections import abc
 from typing import Protocol, runtime_checkable
 
@@ -8,6 +9,8 @@ from vla_runtime.decode.sequence import Sequence
 
 PACE_STEPS = 3  # that `next_move` looks back on
 LAST_SHARE, EARLIER_SHARE = 1.1, -0.3  # of the last two moves, in the next
+SPREAD = 3  # levels on each side of the guess, that a tree may try
+PACES = (1, 2, 3, 5, 8)  # levels a step; they sort axes by speed
 SLOWEST_MOVE = 2.3  # levels; an unsteady axis that is slower than this most often stands still
 
 
@@ -67,6 +70,22 @@ class Course:
             shown.append(lowest if level < lowest else highest if level > highest else level)
         return shown[first:]
 
+    def options(self, known: list[int]) -> dict[int, abc.Hashable]:
+        """Levels for the next value: the guess, standing still, and those around the guess. A grade says which, and
+        how the axis has been moving, since a slow one is the easier to guess."""
+        shown, (level,), axes = self._shown, self.guess(known, 1), self._axes
+        own, self._shown, place = self._shown, shown, len(self._shown) - 1
+        last = own[place - axes] - own[place - 2 * axes] if place >= self._paced_from else None
+        motion = place in self._hints, None if last is None else bisect(PACES, abs(last)), level == own[place - axes]
+        onwards, (lowest, highest) = -1 if last and last < 0 else 1, self._bounds[place % axes]
+        options: dict[int, abc.Hashable] = {level + onwards * off: (*motion, off) for off in range(-SPREAD, SPREAD + 1)}
+        if level != own[place - axes]:
+            options[own[place - axes]] = *motion, "still"
+        return {level: grade for level, grade in options.items() if lowest <= level <= highest}
+
+    def show(self, levels: list[int]) -> None:
+        self._shown = self._before + levels
+
     def learn(self, first_index: int, levels: list[int]) -> None:
         """A move is measured from the guess that the target was shown, not from its own previous prediction."""
         for place, level in enumerate(levels, len(self._before) + first_index):
@@ -82,7 +101,7 @@ class BinDrafter:
     """For one token a value, where the token's id serves as its level."""
 
     def __init__(self, course: Course) -> None:
-        self._course = course
+        self._course, self.options, self.show = course, course.options, course.show
 
     def propose(self, sequence: Sequence, depth: int) -> Guess:
         # One grade for all: a weak guess still earns its row, since the target's prediction there mends the next draft.

@@ -6,12 +6,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from vla_runtime.decode.blocks import BLOCK_TOKENS
 from vla_runtime.decode.kernels.builder import F32, I32, I64, Body
 
 RUN = 16  # floats handled at a time; the hidden and intermediate sizes are multiples of it
 FLOATS, INTS = ir.VectorType(F32, RUN), ir.VectorType(I32, RUN)
-# `places` is int64 [rows, 2]: each row's position, and the address of its sequence's int64 block numbers.
+# `places` is int64 [rows, 2]: each row's position, and the address of the int64 cache slots of positions up to it.
 ATTEND_ARGUMENTS = ("qkv", "rows", "places", "turns", "keys", "values", "slots", "window", "end", "out", "threads")
 
 
@@ -76,7 +75,7 @@ def _attend(module: Any, sizes: Sizes, worker: Any) -> None:
     head_type = ir.VectorType(F32, dim)
     swap_halves = ir.VectorType(I32, dim)([(i + dim // 2) % dim for i in range(dim)])
     with b.loop(I64(0), rows) as row:
-        position, blocks = _place(b, places, row)
+        position, own_slots = _place(b, places, row)
         own, turn = b.offset(qkv, row, 4 * sizes.qkv), b.offset(turns, position, 2 * head_bytes)
         cos, signed_sin = b.read(head_type, turn), b.read(head_type, b.offset(turn, head_bytes))
         with b.loop(I64(0), I64(sizes.heads + sizes.kv_heads)) as head:
@@ -86,7 +85,7 @@ def _attend(module: Any, sizes: Sizes, worker: Any) -> None:
                 b.multiply_add(b.shuffle_vector(value, value, swap_halves), signed_sin, b.fmul(value, cos)), address
             )
         with b.loop(I64(0), I64(sizes.kv_heads)) as head:
-            slot = b.offset(_slot(b, blocks, position), head, slots)
+            slot = b.offset(_slot(b, own_slots, position), head, slots)
             for cache, first_head in ((keys, sizes.heads), (values, sizes.heads + sizes.kv_heads)):
                 value = b.read(head_type, b.offset(own, b.offset(head, first_head), head_bytes))
                 b.write(value, b.offset(cache, slot, head_bytes))
@@ -95,21 +94,21 @@ def _attend(module: Any, sizes: Sizes, worker: Any) -> None:
 
 
 def _attention_worker(module: Any, sizes: Sizes) -> Any:
-    """Each row reads its own sequence's blocks where they lie, up to its own position: no gather and no mask."""
+    """Each row reads its own slots where they lie, up to its own position: no gather and no mask."""
     b = Body(module, "attention_worker", 1)
     qkv, rows, places, _, keys, values, slots, window, end, out, _ = b.shared_arguments(len(ATTEND_ARGUMENTS))
     dim, head_bytes = sizes.head_dim, 4 * sizes.head_dim
     head_type, scores = ir.VectorType(F32, dim), b.allocate(b.offset(end, RUN))
     with b.loop(*b.own_share(b.mul(rows, I64(sizes.heads)))) as item:
         head, row = b.udiv(item, rows), b.urem(item, rows)
-        position, blocks = _place(b, places, row)
+        position, own_slots = _place(b, places, row)
         stop = b.offset(position, 1)
         start = b.sub(stop, b.smaller(window, stop))
         first_slot = b.mul(b.udiv(head, I64(sizes.heads // sizes.kv_heads)), slots)
         query = b.read(head_type, b.offset(b.offset(qkv, row, 4 * sizes.qkv), head, head_bytes))
 
         def cached(cache: Any, token: Any) -> Any:
-            return b.read(head_type, b.offset(cache, b.add(first_slot, _slot(b, blocks, token)), head_bytes))
+            return b.read(head_type, b.offset(cache, b.add(first_slot, _slot(b, own_slots, token)), head_bytes))
 
         best = b.variable(F32(-math.inf))
         with b.loop(start, stop) as token:
@@ -137,9 +136,8 @@ def _place(b: Body, places: Any, row: Any) -> tuple[Any, Any]:
     return b.read(I64, address), b.read(I64, b.offset(address, 8))
 
 
-def _slot(b: Body, blocks: Any, position: Any) -> Any:
-    block = b.read(I64, b.offset(blocks, b.udiv(position, I64(BLOCK_TOKENS)), 8))
-    return b.offset(b.urem(position, I64(BLOCK_TOKENS)), block, BLOCK_TOKENS)
+def _slot(b: Body, own_slots: Any, position: Any) -> Any:
+    return b.read(I64, b.offset(own_slots, position, 8))
 
 
 def _total(b: Body, vector: Any) -> Any:

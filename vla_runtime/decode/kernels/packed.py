@@ -1,13 +1,12 @@
 """A linear layer whose weights are packed for the kernel."""
 
-import contextlib
 import ctypes
-import mmap
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
+from vla_runtime.decode.kernels.arena import Arena
 from vla_runtime.decode.kernels.compile import Library, threads_for
 from vla_runtime.decode.kernels.matmul import Layout, Storage, matmul_module
 
@@ -32,7 +31,7 @@ def lossless_storage(weight: Tensor) -> Storage:
 class PackedLinear(nn.Module):
     """Takes and returns fp32. int8 storage is lossy, with one scale for each output."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, layout: Layout) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, layout: Layout, arena: Arena | None = None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.layout, self._matmul = layout, _library(layout).function("matmul")
@@ -48,7 +47,8 @@ class PackedLinear(nn.Module):
         if layout.storage == "int8":
             self._scale = weight.abs().amax(dim=1).float().clamp(min=1e-12) / 127
             weight = (weight / self._scale[:, None]).round_()
-        self._panels = _pack(weight.to(getattr(torch, layout.storage)), layout)
+        self._panels = _pack(weight.to(getattr(torch, layout.storage)), layout, arena or Arena())
+        self.weight_bytes = self._panels.nbytes
         self._fixed = self.in_features, self._panels.data_ptr(), len(self._panels), self._scale.data_ptr()
 
     @property
@@ -85,16 +85,13 @@ class PackedLinear(nn.Module):
         self._matmul(x, rows, *self._fixed, *add, out, threads_for(rows * self.in_features * self._outputs))
 
 
-def _pack(weight: Tensor, layout: Layout) -> Tensor:
+def _pack(weight: Tensor, layout: Layout, arena: Arena) -> Tensor:
     """[outputs, inputs] -> [panels, inputs, width / halves, halves]"""
     halves = 2 if layout.storage == "bfloat16" else 1  # interleaved, as the kernel unpacks them
     panels = weight.reshape(-1, halves, layout.width // halves, weight.shape[1]).permute(0, 3, 2, 1)
     if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)  # or the layers already packed and freed would stay resident
-    memory = mmap.mmap(-1, weight.nbytes, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # with small pages, address translation costs a third of the bandwidth
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    packed = torch.frombuffer(memory, dtype=weight.dtype).view(panels.shape)
+    packed = arena.take(weight.nbytes).view(weight.dtype).view(panels.shape)
     for half in range(halves):  # apart, since torch is slow to copy an innermost run of two
         packed[..., half] = panels[..., half]
     return packed
