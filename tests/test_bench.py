@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 
 import pytest
-from processes import vla
+from processes import serving, vla
 from tiny_models import save_text_model
 
 from vla_runtime import InputError
+from vla_runtime.bench import device
 from vla_runtime.bench.prompts import read_spec_bench
+from vla_runtime.bench.text_contenders import OURS, Contender
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 
@@ -18,6 +20,7 @@ def test_bench_actions():
     assert [row["identical_to_plain"] for row in result["exactness"]] == [1, 1]
     plain, shallow, auto = (row["tokens_per_pass"] for row in result["latency"][:3])
     assert plain == 1 < shallow < auto
+    assert all(row["chunks_equal_to_transformers"] == row["chunks"] for row in result["latency"])
     assert result["machine"]["torch"]
 
 
@@ -30,13 +33,29 @@ def test_bench_delay():
 
 
 def test_bench_text(tmp_path):
-    model = save_text_model(tmp_path / "model")
-    table = vla(
-        "bench", "text", "--model", model, "--draft", model, "--prompts", "1", "--max-tokens", "8", "--out", "run"
-    )
-    runs = json.loads(Path("run/text.json").read_text())["runs"]
-    assert [run["prompts_equal_to_fp32"] for run in runs if run["dtype"] != "bfloat16"] == [1] * 5
+    model = save_text_model(tmp_path / "model", max_position_embeddings=256)
+    sizes = "--prompts", "1", "--max-tokens", "8", "--concurrent", "2", "--out", "run"
+    with serving("--model", model, "--http", "127.0.0.1:0") as peer:
+        table = vla("bench", "text", "--model", model, "--draft", model, "--peer-url", peer.ready["http"], *sizes)
+    result = json.loads(Path("run/text.json").read_text())
+    runs = [run for run in result["runs"] if run["dtype"] != "bfloat16"]
+    assert [(run["prompts_equal_to_plain"], run["prompt_tokens"]) for run in runs] == [
+        (1, runs[0]["prompt_tokens"])
+    ] * 6
+    assert [(row["group"], row["ratio"] > 0) for row in result["groups"]] == [("chat", True), ("together", True)]
     assert "prompt lookup" in table
+
+
+def test_int8_weights_are_near_but_not_exact(tmp_path):
+    model = save_text_model(tmp_path / "model", max_position_embeddings=256)
+    quality = Contender(OURS, "int8", model, "lookup", "cpu").quality(["Hello", "Why?"], 40)
+    assert (quality["same_choice"] > 0.8, 0 < quality["divergence_nats"] < 0.02) == (True, True)
+
+
+def test_bench_device():
+    result = device.measure(shape="tiny", device="cpu", report=lambda *_: None)
+    assert [row["speculated_equals_plain"] for row in result["exactness"]] == [1]
+    assert min(row["ms"] for row in result["passes"]) > 0 < result["limit"]["tokens_per_second"]
 
 
 def test_bench_load(tmp_path):
@@ -73,7 +92,7 @@ def test_a_spec_bench_file_reads_the_same_however_it_was_saved(tmp_path, encodin
     questions = [("math", "1+1?"), ("math", "2+2?"), ("writing", "Grüße\u2028!")]
     lines = [json.dumps({"category": kind, "turns": [text, "more"]}, ensure_ascii=False) for kind, text in questions]
     (file := tmp_path / "question.jsonl").write_text("\n".join(lines) + "\n\n", encoding, newline=newline)
-    assert read_spec_bench(str(file)) == ["1+1?", "Grüße\u2028!", "2+2?"]
+    assert read_spec_bench(str(file)) == [("conversation", text) for text in ("1+1?", "Grüße\u2028!", "2+2?")]
 
 
 @pytest.mark.parametrize("line", ["{", "[]", '{"turns": "a"}', '{"turns": []}', '{"turns": [1]}'])

@@ -3,10 +3,12 @@
 import tempfile
 import time
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 
+from vla_runtime.bench import generate_peer
 from vla_runtime.bench.machine import Report
 from vla_runtime.compatibility import check_robot
 from vla_runtime.contracts import ChunkRequest, Simulator, TokenPolicy
@@ -49,13 +51,15 @@ def measure(
     if not isinstance(engine.policy, TokenPolicy):
         raise InputError("This policy has no tokens, so there is no speculation to measure.")
     timed = Engine.load(EngineOptions(**engine_options))  # the virtual clock gives the other a fixed cost table
+    stock = cast(TokenPolicy, Engine.load_policy(EngineOptions(**engine_options)))
     latency, exactness = [], []
     for delay_ms in DELAYS_MS:
         requests, plain = _closed_loop(engine, simulator, 0, delay_ms, episodes)
         _, speculated = _closed_loop(engine, simulator, None, delay_ms, episodes)
         same = sum(a == b for a, b in zip(plain, speculated, strict=True))
         exactness.append({"delay_ms": delay_ms, "episodes": episodes, "identical_to_plain": same})
-        latency += [{"delay_ms": delay_ms, **row} for row in _replay(timed, requests, tried, f"{delay_ms} ms", report)]
+        rows = _replay(timed, stock, requests, tried, f"{delay_ms} ms", report)
+        latency += [{"delay_ms": delay_ms, **row} for row in rows]
     with tempfile.TemporaryDirectory() as out:
         wall = run_rollout(env=env, episodes=episodes, pictures=False, out=out, **engine_options)
     return {
@@ -80,21 +84,32 @@ def _closed_loop(
 
 
 def _replay(
-    engine: Engine, requests: list[ChunkRequest], depths: list[int | None], stage: str, report: Report
+    engine: Engine,
+    stock: TokenPolicy,
+    requests: list[ChunkRequest],
+    depths: list[int | None],
+    stage: str,
+    report: Report,
 ) -> list[dict[str, Any]]:
     """Each request is timed at every depth in turn, so that the machine's noise falls on all alike."""
     sessions = {depth: engine.open_session(requests[0].observation.task) for depth in depths}
     times_ns, tokens, passes = defaultdict(list), dict.fromkeys(depths, 0), dict.fromkeys(depths, 0)
+    compared, stock_ns, same = generate_peer.can_generate(stock, requests[0]), list[int](), 0
     for index, request in enumerate(requests):
         for depth in depths[index % len(depths) :] + depths[: index % len(depths)]:
             sessions[depth].depth = depth
             started_ns = time.perf_counter_ns()
-            last = engine.run(sessions[depth], request)[-1]
+            *_, last = pieces = engine.run(sessions[depth], request)
             times_ns[depth].append(time.perf_counter_ns() - started_ns)
             if last.fault is not None:
                 raise InputError(f"The policy's chunk failed: {last.fault}")
             tokens[depth] += last.tokens
             passes[depth] += last.passes
+        if compared:
+            started_ns = time.perf_counter_ns()
+            actions = generate_peer.generate(stock, request)[len(request.prefix) :]
+            stock_ns.append(time.perf_counter_ns() - started_ns)
+            same += np.array_equal(actions, np.concatenate([piece.actions for piece in pieces]))
         report(f"chunks at {stage}", index + 1, len(requests))
     return [
         {
@@ -103,6 +118,8 @@ def _replay(
             "tokens_per_pass": tokens[depth] / passes[depth],
             **{f"{rank}_ms": value for rank, value in percentiles_ms(times_ns[depth]).items()},
             "speed_up": sum(times_ns[0]) / sum(times_ns[depth]),
+            "over_transformers": sum(stock_ns) / sum(times_ns[depth]) if compared else None,
+            "chunks_equal_to_transformers": same if compared else None,
         }
         for depth in depths
     ]

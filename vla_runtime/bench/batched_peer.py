@@ -4,7 +4,7 @@ import time
 from functools import cache
 from typing import Any
 
-from vla_runtime.bench.text import encode
+from vla_runtime.bench.text_contenders import encode
 
 MODES = ("padded", "continuous")
 

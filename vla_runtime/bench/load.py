@@ -42,7 +42,8 @@ def measure(
         raise InputError(f"A load must be from 1 to {Batching.max_batch} concurrent requests.")
     depths = sorted({depth for depth in map(resolve_depth, depths) if depth})
     greedy, numbers = Settings(max_tokens=max_tokens, seed=0), count(1)
-    chat = _asks([(text, greedy) for text in (read_spec_bench(spec_bench) if spec_bench else CHAT)], numbers)
+    texts = [text for _, text in read_spec_bench(spec_bench)] if spec_bench else CHAT
+    chat = _asks([(text, greedy) for text in texts], numbers)
     pairs = zip(EASY, HARD, strict=True)
     mix = _asks([one for a, b in pairs for one in ((a, greedy), (b, replace(greedy, temperature=1.0)))], numbers)
     loaded = TextModel.load(model, draft, device, dtype, portable)

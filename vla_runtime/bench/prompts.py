@@ -9,6 +9,7 @@ from pathlib import Path
 from vla_runtime.errors import InputError
 
 MAX_FILE_BYTES = 64 * 2**20
+MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")  # one group
 CHAT = (
     "Explain how a suction gripper picks up a box.",
     "Write a Python function that returns the n-th Fibonacci number, and explain it.",
@@ -38,8 +39,8 @@ HARD = (  # sampled, at temperature 1
 )
 
 
-def read_spec_bench(file: str) -> list[str]:
-    """Each question's first turn. Categories take turns, so that any first few are a fair sample."""
+def read_spec_bench(file: str) -> list[tuple[str, str]]:
+    """Each question's group and first turn. Groups take turns, and so do the categories within one."""
     try:
         with Path(os.path.expanduser(file)).open("rb") as opened:
             data = opened.read(MAX_FILE_BYTES + 1)
@@ -61,4 +62,13 @@ def read_spec_bench(file: str) -> list[str]:
             by_category[str(question.get("category"))].append(turns[0])
     if not by_category:
         raise InputError(f"{file} holds no questions.")
-    return [prompt for row in zip_longest(*by_category.values()) for prompt in row if prompt is not None]
+    by_group = defaultdict(list)
+    for category, prompt in _in_turns(by_category):
+        by_group["conversation" if category in MT_BENCH else category].append(prompt)
+    return _in_turns(by_group)
+
+
+def _in_turns(prompts: dict[str, list[str]]) -> list[tuple[str, str]]:
+    """So that any first few are a fair sample."""
+    rows = zip_longest(*prompts.values())
+    return [(name, prompt) for row in rows for name, prompt in zip(prompts, row, strict=True) if prompt is not None]

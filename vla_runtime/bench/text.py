@@ -1,33 +1,19 @@
-"""Greedy text, prompt included, against transformers in each of its modes and dtypes."""
+"""Greedy text, prompt included, against transformers in each of its modes and dtypes, and against other servers."""
 
-import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cache
+from pathlib import Path
 from typing import Any
 
-from vla_runtime.bench.machine import Report, peak_memory_gb
-from vla_runtime.bench.prompts import CHAT
+from vla_runtime.bench.machine import Report
+from vla_runtime.bench.prompts import CHAT, read_spec_bench
+from vla_runtime.bench.text_contenders import OURS, TRANSFORMERS, Contender, Timed
 from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.workers import worker_pool
 
-OURS = "vla-runtime"
-
-Generate = Callable[[str, str, int], tuple[list[int], float | None]]  # prompt, mode, limit -> ids, tokens per pass
-
-
-@dataclass(frozen=True)
-class Contender:
-    """Each has a process of its own, so that its memory is its own."""
-
-    runtime: str
-    dtype: str
-    model: str
-    draft: str
-    device: str
-    portable: bool = False
+Run = tuple[Contender, str]  # and its mode
+TOGETHER = "together"  # the group of the requests that arrive at once
 
 
 def measure(
@@ -37,102 +23,102 @@ def measure(
     draft: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     max_tokens: int = 64,
     prompts: int = 6,
-    depths: tuple[int, ...] = (),
+    spec_bench: str | None = None,
+    concurrent: int = 0,
+    depths: Sequence[int] = (),
+    peer_urls: Sequence[str] = (),
+    transformers: bool = True,
     device: str = "auto",
     dtype: str = "auto",
     portable: bool = False,
 ) -> dict[str, Any]:
     ours = Contender(OURS, dtype, model, draft, device, portable)
-    peers = [Contender("transformers", name, model, draft, device) for name in ("float32", "bfloat16")]
-    peer_modes = ["plain", "prompt lookup", *(["assisted"] if draft != "lookup" else [])]
     runs = [(ours, mode) for mode in ("auto", "off", *(str(resolve_depth(depth)) for depth in dict.fromkeys(depths)))]
-    runs += [(peer, mode) for peer in peers for mode in peer_modes]
-    results: dict[tuple[Contender, str], list[dict[str, Any]]] = defaultdict(list)
-    chosen = CHAT[:prompts]
+    stock = [Contender(TRANSFORMERS, name, model, draft, device) for name in ("float32", "bfloat16") if transformers]
+    runs += [(who, mode) for who in stock for mode in ("plain", "prompt lookup", "assisted")[: 3 - (draft == "lookup")]]
+    runs += [(Contender(url), "as served") for url in dict.fromkeys(peer_urls)]
+    asked = [("chat", prompt) for prompt in CHAT] if spec_bench is None else read_spec_bench(spec_bench)
+    tasks = [(group, [prompt]) for group, prompt in asked[:prompts]]
+    if concurrent:  # numbered, so that no cache has seen them
+        tasks.append((TOGETHER, [f"{n + 1}. {CHAT[n % len(CHAT)]}" for n in range(concurrent)]))
+    results: dict[Run, list[Timed]] = defaultdict(list)
     with ExitStack() as stack:
-        workers = {contender: stack.enter_context(worker_pool(1)) for contender in (ours, *peers)}
-        for contender, worker in workers.items():  # loads and warms up
-            worker.submit(_time, contender, "auto" if contender is ours else "plain", "Hello", 2).result()
-        for prompt in chosen:  # all take each prompt in turn, so that the machine's noise falls on all alike
-            for contender, mode in runs:
-                results[contender, mode].append(
-                    workers[contender].submit(_time, contender, mode, prompt, max_tokens).result()
-                )
-                report("generations", sum(map(len, results.values())), len(runs) * len(chosen))
-    rows = [_row(contender, mode, own, results[peers[0], "plain"]) for (contender, mode), own in results.items()]
-    best_peer = max(row["tokens_per_second"] for row in rows if row["runtime"] != OURS)
-    settings = {"model": model, "draft": draft, "prompts": len(chosen), "max_tokens": max_tokens}
-    return settings | {"runs": rows, "auto_over_best_transformers": rows[0]["tokens_per_second"] / best_peer}
+        workers = {who: stack.enter_context(worker_pool(1)) for who in (ours, *stock)}
+
+        def timed(who: Contender, *arguments: Any) -> Timed:
+            return who.time(*arguments) if who.is_server else workers[who].submit(who.time, *arguments).result()
+
+        for who, mode in reversed(runs):  # loads and warms up; a wrong URL shows first
+            timed(who, mode, ["Hello"], 2)
+        for done, (group, texts) in enumerate(tasks):  # all take each in turn, so that noise falls on all alike
+            for who, mode in runs[done % len(runs) :] + runs[: done % len(runs)]:
+                if group != TOGETHER or who.runtime != TRANSFORMERS:
+                    results[who, mode].append(timed(who, mode, texts, max_tokens))
+            report("prompts", done + 1, len(tasks))
+        limit = workers[ours].submit(ours.limits).result()
+        alone = [prompt for _, prompt in asked[:prompts]]
+        lossy = (
+            {"int8_quality": workers[ours].submit(ours.quality, alone, max_tokens).result()} if dtype == "int8" else {}
+        )
+    settings = {"model": model, "draft": draft, "prompts": len(tasks) - bool(concurrent), "max_tokens": max_tokens}
+    reference = results[(stock[0], "plain") if stock else (ours, "off")]
+    return settings | _figures(results, [group for group, _ in tasks], reference, limit) | lossy
 
 
-def encode(checkpoint: Any, prompt: str) -> list[int]:
-    """As transformers' own users do."""
-    tokenizer, turn = checkpoint.tokenizer, [{"role": "user", "content": prompt}]
-    if not tokenizer.chat_template:
-        return list(tokenizer.encode(prompt))
-    return list(tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"])
+def plot(figures: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    axes, groups, runs = figure.subplots(), [row["group"] for row in figures["groups"]], figures["runs"]
+    for number, run in enumerate(runs):
+        speeds = run["by_group"]
+        places = [groups.index(group) + 0.8 * (number + 0.5) / len(runs) - 0.4 for group in speeds]
+        axes.bar(
+            places, list(speeds.values()), 0.8 / len(runs), label=f"{run['runtime']} {run['dtype']}, {run['mode']}"
+        )
+    axes.set_xticks(range(len(groups)), groups, parse_math=False)
+    axes.set(ylabel="tokens/s, the prompt's pass included")
+    axes.legend(fontsize=8)
+    figure.savefig(path, dpi=110)
 
 
-def _row(contender: Contender, mode: str, own: list[dict[str, Any]], reference: list[dict[str, Any]]) -> dict[str, Any]:
-    tokens = sum(len(run["ids"]) for run in own)
-    passes = sum(len(run["ids"]) / run["tokens_per_pass"] for run in own if run["tokens_per_pass"])
+def _figures(
+    results: dict[Run, list[Timed]], groups: list[str], reference: list[Timed], limit: dict[str, float]
+) -> dict[str, Any]:
+    rows = [_row(who, mode, own, groups, reference) for (who, mode), own in results.items()]
+    auto, off, *_ = rows
+    peers = [row for row in rows if row["runtime"] != OURS]
+    by_group = []
+    for group, speed in auto["by_group"].items():
+        best = max((row["by_group"].get(group, 0) for row in peers), default=0)
+        by_group.append({"group": group, "auto": speed, "best_peer": best or None, "ratio": best and speed / best})
+    best = max((row["tokens_per_second"] for row in peers), default=None)
     return {
-        "runtime": contender.runtime,
-        "dtype": contender.dtype,
-        "mode": mode,
-        "tokens_per_second": tokens / sum(run["seconds"] for run in own),
-        "tokens_per_pass": tokens / passes if passes else None,
-        "prompts_equal_to_fp32": sum(a["ids"] == b["ids"] for a, b in zip(own, reference, strict=True)),
-        "peak_gb": own[-1]["peak_gb"],
+        "runs": rows,
+        "groups": by_group,
+        "auto_over_best_peer": best and auto["tokens_per_second"] / best,
+        "plain_decoding_limit": limit,
+        "off_over_limit": off["tokens_per_second"] / limit["tokens_per_second"],
     }
 
 
-def _time(contender: Contender, mode: str, prompt: str, max_tokens: int) -> dict[str, Any]:
-    generate = (_load_ours if contender.runtime == OURS else _load_transformers)(contender)
-    started = time.perf_counter()
-    ids, tokens_per_pass = generate(prompt, mode, max_tokens)
-    seconds = time.perf_counter() - started
-    return {"ids": ids, "seconds": seconds, "tokens_per_pass": tokens_per_pass, "peak_gb": peak_memory_gb()}
+def _row(who: Contender, mode: str, own: list[Timed], groups: list[str], reference: list[Timed]) -> dict[str, Any]:
+    alone = [run for run, group in zip(own, groups, strict=False) if group != TOGETHER]
+    answers, theirs = [run.answers[0] for run in alone], [run.answers[0] for run in reference]
+    passes = sum(answer.passes or 0 for answer in answers)
+    by_group = {name: [run for run, group in zip(own, groups, strict=False) if group == name] for name in groups}
+    return {
+        "runtime": who.runtime,
+        "dtype": who.dtype,
+        "mode": mode,
+        "tokens_per_second": _speed(alone),
+        "tokens_per_pass": sum(answer.tokens for answer in answers) / passes if passes else None,
+        "prompt_tokens": sum(answer.prompt_tokens for answer in answers),
+        "prompts_equal_to_plain": sum(a.text.strip() == b.text.strip() for a, b in zip(answers, theirs, strict=False)),
+        "peak_gb": own[-1].peak_gb,
+        "by_group": {name: _speed(runs) for name, runs in by_group.items() if runs},
+    }
 
 
-@cache
-def _load_ours(who: Contender) -> Generate:
-    from vla_runtime.text.generator import TextGenerator
-
-    generator = TextGenerator(who.model, draft=who.draft, device=who.device, dtype=who.dtype, portable=who.portable)
-
-    def generate(prompt: str, mode: str, max_tokens: int) -> tuple[list[int], float | None]:
-        completion = generator.generate(prompt, max_tokens=max_tokens, speculation=mode)
-        return completion.token_ids, completion.tokens_per_pass
-
-    return generate
-
-
-@cache
-def _load_transformers(who: Contender) -> Generate:
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    from vla_runtime.decode.devices import resolve_device
-    from vla_runtime.text.checkpoint import Checkpoint
-
-    checkpoint, device = Checkpoint(who.model), resolve_device(who.device)
-
-    def load(ref: str) -> Any:
-        model: Any = AutoModelForCausalLM.from_pretrained(ref, dtype=who.dtype)
-        return model.to(device)
-
-    target = load(who.model)
-    modes: dict[str, dict[str, Any]] = {"plain": {}, "prompt lookup": {"prompt_lookup_num_tokens": 5}}
-    if who.draft != "lookup":
-        modes["assisted"] = {"assistant_model": load(who.draft)}
-
-    def generate(prompt: str, mode: str, max_tokens: int) -> tuple[list[int], float | None]:
-        ids = torch.tensor([encode(checkpoint, prompt)], device=device)
-        greedy = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": sorted(checkpoint.stop_tokens) or None}
-        out = target.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, **greedy, **modes[mode]
-        )
-        return out[0, ids.shape[1] :].tolist(), None
-
-    return generate
+def _speed(runs: list[Timed]) -> float:
+    return sum(answer.tokens for run in runs for answer in run.answers) / sum(run.seconds for run in runs)

@@ -52,12 +52,22 @@ def register(commands: Any) -> None:
     delay.add_argument("--episodes", type=int, metavar="N", help="for each point (default: 200)")
     delay.add_argument("--delays-ms", type=int, nargs="+", metavar="MS", help="default: 0 100 200 300 400")
 
-    text = add("text", "Tokens per second against transformers, and whether the tokens are the same.", "engine")
+    text = add(
+        "text", "Tokens per second against transformers and other servers, on the same prompts.", "engine", "sim"
+    )
     text.add_argument("--model", metavar="REF", help="default: SmolLM2-1.7B-Instruct")
     text.add_argument("--draft", metavar="REF", help="default: SmolLM2-135M-Instruct")
     text.add_argument("--max-tokens", type=int, metavar="N", help="default: 64")
-    text.add_argument("--prompts", type=int, metavar="N", help="how many of the built-in prompts (default: 6 of 12)")
+    text.add_argument("--prompts", type=int, metavar="N", help="default: 6")
+    text.add_argument("--spec-bench", metavar="FILE", help="a question.jsonl, in place of the built-in chat prompts")
+    text.add_argument("--concurrent", type=int, metavar="N", help="also time this many requests at once")
+    about = "a server with OpenAI's chat route and the same model; may be given again"
+    text.add_argument("--peer-url", dest="peer_urls", action="append", metavar="URL", help=about)
+    text.add_argument("--no-transformers", dest="transformers", action="store_false", help="skip transformers")
     text.add_argument("--depths", type=int, nargs="+", metavar="D", help="beside off and auto")
+
+    device = add("device", "Exactness and the cost of a pass on this device. It downloads nothing.", "engine")
+    device.add_argument("--shape", choices=("tiny", "135m", "1.7b"), help="of the model that is timed (default: 135m)")
 
     load = add(
         "load", "The planner against fixed depths under load, and batches against transformers.", "engine", "sim"

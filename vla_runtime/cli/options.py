@@ -56,7 +56,10 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
-    parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: bfloat16 on CUDA, else float32)")
+    parser.add_argument(
+        "--dtype",
+        help="float32, bfloat16, float16, or for text int8, which is lossy (default: bfloat16 on CUDA, else float32)",
+    )
     parser.add_argument(
         "--portable", action="store_true", help="use torch's own matrix products, not the packed kernel"
     )

@@ -10,7 +10,7 @@ from vla_runtime.contracts import ActionChunk, AnyPolicy, ChunkRequest, Policy, 
 from vla_runtime.decode.costs import CostCurve
 from vla_runtime.decode.decoder import Decoder
 from vla_runtime.decode.depth import resolve_depth
-from vla_runtime.decode.devices import resolve_device, resolve_dtype
+from vla_runtime.decode.devices import INT8, resolve_device, resolve_dtype
 from vla_runtime.decode.options import Batching
 from vla_runtime.decode.runner import Runner
 from vla_runtime.decode.speculator import Speculator
@@ -19,6 +19,7 @@ from vla_runtime.engine.jobs import SECOND_NS, Job
 from vla_runtime.engine.loading import load_policy
 from vla_runtime.engine.options import EngineOptions
 from vla_runtime.engine.token_job import TokenJob
+from vla_runtime.errors import InputError
 
 # For runs that must repeat: the shape of a small policy's cost curve on a CPU, in seconds by rows.
 FIXED_COSTS = {1: 0.001, 32: 0.002}
@@ -60,10 +61,15 @@ class Engine:
 
     @classmethod
     def load(cls, options: EngineOptions) -> "Engine":
+        return cls(cls.load_policy(options), options.speculation, options.portable, options.max_batch)
+
+    @staticmethod
+    def load_policy(options: EngineOptions) -> AnyPolicy:
+        if options.dtype == INT8:
+            raise InputError("int8 is for text models: it would change a policy's actions.")
         device = resolve_device(options.device)
         dtype = resolve_dtype(options.dtype, device)
-        policy = load_policy(options.policy, options.policy_options, device=str(device), dtype=dtype)
-        return cls(policy, options.speculation, options.portable, options.max_batch)
+        return load_policy(options.policy, options.policy_options, device=str(device), dtype=dtype)
 
     @property
     def busy(self) -> bool:

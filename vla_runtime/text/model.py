@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from vla_runtime.decode.devices import resolve_device, resolve_dtype
+from vla_runtime.decode.devices import INT8, resolve_device, resolve_dtype
+from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.runner import Runner
 from vla_runtime.text.checkpoint import Checkpoint
 from vla_runtime.text.vision import Tower, language_half
@@ -24,11 +25,14 @@ class TextModel:
     ) -> "TextModel":
         place = resolve_device(device)
         precision = resolve_dtype(dtype, place)
+        if dtype == INT8 and portable:
+            raise DecodeError("int8 weights need the packed kernel, so they do not go with portable.")
         checkpoint, small = Checkpoint(model), None if draft == "lookup" else Checkpoint(draft)
         if small is not None:
             small.require_same_tokenizer(checkpoint)
         weights, tower, draft_runner = checkpoint.load_model(precision), None, None
-        runner = Runner(language_half(weights) if checkpoint.tiling else weights, place, precision, portable=portable)
+        language = language_half(weights) if checkpoint.tiling else weights
+        runner = Runner(language, place, precision, portable=portable, int8=dtype == INT8)
         if checkpoint.tiling is not None:
             tower = Tower(weights, checkpoint.tiling, runner.maker)
         if small is not None:
