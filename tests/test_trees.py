@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_models import finish, greedy, tiny
+from tiny_models import Scripted, finish, greedy, tiny
 
 from vla_runtime.decode import trees
 from vla_runtime.decode.acceptance import Acceptance, Guess
@@ -92,10 +92,19 @@ def test_the_planner_grows_trees_only_where_rows_are_cheap(costs, branches):
     assert (trees.NAME in decoder.stats.drafted, sequence.passes < 25) == (branches, branches)
 
 
+def test_a_drafted_token_that_overflows_changes_nothing():
+    model, answer = tiny(), greedy(tiny(), PROMPT, 12)
+    poison = next(token for token in range(61) if token not in PROMPT + answer)
+    runner = Runner(model, portable=True)
+    runner.embed.weight[poison] = float("nan")
+    sequence = Sequence(prompt=PROMPT, max_tokens=12, drafter=Scripted([*answer[:5], *[poison] * 7]), depth=3)
+    assert finish(Decoder(runner, costs=CostCurve({1: 1, 2: 2})), sequence).output == answer
+
+
 def test_a_tree_takes_the_likeliest_tokens_first():
     drafter, acceptance = Torn(list(range(60))), Acceptance()
     trees.learn(drafter, list(range(60)), 60, acceptance)
-    guess, chances = trees.grow(drafter, [0], acceptance, 20)
+    guess, chances = trees.grow(drafter, [0], acceptance, 20, 20)
     assert (guess.tokens[0], chances[0]) == (1, pytest.approx(2 / 3, abs=0.08))
     assert chances == sorted(chances, reverse=True)
     assert all(parent < node for node, parent in enumerate(guess.parents))

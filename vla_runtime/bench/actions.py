@@ -95,6 +95,8 @@ def _replay(
     sessions = {depth: engine.open_session(requests[0].observation.task) for depth in depths}
     times_ns, tokens, passes = defaultdict(list), dict.fromkeys(depths, 0), dict.fromkeys(depths, 0)
     compared, stock_ns, same = generate_peer.can_generate(stock, requests[0]), list[int](), 0
+    if compared:
+        generate_peer.generate(stock, requests[0])  # to warm it up
     for index, request in enumerate(requests):
         for depth in depths[index % len(depths) :] + depths[: index % len(depths)]:
             sessions[depth].depth = depth

@@ -33,6 +33,8 @@ def generate(policy: TokenPolicy, request: ChunkRequest) -> Floats:
         inputs_embeds=torch.cat([policy.prompt(request.observation), forced])[None],
         max_new_tokens=MAX_TOKENS,
         do_sample=False,
+        repetition_penalty=1.0,
+        eos_token_id=None,
         logits_processor=LogitsProcessorList([restrict]),
         stopping_criteria=[ended],
     )

@@ -79,7 +79,7 @@ class TreeDrafter:
     def propose(self, sequence: Sequence, depth: int) -> Guess:
         trees.learn(self._drafter, sequence.output, len(sequence.output) - self._known, self._acceptance)
         self._known = len(sequence.output)
-        return trees.grow(self._drafter, sequence.output, self._acceptance, depth)[0]
+        return trees.grow(self._drafter, sequence.output, self._acceptance, depth, depth)[0]
 
     def observe(self, sequence: Sequence, predicted: list[int]) -> None:
         pass

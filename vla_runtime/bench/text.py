@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from vla_runtime.bench.machine import Report
-from vla_runtime.bench.prompts import CHAT, read_spec_bench
+from vla_runtime.bench.prompts import CHAT, HARD, read_spec_bench
 from vla_runtime.bench.text_contenders import OURS, TRANSFORMERS, Contender, Timed
 from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.workers import worker_pool
@@ -50,6 +51,9 @@ def measure(
 
         for who, mode in reversed(runs):  # loads and warms up; a wrong URL shows first
             timed(who, mode, ["Hello"], 2)
+        if workers[ours].submit(ours.records_graphs).result():  # the first pass of each shape is slow
+            for (who, mode), count in product(runs, {1, concurrent or 1}):
+                timed(who, mode, list(HARD * count)[: count if who.runtime != TRANSFORMERS else 1], max_tokens)
         for done, (group, texts) in enumerate(tasks):  # all take each in turn, so that noise falls on all alike
             for who, mode in runs[done % len(runs) :] + runs[: done % len(runs)]:
                 if group != TOGETHER or who.runtime != TRANSFORMERS:
@@ -91,7 +95,9 @@ def _figures(
     by_group = []
     for group, speed in auto["by_group"].items():
         best = max((row["by_group"].get(group, 0) for row in peers), default=0)
-        by_group.append({"group": group, "auto": speed, "best_peer": best or None, "ratio": best and speed / best})
+        by_group.append(
+            {"group": group, "auto": speed, "best_peer": best or None, "ratio": speed / best if best else None}
+        )
     best = max((row["tokens_per_second"] for row in peers), default=None)
     return {
         "runs": rows,
@@ -115,7 +121,7 @@ def _row(who: Contender, mode: str, own: list[Timed], groups: list[str], referen
         "tokens_per_pass": sum(answer.tokens for answer in answers) / passes if passes else None,
         "prompt_tokens": sum(answer.prompt_tokens for answer in answers),
         "prompts_equal_to_plain": sum(a.text.strip() == b.text.strip() for a, b in zip(answers, theirs, strict=False)),
-        "peak_gb": own[-1].peak_gb,
+        "process_peak_gb": own[-1].peak_gb,
         "by_group": {name: _speed(runs) for name, runs in by_group.items() if runs},
     }
 

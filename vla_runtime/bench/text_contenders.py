@@ -54,6 +54,9 @@ class Contender:
         answers = answer(self, mode, prompts, max_tokens)
         return Timed(answers, time.perf_counter() - started, None if self.is_server else peak_memory_gb())
 
+    def records_graphs(self) -> bool:
+        return "graphs" in _model(self).runner.path
+
     def limits(self) -> dict[str, float]:
         from vla_runtime.bench.bandwidth import decoding_limit
 

@@ -13,6 +13,7 @@ from vla_runtime.decode.costs import CostCurve, Load
 from vla_runtime.decode.draft import Draft, usable
 from vla_runtime.decode.draft_model import ModelDrafter
 from vla_runtime.decode.errors import DecodeError, PromptTooLong
+from vla_runtime.decode.limits import check_ids
 from vla_runtime.decode.options import Batching
 from vla_runtime.decode.runner import PREFILL_ROWS, Runner
 from vla_runtime.decode.sampling import NO_TOKEN, Choices, fetch, logprobs_of
@@ -77,6 +78,9 @@ class Decoder:
         load, started = load_of(list(feeds.values())), self._clock()
         logits = {s: own for s, own in self._forward(feeds).items() if own.shape[0]}  # none before a prompt's end
         for sequence, choices in fetch({s: self._choose(s, drafts[s], logits[s]) for s in logits}).items():
+            if choices[:1] == [NO_TOKEN] and drafts[sequence].tokens:  # NaN in a drafted row gets past any mask
+                sequence.table.length, sequence.depth = sequence.length - rows[sequence], 0
+                continue
             try:
                 self._verify(sequence, drafts[sequence], choices, logits[sequence])
             except Exception as error:  # from its own grammar or drafter
@@ -194,8 +198,7 @@ class Decoder:
             )
 
     def check_tokens(self, tokens: Collection[int]) -> None:
-        if outside := [token for token in tokens if not 0 <= token < self.runner.vocabulary]:
-            raise DecodeError(f"Token {outside[0]} is outside the model's vocabulary of {self.runner.vocabulary}.")
+        check_ids(tokens, self.runner.vocabulary)
 
 
 def _feed(sequence: Sequence, rows: int, draft: Draft) -> Feed:

@@ -1,5 +1,6 @@
 """Replays a forward pass as a CUDA graph, one for each bucket of shapes. On a GPU, launching kernels is the cost."""
 
+import gc
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from vla_runtime.decode.batch import Batch
 from vla_runtime.decode.limits import difference
 from vla_runtime.decode.static import MAX_ROWS, Bucket, StaticBatch, bucket_for
 
+OLDEST_TORCH = "2.15"  # in some before it, freeing one graph also frees a workspace that the others use
 Replay = Callable[[], object]
 Capture = Callable[[Replay], Replay]  # runs work on fixed tensors once, to set it up, then records it
 
@@ -24,12 +26,20 @@ class CudaCapture:
     def __call__(self, work: Replay) -> Replay:
         with torch.cuda.device(self._device):
             self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                work()  # what is set up at first use must not be recorded
-            torch.cuda.current_stream().wait_stream(self._stream)
+            try:
+                with torch.cuda.stream(self._stream):
+                    work()  # what is set up at first use must not be recorded
+            finally:
+                torch.cuda.current_stream().wait_stream(self._stream)
             graph, pool = torch.cuda.CUDAGraph(), None if self._newest is None else self._newest.pool()
-            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-                work()
+            collecting = gc.isenabled()
+            gc.disable()  # freeing another graph now would spoil this one
+            try:
+                with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+                    work()
+            finally:
+                if collecting:
+                    gc.enable()
         self._newest = graph
         return graph.replay
 

@@ -1,5 +1,6 @@
 """What a model's configuration says about where we can run it exactly. A short check at load cannot see these."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -51,3 +52,10 @@ def difference(ours: Tensor, theirs: Tensor) -> str | None:
     """How far apart two ways of computing the same logits are, unless rounding explains it."""
     share = float((ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-12))
     return None if share <= (2e-4 if ours.dtype == torch.float32 else 0.1) else f"{share:.2%}"
+
+
+def check_ids(tokens: Collection[int], vocabulary: int) -> None:
+    """On the host: on a GPU, an index out of range would end every sequence, and the process's use of the device."""
+    if len(tokens) and not 0 <= min(tokens) <= max(tokens) < vocabulary:
+        outside = next(token for token in tokens if not 0 <= token < vocabulary)
+        raise DecodeError(f"Token {outside} is outside the model's vocabulary of {vocabulary}.")

@@ -14,9 +14,9 @@ from vla_runtime.decode.cache import KVCache
 from vla_runtime.decode.costs import CostCurve
 from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.fused import FusedForward
-from vla_runtime.decode.graphed import Capture, CudaCapture, GraphedForward
+from vla_runtime.decode.graphed import OLDEST_TORCH, Capture, CudaCapture, GraphedForward
 from vla_runtime.decode.hooked import HookedForward
-from vla_runtime.decode.limits import context_tokens, difference, require_attention_only
+from vla_runtime.decode.limits import check_ids, context_tokens, difference, require_attention_only
 from vla_runtime.decode.linears import LinearMaker, packing_lanes
 
 CHECK_TOKENS = 7
@@ -66,7 +66,7 @@ class Runner:
         model.to(self.device)
         self.weight_bytes: int = sum(getattr(module, "weight_bytes", 0) for module in model.modules())  # read by a pass
         self._choose_forward(model, fused, packed=maker.lanes is not None)
-        if capture is None and self.device.type == "cuda" and not portable:
+        if capture is None and self.device.type == "cuda" and not portable and torch.__version__ >= OLDEST_TORCH:
             capture = CudaCapture(self.device)
         if capture is not None:
             self._try_graphs(capture)
@@ -82,7 +82,9 @@ class Runner:
         batch = Batch(feeds, self.cache, self.device, self.dtype, self.pause)
         if batch.end_position > self.context_tokens:
             raise DecodeError(f"Position {batch.end_position} is past the model's context of {self.context_tokens}.")
-        rows = self.embed(batch.indices([token for feed in feeds for token in feed.tokens]))
+        tokens = [token for feed in feeds for token in feed.tokens]
+        check_ids(tokens, self.vocabulary)
+        rows = self.embed(batch.indices(tokens))
         if any(feed.embeddings is not None for feed in feeds):
             embedded = rows.split_with_sizes([len(feed.tokens) for feed in feeds])
             parts = [part for feed, own in zip(feeds, embedded, strict=True) for part in (feed.embeddings, own)]

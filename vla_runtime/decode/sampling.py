@@ -18,6 +18,7 @@ from torch import Tensor
 
 from vla_runtime.decode.devices import sent
 from vla_runtime.decode.errors import DecodeError
+from vla_runtime.decode.limits import check_ids
 
 NO_TOKEN = -1  # chosen where the logits are not finite
 Choices = list[int] | Tensor  # a tensor is still on its device
@@ -72,7 +73,7 @@ def penalise(logits: Tensor, sampling: Sampling, output: list[int], paths: list[
     device = logits.device
     if (factor := sampling.repetition_penalty) != 1:
         known = {*sampling.said_before, *output}
-        at = _entries([known.union(path) for path in paths], device)
+        at = _entries([known.union(path) for path in paths], logits)
         own = (logits := logits.float())[at]
         logits = logits.index_put(at, torch.where(own < 0, own * factor, own / factor))
     if sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias:
@@ -80,7 +81,7 @@ def penalise(logits: Tensor, sampling: Sampling, output: list[int], paths: list[
         for row, path in zip(shifts, paths, strict=True):
             for token, count in (said + Counter(path)).items():
                 row[token] = row.get(token, 0) - sampling.frequency_penalty * count - sampling.presence_penalty
-        at, logits = _entries(shifts, device), logits.float()
+        at, logits = _entries(shifts, logits), logits.float()
         logits = logits.index_put(
             at, logits[at] + sent([s for row in shifts for s in row.values()], device, np.float32)
         )
@@ -122,9 +123,10 @@ def _best(scores: np.ndarray, allowed: Collection[int]) -> int:
     return token if math.isfinite(scores[token]) else NO_TOKEN
 
 
-def _entries(tokens_by_row: Sequence[Collection[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+def _entries(tokens_by_row: Sequence[Collection[int]], scores: Tensor) -> tuple[Tensor, Tensor]:
+    check_ids(tokens := list(chain.from_iterable(tokens_by_row)), scores.shape[1])
     rows = np.repeat(np.arange(len(tokens_by_row)), [len(tokens) for tokens in tokens_by_row])
-    return sent(rows, device), sent(np.fromiter(chain.from_iterable(tokens_by_row), np.int64), device)
+    return sent(rows, scores.device), sent(tokens, scores.device)
 
 
 def _forbidden(allowed: list[Collection[int]], scores: Tensor) -> Tensor:
@@ -132,7 +134,7 @@ def _forbidden(allowed: list[Collection[int]], scores: Tensor) -> Tensor:
     runs = [own if isinstance(own, range) and own.step == 1 else range(0) for own in allowed]
     ends = sent([(run.start, run.stop) for run in runs], scores.device)
     tokens = torch.arange(scores.shape[1], device=scores.device)
-    at = _entries([() if run else own for own, run in zip(allowed, runs, strict=True)], scores.device)
+    at = _entries([() if run else own for own, run in zip(allowed, runs, strict=True)], scores)
     forbidden = (tokens < ends[:, :1]) | (tokens >= ends[:, 1:])
     return forbidden.index_put_(at, forbidden.new_zeros(()))
 

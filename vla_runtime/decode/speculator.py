@@ -11,7 +11,9 @@ from vla_runtime.decode.acceptance import Acceptance, Belief, Guess
 from vla_runtime.decode.costs import CostCurve, Load
 from vla_runtime.decode.draft_model import ModelDrafter
 from vla_runtime.decode.planner import Bid, Prices
+from vla_runtime.decode.scheduler import SHORT_ROWS
 from vla_runtime.decode.sequence import Sequence
+from vla_runtime.decode.static import most_rows_each
 
 MAX_PLANNED_DEPTH = 32
 MAX_DRAFT_ROWS = 512  # in one pass: each has a row of logits, as wide as the vocabulary
@@ -20,7 +22,6 @@ UNSEEN = "unseen"  # a drafter's name and its one grade: the draft model's token
 PROBING_SHARE = 0.005  # of the time, spent on finding out whether an idle draft model has become useful
 PLAN_EVERY_S = 0.005  # for each sequence. Planning each step would slow a tiny model by a sixth
 EAGER_STEPS = 200  # at first, acceptance is learnt from the steps between plans too
-MAX_TREE_TOKENS = 63
 BRANCHING_PRICE = 0.04  # in tokens for a row. Dearer rows go to a chain, which is cheaper to draft
 GROWING_S = 3e-5  # to add a token to a tree
 LIKELY_TOKENS = 128  # still to come, where the limit is further off
@@ -105,12 +106,13 @@ class Speculator:
         elif (drafter := sequence.drafter) is not None and offer.limit:
             try:
                 if sequence.depth is None and self._branch_price < BRANCHING_PRICE and hasattr(drafter, "options"):
-                    offer.limit = min(MAX_TREE_TOKENS, MAX_DRAFT_ROWS // count)
+                    offer.limit = max(most_rows_each(count) - min(sequence.uncached, SHORT_ROWS), 1)  # a graph's limit
                     offer.free, offer.chances = trees.grow(
                         cast(trees.Branching, drafter),
                         sequence.output,
                         self._acceptance,
                         offer.limit,
+                        room,
                         self._branch_price,
                     )
                 else:

@@ -4,6 +4,7 @@ Padding repeats a sequence's last row, or the last sequence. It then writes what
 it needs no place of its own in the cache, and nothing that it reads can be stale.
 """
 
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -28,12 +29,16 @@ class Bucket(NamedTuple):
     multimodal: bool
 
 
+def most_rows_each(sequences: int) -> int:
+    return min(MAX_ROWS_EACH, MAX_ROWS // _rounded_up(sequences))
+
+
 def bucket_for(batch: Batch) -> Bucket | None:
     """None for a pass that is mostly prompts. Its kernels are long, so launching them one by one costs little."""
     rows = _rounded_up(max(map(len, batch.ranges)))
     context = _rounded_up(max(MIN_CONTEXT, rows + max(span.start for span in batch.ranges)))
     bucket = Bucket(_rounded_up(len(batch.ranges)), rows, context, batch.rotary_positions.ndim == 2)
-    fits = rows <= MAX_ROWS_EACH and bucket.sequences * rows <= MAX_ROWS
+    fits = rows <= most_rows_each(bucket.sequences)
     if not fits or bucket.sequences * context > MAX_GATHERED_TOKENS or any(feed.two_way_rows for feed in batch.feeds):
         return None
     return bucket
@@ -46,7 +51,7 @@ class StaticBatch:
 
     def __init__(self, bucket: Bucket, cache: KVCache, like: Tensor) -> None:
         count, rows, context, multimodal = self.bucket = bucket
-        self._cache, self.device = cache, like.device
+        self._cache, self.device = weakref.proxy(cache), like.device  # the cache holds us, and graphs must end promptly
         self.embeddings = like.new_zeros(count * rows, like.shape[1])
         # All in one tensor, so that they reach the device in one copy.
         sizes = [count * rows * (3 if multimodal else 1), count * rows, count * context, count, count * rows * rows]

@@ -18,7 +18,7 @@ class Branching(Protocol):
 
 
 def grow(
-    drafter: Branching, output: list[int], acceptance: Acceptance, nodes: int, least: float = 0.0
+    drafter: Branching, output: list[int], acceptance: Acceptance, nodes: int, deepest: int, least: float = 0.0
 ) -> tuple[Guess, list[float]]:
     """Also gives each token's chance of being accepted. These fall, so any first few tokens are the best tree."""
     parents, chances, trunk = list[int](), list[float](), (-1, output)
@@ -26,7 +26,8 @@ def grow(
     waiting: list[tuple[float, int, int, list[int]]] = []  # minus the chance, the parent, the token, those before it
     path, chance = output, 1.0
     while len(parents) < nodes:
-        options = {token: acceptance.chance(NAME, grade, neutral) for token, grade in drafter.options(path).items()}
+        graded = drafter.options(path) if len(path) - len(output) < deepest else {}
+        options = {token: acceptance.chance(NAME, grade, neutral) for token, grade in graded.items()}
         scale = chance / max(sum(options.values()), 1)
         for token, own in options.items():
             heapq.heappush(waiting, (-own * scale, len(parents) - 1, token, path))
