@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import logging
 import os
@@ -38,7 +39,8 @@ def main(argv: list[str] | None = None) -> int:
     for ending in (getattr(signal, name, signal.SIGTERM) for name in ("SIGTERM", "SIGHUP", "SIGQUIT")):
         if signal.getsignal(ending) != signal.SIG_IGN:
             signal.signal(ending, signal.default_int_handler)
-    stdout = sys.stdout
+    if isinstance(stdout := sys.stdout, io.TextIOWrapper) and stdout.errors in ("strict", "surrogateescape"):
+        stdout.reconfigure(errors="backslashreplace")  # a terminal that cannot show a name must not lose the result
     try:
         # Standard output carries the result alone, whatever a user's policy or simulator prints.
         with contextlib.redirect_stdout(sys.stderr):
