@@ -9,7 +9,7 @@ MAX_ROBOTS = 256
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     policy: str = "reference"
-    policy_options: dict[str, Any] = field(default_factory=dict)  # its family's own, or its factory's
+    policy_options: dict[str, Any] = field(default_factory=dict, hash=False)  # its family's, or its factory's
     speculation: str | int = "auto"
     device: str = "auto"
     dtype: str = "auto"
