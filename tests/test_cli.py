@@ -44,7 +44,7 @@ def test_added_latency_and_a_policy_that_prints():
 def test_each_run_has_its_own_folder_and_a_summary(capsys):
     for _ in range(2):
         assert main(["rollout", *TOYS, "--clock", "virtual", "--no-pictures"]) == 0
-    assert "100% (5 success)" in capsys.readouterr().out
+    assert "100% (95%: 57% to 100%)\noutcomes         5 success" in capsys.readouterr().out
     assert len(list(Path("outputs").glob("*/report.json"))) == 2
 
 
@@ -95,7 +95,7 @@ def test_however_a_run_ends_no_child_is_left(victim, sent, status, message):
         ("rollout --clock virtual --policy toys:Rail", "not a policy"),
         ("rollout --clock virtual --policy toys:Clockwork", "does not fit this robot"),
         ("rollout --env json:loads", "Cannot call"),
-        ("rollout --clock virtual --policy ~nobody-at-all/x", "Unknown policy"),
+        ("rollout --clock virtual --policy ~nobody-at-all/x", "There is no folder"),
         ("rollout --env nope", "Unknown env 'nope'"),
         ("rollout --env toys:Clockwork", "not a simulator"),
         ("rollout --env toys:Nothing", "no function or class"),
