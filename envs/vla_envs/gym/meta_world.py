@@ -91,8 +91,8 @@ class MetaWorld(gymnasium.Env[dict[str, Floats], Floats]):
         world._partially_observable, world.max_path_length = goal_hidden, options.max_episode_steps
         self.metadata, self.action_space = dict(world.metadata), world.action_space
         widths = {"agent_pos": (len(STATE_NAMES),), SCENE: world.observation_space.shape}
-        boxes: dict[str, Any] = {key: spaces.Box(-np.inf, np.inf, width) for key, width in widths.items()}
-        self.observation_space = spaces.Dict(boxes)
+        space: Any = spaces.Dict({key: spaces.Box(-np.inf, np.inf, width) for key, width in widths.items()})
+        self.observation_space = space
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
