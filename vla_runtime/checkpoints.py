@@ -86,8 +86,10 @@ def locate(ref: str, weights: bool = True) -> Path:
         _download(ref, SMALL_FILES, ["*training_state/*"])
     place = _checkpoint_in(top, ref)
     if weights:  # a published run may hold every step's, and the optimiser's
-        inside = glob.escape(place.relative_to(top).as_posix())
-        _download(ref, *(([WEIGHT_FILES], NESTED) if place == top else ([f"{inside}/{WEIGHT_FILES}"], [])))
+        if place == top:
+            _download(ref, [WEIGHT_FILES], NESTED)
+        else:
+            _download(ref, [f"{glob.escape(place.relative_to(top).as_posix())}/{WEIGHT_FILES}"], [])
     return place
 
 

@@ -55,8 +55,7 @@ class Acceptance:
         return 1 / (1 + math.exp(-self._grades[drafter][grade].log_odds - knack.log_odds))
 
     def observe(self, drafter: str, grade: Hashable, knack: Belief, right: bool) -> None:
-        belief = self._grades[drafter][grade]
-        chance = 1 / (1 + math.exp(-belief.log_odds - knack.log_odds))
+        belief, chance = self._grades[drafter][grade], self.chance(drafter, grade, knack)
         information = max(chance * (1 - chance), 0.02)
         damping = 1 + information * (belief.variance + knack.variance)
         for part, drift in ((belief, GRADE_DRIFT), (knack, KNACK_DRIFT)):

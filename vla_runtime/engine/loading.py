@@ -1,6 +1,6 @@
 """Turns a policy's name, folder, Hugging Face id or `module:factory` into a policy."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from vla_runtime import checkpoints, plugins
@@ -10,11 +10,13 @@ from vla_runtime.errors import InputError
 
 def load_policy(ref: str, options: Mapping[str, Any] | None = None, **placement: Any) -> AnyPolicy:
     """The factory, or the family, gets `options`, and those of `placement` (device, dtype) that it names."""
+    factory: Callable[..., Any]
     if checkpoints.is_checkpoint(ref):
-        family = checkpoints.family_of(checkpoints.locate(ref, weights=False))  # before a long download
-        policy = plugins.call(family.load, f"policy {ref!r}", [checkpoints.locate(ref)], options, placement)
+        factory = checkpoints.family_of(checkpoints.locate(ref, weights=False)).load  # before a long download
+        folders = [checkpoints.locate(ref)]
     else:
-        policy = plugins.call(plugins.find("policy", ref), f"policy {ref!r}", [], options, placement)
+        factory, folders = plugins.find("policy", ref), []
+    policy = plugins.call(factory, f"policy {ref!r}", folders, options, placement)
     if not isinstance(policy, Policy | BatchPolicy | TokenPolicy):
         raise InputError(
             f"{ref} gave a {type(policy).__name__}, which is not a policy. It needs spec and check_task, "
