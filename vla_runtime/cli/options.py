@@ -100,5 +100,10 @@ def add_server(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--frames", choices=("auto", "raw", "jpeg"), help="auto: raw on loopback, JPEG elsewhere")
 
 
+def add_ray_address(parser: argparse.ArgumentParser) -> None:
+    about = "a Ray cluster's head; local starts a private cluster on this machine"
+    parser.add_argument("--ray-address", metavar="HOST:PORT|local", help=about)
+
+
 def add_out(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", help="a new or empty folder (default: a new one under outputs/)")
