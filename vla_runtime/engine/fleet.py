@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from vla_runtime.compatibility import Layout, check_robot
+from vla_runtime.compatibility import Layout, check_robot, replan_ticks, with_stand_ins
 from vla_runtime.contracts import ActionChunk, ChunkRequest
 from vla_runtime.engine.engine import Engine, Session
 from vla_runtime.engine.jobs import SECOND_NS
@@ -65,6 +65,22 @@ class Fleet:
     def load(self) -> float:
         return sum(served.chunks_per_second * served.chunk_s for served in self.policies.values())
 
+    @property
+    def robots(self) -> int:
+        return len(self._homes)
+
+    @property
+    def capacity(self) -> float:
+        """About how many robots it would admit, if they are like those that it has, or else of its dearest policy."""
+        if self._max_robots is not None:
+            return self._max_robots
+        if robots := self.robots:
+            each = self.load / robots
+        else:
+            specs = ((served, with_stand_ins(served.engine.spec)) for served in self.policies.values())
+            each = max(served.chunk_s * spec.rate_hz / replan_ticks(spec) for served, spec in specs)
+        return min(SAFE_LOAD * self._share / each, MAX_ROBOTS) if each else MAX_ROBOTS
+
     def warm_up(self) -> None:
         for served in self.policies.values():
             if (seconds := warm_up(served.engine)) is not None:
@@ -73,7 +89,7 @@ class Fleet:
 
     def admit(self, policy: str | None, robot: Layout, task: str) -> tuple[Served, Session]:
         served = self._choose(policy, robot)
-        session, count = served.engine.open_session(task, robot), len(self._homes)
+        session, count = served.engine.open_session(task, robot), self.robots
         own_load = session.chunks_per_second * served.chunk_s
         if count >= (self._max_robots or MAX_ROBOTS):
             raise EngineFull(f"The engine is full: it has {count} robots, which is its limit.")

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import zmq
@@ -25,6 +25,20 @@ POLLIN = int(zmq.POLLIN)  # arithmetic on the enum is slow
 READING_S = 0.02  # in one step. ZeroMQ takes the peers in turn, so one that floods delays no other
 SILENCE_S = 5  # after this a robot loses its place
 MIN_SESSION_CHARACTERS = 32
+IN_PROCESS = "inproc://server"  # for gateways, in the context of the server's socket
+
+
+def listen(router: zmq.Socket[Any], address: Address, option: str) -> str:
+    """Gives the endpoint. `option` is the one that chose the address."""
+    # Up to twice the limit a message gets an error. Beyond that ZeroMQ hangs up, without reading it.
+    router.linger, router.maxmsgsize, router.rcvhwm, router.sndhwm = 0, 2 * wire.MAX_MESSAGE_BYTES, 4, 256
+    router.ipv6, router.tcp_keepalive, router.tcp_keepalive_idle = ":" in address.host, 1, 30
+    try:
+        router.bind(f"tcp://{address}")
+    except zmq.ZMQError as error:
+        cause = zmq.strerror(error.errno or 0)
+        raise InputError(f"Cannot listen on {address} ({cause}). Choose another {option}.") from error
+    return router.getsockopt_string(zmq.LAST_ENDPOINT)
 
 
 @dataclass(eq=False)
@@ -45,9 +59,6 @@ class Server:
     def __init__(self, address: Address, keys: Keys | None = None) -> None:
         self._context, self._authenticator = zmq.Context(), None
         self.socket = socket = self._context.socket(zmq.ROUTER)
-        # Up to twice the limit a message gets an error. Beyond that ZeroMQ hangs up, without reading it.
-        socket.linger, socket.maxmsgsize, socket.rcvhwm, socket.sndhwm = 0, 2 * wire.MAX_MESSAGE_BYTES, 4, 256
-        socket.ipv6, socket.tcp_keepalive, socket.tcp_keepalive_idle = ":" in address.host, 1, 30
         if keys is not None:
             from zmq.auth.thread import ThreadAuthenticator
 
@@ -56,13 +67,11 @@ class Server:
             self._authenticator.configure_curve_callback("*", keys)
             socket.curve_secretkey, socket.curve_server = keys.secret, True
         try:
-            socket.bind(f"tcp://{address}")
-        except zmq.ZMQError as error:
+            self.endpoint = listen(socket, address, "--bind")
+        except InputError:
             self.__exit__()
-            raise InputError(
-                f"Cannot listen on {address} ({zmq.strerror(error.errno or 0)}). Choose another --bind."
-            ) from error
-        self.endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
+            raise
+        socket.bind(IN_PROCESS)
         self._guests: dict[str, Guest] = {}  # by secret
         self._by_session: dict[Session, Guest] = {}
         self._swept_at = 0.0

@@ -10,8 +10,11 @@ from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.decode.options import Batching
 from vla_runtime.engine.options import MAX_ROBOTS
 from vla_runtime.errors import InputError
+from vla_runtime.net.gateways.config import GatewayConfig, GrootConfig, OpenpiConfig
 
 PATH_OPTIONS = {"dataset", "backbone", "tokenizer", "action_tokenizer", "statistics"}  # of policies
+GATEWAYS = OpenpiConfig.name, GrootConfig.name
+ROBOT_OPTIONS = {"bind", "keys", "max_robots", "policy_options", *GATEWAYS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,13 +60,29 @@ class ServeConfig:
     max_queue: int = 256
     text_share: float = 0.1
     threads: int | None = None
+    openpi: OpenpiConfig | None = None
+    groot: GrootConfig | None = None
+    replicas: int | None = None
+    ray_address: str | None = None
 
     def __post_init__(self) -> None:
-        for name, most in (("max_robots", MAX_ROBOTS), ("max_queue", 65_536), ("threads", 1024)):
+        for name, most in (("max_robots", MAX_ROBOTS), ("max_queue", 65_536), ("threads", 1024), ("replicas", 256)):
             if (value := getattr(self, name)) is not None and not 1 <= value <= most:
                 raise InputError(f"{name} must be from 1 to {most}, not {value}.")
         if not 0 < self.text_share <= 0.9:
             raise InputError(f"text_share must be above 0 and at most 0.9, not {self.text_share}.")
+        if self.ray_address is not None and self.replicas is None:
+            raise InputError("ray_address needs --replicas.")
+        for gateway in self.gateways:
+            if self.replicas is not None:
+                raise InputError(f"{gateway.name} cannot go with --replicas: its clients cannot be referred to one.")
+            if gateway.policy not in self.policies and (gateway.policy is not None or len(self.policies) > 1):
+                names = ", ".join(self.policies)
+                raise InputError(f"{gateway.name}.policy, in the --config file, must name one of: {names}.")
+
+    @property
+    def gateways(self) -> list[GatewayConfig]:
+        return [gateway for gateway in (self.openpi, self.groot) if gateway is not None]
 
 
 def make_config(file: str | Path | None, given: dict[str, Any]) -> ServeConfig:
@@ -77,6 +96,9 @@ def make_config(file: str | Path | None, given: dict[str, Any]) -> ServeConfig:
     if file is not None:
         _locate(table, file)
     merged = table | given
+    for name in merged.keys() & GATEWAYS:  # an address stands for a table that holds only `bind`
+        sides = (side.get(name, {}) for side in (table, given))
+        merged[name] = tables.overlaid(*(one if isinstance(one, dict) else {"bind": one} for one in sides))
     if not any(merged.get(key) for key in ("policy", "policies", "model", "models")):
         merged["policy"] = "reference"
     for single, group, shared in (("policy", "policies", policy_keys), ("model", "models", model_keys)):
@@ -89,7 +111,7 @@ def make_config(file: str | Path | None, given: dict[str, Any]) -> ServeConfig:
         merged[group] = {name: reduce(tables.overlaid, (defaults, one, overrides)) for name, one in named.items()}
     if not merged["models"] and (idle := sorted(merged.keys() & model_keys - policy_keys)):
         raise InputError(f"{idle[0]} is an option of a text model, and there is no --model.")
-    if not merged["policies"] and (idle := sorted(merged.keys() & {"bind", "keys", "max_robots", "policy_options"})):
+    if not merged["policies"] and (idle := sorted(merged.keys() & ROBOT_OPTIONS)):
         raise InputError(f"{idle[0]} is an option for robots, and there is no --policy.")
     return tables.build(ServeConfig, {key: merged[key] for key in merged if key not in model_keys | policy_keys})
 

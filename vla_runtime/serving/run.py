@@ -11,14 +11,18 @@ from vla_runtime import extras
 from vla_runtime.addresses import Address
 from vla_runtime.collector import frozen_heap
 from vla_runtime.errors import InputError
-from vla_runtime.net.keys import keys_for
+from vla_runtime.net.gateways.config import GatewayConfig, OpenpiConfig
+from vla_runtime.net.keys import Keys, keys_for
 from vla_runtime.net.server import Server
 from vla_runtime.serving.config import ServeConfig, make_config
 
 if TYPE_CHECKING:
     from vla_runtime.api.app import Api
+    from vla_runtime.engine.fleet import Fleet
+    from vla_runtime.net.gateways.gateway import Gateway
 
 DEFAULT_HTTP = "127.0.0.1:8000"
+HTTP_BESIDE_OPENPI = "127.0.0.1:8001"
 
 
 def serve(
@@ -26,15 +30,34 @@ def serve(
 ) -> None:
     """The options are those of `vla serve`, and win over the file `config`. `on_ready` gets the addresses."""
     settings = make_config(config, {name: value for name, value in options.items() if value is not None})
-    http = Address.parse(settings.http or DEFAULT_HTTP, "http")
+    http = Address.parse(settings.http or _default_http(settings), "http")
     api_key = settings.api_key or os.environ.get("VLA_API_KEY") or None
-    if not http.is_loopback and api_key is None and not settings.insecure:
-        raise InputError(f"{http} can be reached from other machines. Set VLA_API_KEY, or pass --insecure.")
+    for address in (http, *(gateway.address for gateway in settings.gateways)):
+        if not address.is_loopback and api_key is None and not settings.insecure:
+            raise InputError(f"{address} can be reached from other machines. Set VLA_API_KEY, or pass --insecure.")
     bind = Address.parse(settings.bind, "tcp")
     keys = keys_for(bind, settings.keys, settings.insecure, engine=True)
     extras.require("engine")
+    if settings.replicas is None:
+        run_engine(settings, bind, keys, http, api_key, lambda ready, _: on_ready and on_ready(ready))
+    else:
+        from vla_runtime.serving.replicated import serve_replicas
+
+        serve_replicas(run_engine, settings, bind, keys, http, api_key, on_ready)
+
+
+def run_engine(
+    settings: ServeConfig,
+    bind: Address,
+    keys: Keys | None,
+    http: Address,
+    api_key: str | None,
+    on_ready: Callable[[dict[str, Any], "Fleet | None"], object],
+) -> None:
+    """Takes its ports, loads, and serves. It need not be on the main thread."""
     with ExitStack() as stack:
         server = stack.enter_context(Server(bind, keys)) if settings.policies else None
+        gateways = [stack.enter_context(_gateway(own, api_key)) for own in settings.gateways]
         from vla_runtime.api.app import Api
         from vla_runtime.serving.loading import load_fleet, load_texts, set_threads
         from vla_runtime.serving.turns import Turns
@@ -45,18 +68,34 @@ def serve(
         set_threads(settings)
         if server is not None:
             server.fleet = load_fleet(settings, api)
+            for gateway in gateways:
+                gateway.open(server)
         services = load_texts(settings, turns)
         try:
             with frozen_heap():
                 api.services = services
-                if on_ready is not None:
-                    robots = {"bind": server and server.endpoint, "policies": list(settings.policies)}
-                    on_ready(robots | {"http": url, "models": list(services)})
+                ready = {"bind": server and server.endpoint, "policies": list(settings.policies)}
+                ready |= {gateway.config.name: gateway.endpoint for gateway in gateways}
+                on_ready(ready | {"http": url, "models": list(services)}, server and server.fleet)
                 turns.run()
         finally:
             api.services = None
             for service in services.values():
                 service.abort("the server is stopping")
+
+
+def _default_http(settings: ServeConfig) -> str:
+    """openpi's usual port is also ours, and its clients are the harder to change."""
+    taken = settings.openpi is not None and settings.openpi.address.port == Address.parse(DEFAULT_HTTP, "http").port
+    return HTTP_BESIDE_OPENPI if taken else DEFAULT_HTTP
+
+
+def _gateway(config: GatewayConfig, api_key: str | None) -> "Gateway[Any]":
+    from vla_runtime.net.gateways.groot import GrootGateway
+    from vla_runtime.net.gateways.openpi import OpenpiGateway
+
+    kind: type[Gateway[Any]] = OpenpiGateway if isinstance(config, OpenpiConfig) else GrootGateway
+    return kind(config, api_key)
 
 
 def _listen(stack: ExitStack, api: "Api", address: Address, settings: ServeConfig) -> str | None:
