@@ -35,6 +35,18 @@ class Hello:
     robot: Layout
     task: str
     policy: str | None = None
+    follows: bool = False  # referrals
+    tried: tuple[str, ...] = ()  # the replicas that have failed or refused this robot since it last had one
+
+
+@dataclass(frozen=True)
+class Referral:
+    """A front door's answer to a hello: say it again to this replica."""
+
+    replica: str
+    port: int
+    host: str | None = None  # None: the front door's, by whatever name the robot knows it
+    key: str | None = None  # the replica's public key
 
 
 @dataclass(frozen=True)
@@ -90,7 +102,7 @@ class Refusal:
     reason: str
 
 
-Message = Hello | Welcome | Ask | ActionChunk | Ping | Pong | Bye | Refusal | Inquiry | Catalogue
+Message = Hello | Referral | Welcome | Ask | ActionChunk | Ping | Pong | Bye | Refusal | Inquiry | Catalogue
 NAMES = {kind: "chunk" if kind is ActionChunk else kind.__name__.lower() for kind in get_args(Message)}
 TYPES = {name: kind for kind, name in NAMES.items()}
 
@@ -102,8 +114,8 @@ def encode(message: Message) -> bytes:
     return frame
 
 
-def decode(frame: bytes | memoryview) -> Message:
-    """Keys that this release does not know are ignored, so that later ones can add some."""
+def unpack(frame: bytes | memoryview) -> Any:
+    """Any msgpack within our limits."""
     check_size(len(frame))
     containers = 0
 
@@ -115,10 +127,15 @@ def decode(frame: bytes | memoryview) -> Message:
 
     limits = {"max_array_len": MAX_ITEMS, "max_map_len": MAX_ITEMS, "max_str_len": MAX_TEXT_BYTES}
     try:
-        raw = msgpack.unpackb(frame, list_hook=counted, object_hook=counted, **limits)
+        return msgpack.unpackb(frame, list_hook=counted, object_hook=counted, **limits)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         cause = f"{type(error).__name__}: {error}"[:200]
         raise WireError(f"The message is not msgpack within our limits ({cause}).") from None
+
+
+def decode(frame: bytes | memoryview) -> Message:
+    """Keys that this release does not know are ignored, so that later ones can add some."""
+    raw = unpack(frame)
     if not isinstance(raw, dict) or type(version := raw.get("version")) is not int:
         raise WireError("The message is not a map with a version.")
     if version != PROTOCOL_VERSION:
