@@ -19,6 +19,7 @@ from vla_runtime.decode.kernels.compile import Library  # noqa: E402
 from vla_runtime.decode.kernels.layer_ops import Sizes, layer_module  # noqa: E402
 from vla_runtime.decode.kernels.matmul import Layout  # noqa: E402
 from vla_runtime.decode.kernels.packed import PackedLinear, lossless_storage  # noqa: E402
+from vla_runtime.decode.kernels.store import cached  # noqa: E402
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -45,14 +46,39 @@ def test_product_equals_torch(lanes, storage, rows, inputs, outputs, biased):
     rounding = weight.abs().max().item() / 253 if storage == "int8" else 0
     torch.testing.assert_close(layer.weight, weight.float(), atol=rounding, rtol=0)
     expected = torch.nn.functional.linear(x, layer.weight, bias)
-    torch.testing.assert_close(layer(x[None])[0], expected, atol=2e-4, rtol=1e-4)
-    torch.testing.assert_close(layer.multiply(x, residual), expected + residual, atol=2e-4, rtol=1e-4)
+    close = {"atol": 5e-3 if storage == "int8" else 2e-4, "rtol": 1e-4}  # against int8, inputs are rounded to 16 bits
+    torch.testing.assert_close(layer(x[None])[0], expected, **close)
+    torch.testing.assert_close(layer.multiply(x, residual), expected + residual, **close)
 
 
-def test_a_row_does_not_depend_on_its_neighbours():
+@pytest.mark.parametrize("storage", ["float32", "int8"])
+def test_a_row_does_not_depend_on_its_neighbours(storage):
     torch.manual_seed(0)
-    layer, x = PackedLinear(torch.randn(512, 700), None, Layout("float32", LANES)), torch.randn(100, 700)
+    layer, x = PackedLinear(torch.randn(512, 700), None, Layout(storage, LANES)), torch.randn(100, 700)
     assert torch.equal(layer(x), torch.cat([layer(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize("lanes", sorted({8, LANES}))
+def test_integer_sums_neither_overflow_nor_hide_nan(lanes):
+    layer = PackedLinear(torch.ones(3, 20_001), None, Layout("int8", lanes))
+    x = torch.tensor([1.0, -1e20, 1e-20, 0, 1, 1])[:, None].repeat(1, 20_001)
+    x[4, -1], x[5, 7] = torch.nan, torch.inf
+    out = layer(x)
+    torch.testing.assert_close(out[:4], x[:4].sum(1, keepdim=True).expand(4, 3), rtol=1e-3, atol=0)
+    assert not out[4:].isfinite().any()
+
+
+def test_compiled_code_is_kept_and_a_damaged_or_shared_file_is_not_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert [cached("a", lambda: b"first"), cached("a", lambda: b"second")] == [b"first", b"first"]
+    (file,) = (tmp_path / "vla-runtime/kernels").iterdir()
+    assert cached("b", lambda: b"other") == b"other"
+    file.write_bytes(file.read_bytes()[:-1])
+    assert [cached("a", lambda: b"third"), cached("a", lambda: b"fourth")] == [b"third", b"third"]
+    file.chmod(0o666)
+    assert cached("a", lambda: b"fifth") == b"fifth"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(file))  # nothing can be written below a file
+    assert cached("a", lambda: b"sixth") == b"sixth"
 
 
 def test_storage_is_narrowed_only_without_loss():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from tiny_models import Scripted, byte_tokenizer, finish, greedy, tiny
 from transformers import AutoModelForCausalLM
 
@@ -13,6 +14,7 @@ from vla_runtime.decode.fused import FusedForward
 from vla_runtime.decode.limits import PASS_THEIR_WINDOW
 from vla_runtime.decode.runner import Runner
 from vla_runtime.decode.sequence import Sequence
+from vla_runtime.decode.weights import read_safetensors
 from vla_runtime.text.checkpoint import Checkpoint
 
 WINDOW = {"sliding_window": 9}
@@ -92,6 +94,19 @@ def test_bfloat16_runs_on_the_portable_path(family):
     runner = Runner(tiny(family, initializer_range=0.1), dtype=torch.bfloat16)
     assert runner.path.endswith("portable")
     assert len(finish(Decoder(runner), Sequence(prompt=[1, 2], max_tokens=5)).output) == 5
+
+
+def test_a_token_reads_only_the_experts_that_it_is_sent_to():
+    one, two = (Runner(tiny("mixtral", num_local_experts=4, num_experts_per_tok=n), portable=True) for n in (1, 2))
+    assert two.weight_bytes - one.weight_bytes == 2 * 3 * 64 * 128 * 4  # layers, matrices, their size, fp32
+
+
+def test_weights_of_any_size_are_read_whole_and_outlive_their_file(tmp_path):
+    saved = {"large": torch.randn(1031, 1021).bfloat16(), "scalar": torch.tensor(3), "empty": torch.zeros(0, 4)}
+    save_file(saved, file := tmp_path / "model.safetensors")
+    read = read_safetensors([file])
+    file.write_bytes(b"")
+    torch.testing.assert_close(read, saved, rtol=0, atol=0)
 
 
 def test_nan_weights_are_refused():

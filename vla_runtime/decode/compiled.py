@@ -1,7 +1,8 @@
-"""The fused pass with no torch call inside a layer: each step is a kernel that works on fixed buffers."""
+"""The fused pass with no torch call inside a layer: each layer is one kernel that works on fixed buffers."""
 
+import ctypes
 from functools import cache
-from itertools import accumulate, repeat
+from itertools import accumulate, chain, repeat
 from typing import cast
 
 import numpy as np
@@ -10,9 +11,12 @@ from torch import Tensor
 
 from vla_runtime.decode.batch import Batch
 from vla_runtime.decode.fused import FusedForward
-from vla_runtime.decode.kernels.compile import Library, threads_for
-from vla_runtime.decode.kernels.layer_ops import RUN, Sizes, layer_module
-from vla_runtime.decode.kernels.packed import ROWS_PER_CALL, PackedLinear
+from vla_runtime.decode.kernels.compile import Library
+from vla_runtime.decode.kernels.layer_ops import PASS, RUN, Sizes, layer_module
+from vla_runtime.decode.kernels.packed import PackedLinear
+
+LONG_PROMPT_ROWS = 84  # past this, torch's attention is the faster
+NO_WINDOW = 2**62
 
 
 @cache
@@ -55,43 +59,44 @@ class CompiledForward:
 
     def __init__(self, fused: FusedForward) -> None:
         self._fused = fused
-        self._products = _products(fused)
-        _, output, _, down = self._products[0]
+        products = _products(fused)
+        _, output, _, down = products[0]
         head_dim = output.in_features // fused.heads
         self._sizes = Sizes(down.out_features, down.in_features, fused.heads, fused.kv_heads, head_dim, fused.eps)
         library = _library(self._sizes, down.layout.lanes)
-        self._norm, self._attend, self._swiglu = map(library.function, ("norm", "attend", "swiglu"))
+        self._norm, self._layer = map(library.function, ("norm", "layer"))
+        self._layers = np.array(
+            [
+                (
+                    layer.attention_norm.data_ptr(),
+                    layer.mlp_norm.data_ptr(),
+                    layer.window or NO_WINDOW,
+                    *chain(*(p.addresses for p in own)),
+                )
+                for layer, own in zip(fused.layers, products, strict=True)
+            ],
+            np.int64,
+        )
+        self._layer_addresses = [layer.ctypes.data for layer in self._layers]
         widest = max(self._sizes.hidden, self._sizes.qkv, 2 * self._sizes.intermediate)
-        self._buffers = torch.empty(2, ROWS_PER_CALL, widest, dtype=torch.float32)
+        self._buffers = torch.empty(2, LONG_PROMPT_ROWS, widest, dtype=torch.float32)
         self._head_shaped = torch.empty(1, fused.kv_heads, 0, head_dim, dtype=torch.float32)
 
     def __call__(self, embeddings: Tensor, batch: Batch) -> Tensor:
         rows, fused, end = embeddings.shape[0], self._fused, batch.end_position
-        if not batch.is_plain:
+        if not batch.is_plain or max(map(len, batch.ranges)) > max(LONG_PROMPT_ROWS, 8 * len(batch.ranges)):
             return fused(embeddings, batch)
-        if max(map(len, batch.ranges)) > max(ROWS_PER_CALL, 8 * len(batch.ranges)):
-            return fused(embeddings, batch)  # mostly a long prompt, for which torch's attention is the faster
         if rows > self._buffers.shape[1]:
             self._buffers = self._buffers.new_empty(2, 2 * rows, self._buffers.shape[2])
         if embeddings.shape[1] != self._sizes.hidden:
             raise ValueError(f"embeddings of width {embeddings.shape[1]} do not fit a model of {self._sizes.hidden}")
         stream = embeddings.clone(memory_format=torch.contiguous_format)
-        x, a = stream.data_ptr(), self._buffers.data_ptr()
-        b = a + 4 * self._buffers.stride(0)
+        x, scratch, turns = stream.data_ptr(), self._buffers.data_ptr(), fused.turn_table(end, stream).data_ptr()
         places, _kept_alive = _places(batch)
-        shared = rows, places.ctypes.data, fused.turn_table(end, stream).data_ptr()
-        threads = threads_for(4 * rows * end * self._sizes.hidden)
-        for index, (layer, (qkv, output, gate_up, down)) in enumerate(zip(fused.layers, self._products, strict=True)):
+        more_scratch, threads = scratch + 4 * self._buffers.stride(0), torch.get_num_threads()
+        one_pass = (ctypes.c_int64 * len(PASS))(x, rows, places.ctypes.data, turns, end, scratch, more_scratch, threads)
+        for index, layer in enumerate(self._layer_addresses):
             keys, values = batch.cached(index, self._head_shaped, self._head_shaped)
-            self._norm(x, rows, layer.attention_norm.data_ptr(), a)
-            qkv.run(a, rows, b)
-            self._attend(
-                b, *shared, keys.data_ptr(), values.data_ptr(), keys.shape[2], layer.window or end, end, a, threads
-            )
-            output.run(a, rows, x, residual=x)
-            self._norm(x, rows, layer.mlp_norm.data_ptr(), a)
-            gate_up.run(a, rows, b)
-            self._swiglu(b, rows, a)
-            down.run(a, rows, x, residual=x)
+            self._layer(layer, ctypes.addressof(one_pass), keys.data_ptr(), values.data_ptr(), keys.shape[2])
         self._norm(x, rows, fused.final_norm.data_ptr(), x)
         return fused.head.multiply(stream if batch.logit_rows is None else stream.index_select(0, batch.logit_rows))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from vla_runtime.decode.errors import DecodeError
-from vla_runtime.decode.kernels.arena import Arena
+from vla_runtime.decode.kernels.arena import Arena, empty_in_huge_pages
 
 CHECK_EVERY_OUTPUTS = 13  # coprime with a panel's width, so that every lane is tried
 
@@ -76,8 +76,9 @@ class LinearMaker:
         # The check of the whole model has these layers on both sides, so each is tried against torch here.
         x = torch.randn(2, weight.shape[1], dtype=torch.float32, generator=torch.Generator().manual_seed(0))
         some = slice(None, None, CHECK_EVERY_OUTPUTS)
-        expected = F.linear(x, weight[some].float(), None if bias is None else bias[some].float())
-        scale = expected.norm() + weight[some].float().norm()  # the second term, in case the few sums cancel
+        sample = weight[some].float()
+        expected = F.linear(x, sample, None if bias is None else bias[some].float())
+        scale = expected.norm() + sample.norm()  # the second term, in case the few sums cancel
         if (packed(x)[:, some] - expected).norm() > (0.05 if self.int8 else 1e-4) * scale:
             raise DecodeError("The packed kernel disagrees with torch on this machine. Choose the portable path.")
         return packed
@@ -86,7 +87,9 @@ class LinearMaker:
         """One product for sibling layers that read the same input."""
         parts = [getattr(parent, name) for name in names]
         bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
-        joined, start = self.make(torch.cat([part.weight for part in parts]), bias), 0
+        weights = [part.weight for part in parts]
+        room = empty_in_huge_pages((sum(map(len, weights)), weights[0].shape[1]), weights[0].dtype)
+        joined, start = self.make(torch.cat(weights, out=room if weights[0].is_cpu else None), bias), 0
         for name, part in zip(names, parts, strict=True):
             setattr(parent, name, Columns(joined, start, start + part.out_features))
             start += part.out_features

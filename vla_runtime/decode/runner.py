@@ -64,7 +64,7 @@ class Runner:
         for parameter in model.parameters():  # buffers keep their type: rotary frequencies need fp32
             parameter.data = parameter.data.to(self.device, self.dtype if parameter.is_floating_point() else None)
         model.to(self.device)
-        self.weight_bytes: int = sum(getattr(module, "weight_bytes", 0) for module in model.modules())  # read by a pass
+        self.weight_bytes = _bytes_for_a_token(model)
         self._choose_forward(model, fused, packed=maker.lanes is not None)
         if capture is None and self.device.type == "cuda" and not portable and torch.__version__ >= OLDEST_TORCH:
             capture = CudaCapture(self.device)
@@ -151,7 +151,15 @@ class Runner:
         if layers_cached < self.layer_count:
             return f"reaches the attention of only {layers_cached} of its {self.layer_count} layers"
         ours, theirs = torch.cat([first[0][:3], second[1], first[1], second[0]]), torch.cat([plain[0], plain[1, -3:]])
-        return (share := difference(ours, theirs)) and f"differs from the model's plain one by {share}"
+        share = difference(ours, theirs, int8=self.maker.int8 and self.maker.lanes is not None)
+        return share and f"differs from the model's plain one by {share}"
+
+
+def _bytes_for_a_token(model: Any) -> int:
+    """The weights that a pass of one row reads: every linear layer's, and those of the experts that it is sent to."""
+    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 0
+    experts = sum(stack[:chosen].nbytes for stack in model.parameters() if stack.ndim == 3)
+    return int(experts + sum(getattr(module, "weight_bytes", 0) for module in model.modules()))
 
 
 def _candidates(model: Any, fused: FusedForward | None, packed: bool) -> Iterator[Forward]:

@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from vla_policies.lerobot.tensors import AGAIN, weight_files
+from vla_runtime.decode.weights import read_safetensors
 from vla_runtime.errors import InputError
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    # Read, not mapped: a mapped file would stay resident beside the packed copy of its weights.
-    return {name: t for file in weight_files(folder) for name, t in load_file(file, backend="pread").items()}
+    return read_safetensors(weight_files(folder))
 
 
 def take(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

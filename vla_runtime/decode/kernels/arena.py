@@ -1,7 +1,9 @@
-"""Memory in huge pages, for packed weights. With small ones, address translation costs a third of the bandwidth."""
+"""Memory in huge pages, for weights. Small ones are slow to get, and cost a third of the bandwidth to translate."""
 
 import contextlib
+import math
 import mmap
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +11,18 @@ from torch import Tensor
 HUGE_PAGE_BYTES = 2**21
 SLAB_BYTES = 2**28  # only what is written to takes memory
 CACHE_LINE_BYTES = 64
+
+
+def empty_in_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """It goes back to the system with its last view."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < HUGE_PAGE_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    memory = mmap.mmap(-1, size + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    start = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % HUGE_PAGE_BYTES
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=start).view(shape)
 
 
 class Arena:
@@ -19,10 +33,6 @@ class Arena:
 
     def take(self, size: int) -> Tensor:
         if size > len(self._free):
-            memory = mmap.mmap(-1, max(size, SLAB_BYTES) + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            slab = torch.frombuffer(memory, dtype=torch.uint8)
-            self._free = slab[-slab.data_ptr() % HUGE_PAGE_BYTES :]
+            self._free = empty_in_huge_pages([max(size, SLAB_BYTES)], torch.uint8)
         taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE_BYTES :]
         return taken

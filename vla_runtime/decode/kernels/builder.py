@@ -6,8 +6,8 @@ from typing import Any
 
 from llvmlite import ir
 
-I8, I32, I64, F32, VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.VoidType()
-POINTER = ir.PointerType()
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+F32, VOID, POINTER = ir.FloatType(), ir.VoidType(), ir.PointerType()
 
 
 class Body(ir.IRBuilder):  # type: ignore[misc]
@@ -34,14 +34,27 @@ class Body(ir.IRBuilder):  # type: ignore[misc]
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), arguments)
 
+    def call_address(self, address: Any, *arguments: Any) -> None:
+        """Calls a function of another library."""
+        self.call(self.inttoptr(address, ir.FunctionType(VOID, [I64] * len(arguments)).as_pointer()), arguments)
+
     def smaller(self, a: Any, b: Any) -> Any:
         return self.select(self.icmp_signed("<", a, b), a, b)
+
+    def larger(self, a: Any, b: Any) -> Any:
+        """Of floats; `b` if either is NaN."""
+        return self.select(self.fcmp_ordered(">", a, b), a, b)
+
+    def total(self, vector: Any) -> Any:
+        total = self.external(f"llvm.vector.reduce.fadd.v{vector.type.count}f32", F32, F32(-0.0), vector)
+        total.fastmath.add("reassoc")  # a tree of additions, not a chain
+        return total
 
     def divide_up(self, a: Any, b: Any) -> Any:
         return self.udiv(self.add(a, self.sub(b, I64(1))), b)
 
     def spread(self, value: Any, lanes: int) -> Any:
-        first = self.insert_element(ir.VectorType(F32, lanes)(None), value, I32(0))
+        first = self.insert_element(ir.VectorType(value.type, lanes)(None), value, I32(0))
         return self.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None))
 
     def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
@@ -49,21 +62,24 @@ class Body(ir.IRBuilder):  # type: ignore[misc]
 
     def variable(self, value: Any) -> Any:
         """A place for a value that changes in a loop. LLVM turns it into a register."""
-        with self.goto_entry_block():
-            self.position_at_start(self.block)
-            place = self.alloca(value.type)
+        place = self._on_stack(value.type)
         self.store(value, place)
         return place
 
+    def _on_stack(self, kind: Any) -> Any:
+        with self.goto_entry_block():  # in a loop, it would take more of the stack each time round
+            self.position_at_start(self.block)
+            return self.alloca(kind)
+
     def run_on_threads(self, worker: Any, arguments: list[Any], threads: Any) -> None:
-        """Calls `worker` on each of torch's OpenMP threads. It reads the arguments with `shared_arguments`."""
-        job = self.ptrtoint(self.alloca(I64, len(arguments)), I64)
+        """Calls `worker` on each of torch's OpenMP threads. It reads the arguments with `integers`."""
+        job = self.ptrtoint(self._on_stack(ir.ArrayType(I64, len(arguments))), I64)
         for index, argument in enumerate(arguments):
             self.write(argument, self.offset(job, 8 * index))
         self.external("GOMP_parallel", VOID, worker, job, self.trunc(threads, I32), I32(0))
 
-    def shared_arguments(self, count: int) -> list[Any]:
-        return [self.read(I64, self.offset(self.function.args[0], 8 * index)) for index in range(count)]
+    def integers(self, address: Any, count: int) -> list[Any]:
+        return [self.read(I64, self.offset(address, 8 * index)) for index in range(count)]
 
     def own_share(self, items: Any) -> tuple[Any, Any]:
         """The start and stop of this thread's run of the items."""

@@ -1,16 +1,18 @@
-"""Compiles kernels in memory for this processor. LLVM comes inside llvmlite: no compiler is needed."""
+"""Compiles kernels for this processor. LLVM comes inside llvmlite: no compiler is needed."""
 
 import ctypes
 from collections.abc import Callable
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 import torch
+
+from vla_runtime.decode.kernels.store import cached
 
 # Sharing torch's threads matters: a second pool would fight the first for the same cores.
 OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 AVX512 = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-MIN_PRODUCTS_PER_THREAD = 100_000  # less work than this does not pay for waking a thread
 
 
 def vector_lanes() -> int | None:
@@ -21,14 +23,6 @@ def vector_lanes() -> int | None:
     if not all(hasattr(torch_library, name) for name in OPENMP_FUNCTIONS):
         return None
     return 16 if all(map(features.get, AVX512)) else 8
-
-
-def threads_for(products: int) -> int:
-    return (
-        1
-        if products < 2 * MIN_PRODUCTS_PER_THREAD
-        else min(torch.get_num_threads(), products // MIN_PRODUCTS_PER_THREAD)
-    )
 
 
 class Library:
@@ -42,15 +36,24 @@ class Library:
             llvm.add_symbol(name, ctypes.cast(getattr(torch_library, name), ctypes.c_void_p).value)
         processor = "skylake-avx512" if lanes == 16 else "haswell"
         machine = llvm.Target.from_default_triple().create_target_machine(cpu=processor, jit=True)
-        module = llvm.parse_assembly(str(source))
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()  # moves variables into registers
-        passes.add_instruction_combine_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        self._code = llvm.create_mcjit_compiler(module, machine)
+        text = str(source)
+        name = f"{machine.triple} {processor} {llvmlite.__version__} {llvm.llvm_version_info} {text}"
+        self._code = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        self._code.add_object_file(llvm.ObjectFileRef.from_data(cached(name, lambda: _compile(text, machine))))
         self._code.finalize_object()
         self._argument_counts = {function.name: len(function.args) for function in source.functions}
 
+    def address(self, name: str) -> int:
+        return int(self._code.get_function_address(name))
+
     def function(self, name: str) -> Callable[..., None]:
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * self._argument_counts[name])
-        return signature(self._code.get_function_address(name))
+        return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * self._argument_counts[name])(self.address(name))
+
+
+def _compile(source: str, machine: Any) -> bytes:
+    module, passes = llvm.parse_assembly(source), llvm.create_new_module_pass_manager()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    passes.add_sroa_pass()  # moves variables into registers
+    passes.add_instruction_combine_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return bytes(machine.emit_object(module))

@@ -1,4 +1,4 @@
-"""Writes what lies between a Llama layer's matrix products as LLVM IR, for one model's sizes. All is fp32."""
+"""Writes a Llama layer as LLVM IR, for one model's sizes. All between its matrix products is fp32."""
 
 import math
 from dataclasses import dataclass
@@ -7,11 +7,15 @@ from typing import Any
 from llvmlite import ir
 
 from vla_runtime.decode.kernels.builder import F32, I32, I64, Body
+from vla_runtime.decode.kernels.matmul import threads_for
 
 RUN = 16  # floats handled at a time; the hidden and intermediate sizes are multiples of it
 FLOATS, INTS = ir.VectorType(F32, RUN), ir.VectorType(I32, RUN)
 # `places` is int64 [rows, 2]: each row's position, and the address of the int64 cache slots of positions up to it.
 ATTEND_ARGUMENTS = ("qkv", "rows", "places", "turns", "keys", "values", "slots", "window", "end", "out", "threads")
+# `layer` takes the address of these int64s, that of a pass's, and the layer's keys, values and count of slots.
+LAYER = ("attention_norm", "mlp_norm", "window")  # then the two `addresses` of qkv, output, gate_up and down
+PASS = ("x", "rows", "places", "turns", "end", "scratch", "more_scratch", "threads")
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,28 @@ def layer_module(sizes: Sizes) -> Any:
     _norm(module, sizes)
     _swiglu(module, sizes)
     _attend(module, sizes, _attention_worker(module, sizes))
+    _layer(module, sizes)
     return module
+
+
+def _layer(module: Any, sizes: Sizes) -> None:
+    """One call for the whole layer: once the weights have streamed through the cache, Python is slow."""
+    b = Body(module, "layer", 5)
+    layer, one_pass, keys, values, slots = b.function.args
+    attention_norm, mlp_norm, window, *products = b.integers(layer, len(LAYER) + 8)
+    qkv, output, gate_up, down = zip(products[::2], products[1::2], strict=True)
+    x, rows, places, turns, end, inner, wide, threads = b.integers(one_pass, len(PASS))
+    norm, attend, swiglu = map(module.get_global, ("norm", "attend", "swiglu"))
+    attending = threads_for(b, b.offset(I64(0), rows, end, 4 * sizes.hidden), threads)
+    b.call(norm, [x, rows, attention_norm, inner])
+    b.call_address(*qkv, inner, rows, I64(0), wide, threads)
+    b.call(attend, [wide, rows, places, turns, keys, values, slots, window, end, inner, attending])
+    b.call_address(*output, inner, rows, x, x, threads)
+    b.call(norm, [x, rows, mlp_norm, inner])
+    b.call_address(*gate_up, inner, rows, I64(0), wide, threads)
+    b.call(swiglu, [wide, rows, inner])
+    b.call_address(*down, inner, rows, x, x, threads)
+    b.ret_void()
 
 
 def _norm(module: Any, sizes: Sizes) -> None:
@@ -46,7 +71,7 @@ def _norm(module: Any, sizes: Sizes) -> None:
         with b.loop(I64(0), row_bytes, I64(4 * RUN)) as at:
             value = b.read(FLOATS, b.add(x, b.add(row, at)))
             b.store(b.multiply_add(value, value, b.load(squares)), squares)
-        mean = b.fadd(b.fdiv(_total(b, b.load(squares)), F32(sizes.hidden)), F32(sizes.eps))
+        mean = b.fadd(b.fdiv(b.total(b.load(squares)), F32(sizes.hidden)), F32(sizes.eps))
         scale = b.spread(b.fdiv(F32(1), b.external("llvm.sqrt.f32", F32, mean)), RUN)
         with b.loop(I64(0), row_bytes, I64(4 * RUN)) as at:
             value = b.fmul(b.read(FLOATS, b.add(x, b.add(row, at))), scale)
@@ -96,7 +121,9 @@ def _attend(module: Any, sizes: Sizes, worker: Any) -> None:
 def _attention_worker(module: Any, sizes: Sizes) -> Any:
     """Each row reads its own slots where they lie, up to its own position: no gather and no mask."""
     b = Body(module, "attention_worker", 1)
-    qkv, rows, places, _, keys, values, slots, window, end, out, _ = b.shared_arguments(len(ATTEND_ARGUMENTS))
+    qkv, rows, places, _, keys, values, slots, window, end, out, _ = b.integers(
+        b.function.args[0], len(ATTEND_ARGUMENTS)
+    )
     dim, head_bytes = sizes.head_dim, 4 * sizes.head_dim
     head_type, scores = ir.VectorType(F32, dim), b.allocate(b.offset(end, RUN))
     with b.loop(*b.own_share(b.mul(rows, I64(sizes.heads)))) as item:
@@ -112,9 +139,9 @@ def _attention_worker(module: Any, sizes: Sizes) -> Any:
 
         best = b.variable(F32(-math.inf))
         with b.loop(start, stop) as token:
-            score = b.fmul(_total(b, b.fmul(query, cached(keys, token))), F32(dim**-0.5))
+            score = b.fmul(b.total(b.fmul(query, cached(keys, token))), F32(dim**-0.5))
             b.write(score, b.offset(scores, token, 4))
-            b.store(b.select(b.fcmp_ordered(">", score, b.load(best)), score, b.load(best)), best)
+            b.store(b.larger(score, b.load(best)), best)
         b.write(FLOATS(None), b.offset(scores, stop, 4))  # the last run reads past the end
         with b.loop(start, stop, I64(RUN)) as token:
             address = b.offset(scores, token, 4)
@@ -138,12 +165,6 @@ def _place(b: Body, places: Any, row: Any) -> tuple[Any, Any]:
 
 def _slot(b: Body, own_slots: Any, position: Any) -> Any:
     return b.read(I64, b.offset(own_slots, position, 8))
-
-
-def _total(b: Body, vector: Any) -> Any:
-    total = b.external(f"llvm.vector.reduce.fadd.v{vector.type.count}f32", F32, F32(-0.0), vector)
-    total.fastmath.add("reassoc")  # a tree of additions, not a chain
-    return total
 
 
 def _all(value: float) -> Any:

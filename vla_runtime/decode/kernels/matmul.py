@@ -1,8 +1,10 @@
-"""Writes the packed matrix product as LLVM IR: out = (x @ weights.T) * scale + add, always with fp32 arithmetic.
+"""Writes the packed matrix product as LLVM IR: out = (x @ weights.T) * scale + add.
 
-Weights lie in panels, [outputs / width, inputs, width], so that a thread reads one straight run of memory. A tile
+Weights lie in panels, [outputs / width, words, width], so that a thread reads one straight run of memory. A tile
 multiplies one panel by several rows of x with every sum in a register, which is why a further row is nearly free.
 Each sum runs over the inputs in order, so a row's result does not depend on the rows beside it.
+
+Arithmetic is fp32, but against int8 weights it is integer: widening those to floats takes longer than reading them.
 """
 
 from dataclasses import dataclass
@@ -10,12 +12,16 @@ from typing import Any, Literal
 
 from llvmlite import ir
 
-from vla_runtime.decode.kernels.builder import F32, I8, I32, I64, POINTER, VOID, Body
+from vla_runtime.decode.kernels import staging
+from vla_runtime.decode.kernels.builder import F32, I8, I16, I32, I64, POINTER, VOID, Body
 
 Storage = Literal["float32", "bfloat16", "float16", "int8"]
 
-# The arguments of `matmul`, all 64-bit integers. `add_stride` is 0 for a bias, and a row's length for a residual.
-ARGUMENTS = ("x", "rows", "inputs", "weights", "panels", "scale", "add", "add_stride", "out", "threads")
+# `matmul` takes the address of these int64s, then x, rows, a residual (or 0, for the bias), out and threads.
+PRODUCT = ("inputs", "words", "weights", "panels", "scale", "bias")
+VECTORS = 2  # across a panel
+TILES_AT_ONCE = 6  # more rows than this no longer stay in the cache while the weights stream past
+MIN_PRODUCTS_PER_THREAD = 100_000  # less work than this does not pay for waking a thread
 PREFETCH_BYTES = 4096
 CACHE_LINE_BYTES = 64
 
@@ -26,22 +32,22 @@ class Layout:
     lanes: int  # floats in a vector register: 8 with AVX2, 16 with AVX-512
 
     @property
-    def vectors(self) -> int:
-        """Across a panel. int8 serves drafters, one row at a time, and needs more sums in flight."""
-        return 4 if self.storage == "int8" else 2
+    def is_integer(self) -> bool:
+        return self.storage == "int8"
 
     @property
     def width(self) -> int:
-        return self.vectors * self.lanes
+        return VECTORS * self.lanes
 
     @property
     def tile_rows(self) -> int:
         registers = 2 * self.lanes
-        return (registers - self.vectors - 2) // self.vectors
+        return (registers - VECTORS - 2) // VECTORS
 
     @property
-    def bytes_per_input(self) -> int:
-        return self.width * {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}[self.storage]
+    def bytes_per_word(self) -> int:
+        """Of a panel, for each word of a staged row."""
+        return self.width * (4 if self.storage == "float32" else 2)
 
 
 def matmul_module(layout: Layout) -> Any:
@@ -51,42 +57,61 @@ def matmul_module(layout: Layout) -> Any:
     return module
 
 
+def threads_for(b: Body, products: Any, most: Any) -> Any:
+    paid_for = b.udiv(products, I64(MIN_PRODUCTS_PER_THREAD))
+    return b.select(b.icmp_signed("==", paid_for, I64(0)), I64(1), b.smaller(paid_for, most))
+
+
 def _load_weights(b: Body, layout: Layout, address: Any) -> list[Any]:
-    """One input's weights across the panel, widened to fp32."""
+    """One word's weights across the panel, widened to fp32 or to pairs of int16."""
     lanes, floats = layout.lanes, ir.VectorType(F32, layout.lanes)
     if layout.storage == "bfloat16":  # the halves of each 32-bit word belong to the first and the second vector
         words = ir.VectorType(I32, lanes)
         pairs = b.read(words, address)
         halves = b.shl(pairs, words([16] * lanes)), b.and_(pairs, words([-0x10000] * lanes))
         return [b.bitcast(half, floats) for half in halves]
-    element, widen = {"float32": (F32, b.bitcast), "float16": (ir.HalfType(), b.fpext), "int8": (I8, b.sitofp)}[
-        layout.storage
-    ]
-    size = layout.bytes_per_input // layout.vectors
-    stored = ir.VectorType(element, lanes)
-    return [widen(b.read(stored, b.offset(address, v * size)), floats) for v in range(layout.vectors)]
+    stored, widen, wide = {
+        "float32": (floats, b.bitcast, floats),
+        "float16": (ir.VectorType(ir.HalfType(), lanes), b.fpext, floats),
+        "int8": (ir.VectorType(I8, 2 * lanes), b.sext, ir.VectorType(I16, 2 * lanes)),
+    }[layout.storage]
+    size = layout.bytes_per_word // VECTORS
+    return [widen(b.read(stored, b.offset(address, v * size)), wide) for v in range(VECTORS)]
+
+
+def _accumulate(b: Body, layout: Layout, value: Any, column: Any, total: Any) -> Any:
+    if not layout.is_integer:
+        return b.multiply_add(value, column, total)
+    pairwise = "llvm.x86.avx512.pmaddw.d.512" if layout.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+    return b.add(b.external(pairwise, total.type, b.bitcast(value, column.type), column), total)
 
 
 def _tile(module: Any, layout: Layout, rows: int) -> Any:
-    """One panel times `rows` rows. Here x is [inputs, rows], and `ahead` is memory to fetch meanwhile."""
+    """One panel times `rows` staged rows. `ahead` is memory to fetch meanwhile."""
     b = Body(module, f"tile{rows}", 9)
     b.function.attributes.add("noinline")
-    x, inputs, weights, ahead, scale, add, add_stride, out, out_stride = b.function.args
-    floats = ir.VectorType(F32, layout.lanes)
-    sums = [[b.variable(floats(None)) for _ in range(layout.vectors)] for _ in range(rows)]
-    with b.loop(I64(0), inputs) as k:
-        for line in range(0, layout.bytes_per_input, CACHE_LINE_BYTES):
-            address = b.inttoptr(b.offset(b.offset(ahead, k, layout.bytes_per_input), line), POINTER)
+    x, words, weights, ahead, scale, add, add_stride, out, out_stride = b.function.args
+    word, floats = I32 if layout.is_integer else F32, ir.VectorType(F32, layout.lanes)
+    sums = [[b.variable(ir.VectorType(word, layout.lanes)(None)) for _ in range(VECTORS)] for _ in range(rows)]
+
+    def staged(kind: Any, k: Any, row: int) -> Any:
+        return b.spread(b.read(kind, b.offset(b.offset(x, k, 4 * rows), 4 * row)), layout.lanes)
+
+    with b.loop(I64(0), words) as k:
+        for line in range(0, layout.bytes_per_word, CACHE_LINE_BYTES):
+            address = b.inttoptr(b.offset(b.offset(ahead, k, layout.bytes_per_word), line), POINTER)
             b.external("llvm.prefetch.p0", VOID, address, I32(0), I32(2), I32(1))
-        columns = _load_weights(b, layout, b.offset(weights, k, layout.bytes_per_input))
+        columns = _load_weights(b, layout, b.offset(weights, k, layout.bytes_per_word))
         for row in range(rows):
-            value = b.spread(b.read(F32, b.offset(b.offset(x, k, 4 * rows), 4 * row)), layout.lanes)
+            value = staged(word, k, row)
             for total, column in zip(sums[row], columns, strict=True):
-                b.store(b.multiply_add(value, column, b.load(total)), total)
+                b.store(_accumulate(b, layout, value, column, b.load(total)), total)
     for row in range(rows):
         for v, total in enumerate(sums[row]):
-            at = 4 * v * layout.lanes
-            result = b.fmul(b.load(total), b.read(floats, b.offset(scale, at)))
+            at, result = 4 * v * layout.lanes, b.load(total)
+            if layout.is_integer:
+                result = b.fmul(b.sitofp(result, floats), staged(F32, words, row))
+                result = b.fmul(result, b.read(floats, b.offset(scale, at)))
             result = b.fadd(result, b.read(floats, b.offset(b.offset(add, add_stride, 4 * row), at)))
             b.write(result, b.offset(b.offset(out, out_stride, 4 * row), at))
     b.ret_void()
@@ -96,15 +121,16 @@ def _tile(module: Any, layout: Layout, rows: int) -> Any:
 def _worker(module: Any, layout: Layout, tiles: list[Any]) -> Any:
     """One thread's share of the panels."""
     b = Body(module, "worker", 1)
-    x, rows, inputs, weights, panels, scale, add, add_stride, out, _ = b.shared_arguments(len(ARGUMENTS))
-    height, out_stride = _tile_height(b, layout, rows), b.mul(panels, I64(layout.width))
+    product, x, rows, height, add, add_stride, out = b.integers(b.function.args[0], 7)
+    _, words, weights, panels, scale, _ = b.integers(product, len(PRODUCT))
+    out_stride = b.mul(panels, I64(layout.width))
     with b.loop(*b.own_share(panels)) as panel, b.loop(I64(0), rows, height) as row:
-        own = b.offset(weights, panel, inputs, layout.bytes_per_input)
+        own = b.offset(weights, panel, words, layout.bytes_per_word)
         # Later tiles find this panel in the cache, so they fetch the next one.
         is_first = b.icmp_signed("==", row, I64(0))
-        ahead = b.select(is_first, b.offset(own, PREFETCH_BYTES), b.offset(own, inputs, layout.bytes_per_input))
+        ahead = b.select(is_first, b.offset(own, PREFETCH_BYTES), b.offset(own, words, layout.bytes_per_word))
         tile_scale, tile_add, tile_out = (b.offset(base, panel, 4 * layout.width) for base in (scale, add, out))
-        arguments = [b.offset(x, row, inputs, 4), inputs, own, ahead, tile_scale]
+        arguments = [b.offset(x, row, b.offset(words, 1), 4), words, own, ahead, tile_scale]
         arguments += [b.offset(tile_add, row, add_stride, 4), add_stride, b.offset(tile_out, row, out_stride, 4)]
         tile_rows = b.smaller(height, b.sub(rows, row))
         for count, tile in enumerate(tiles, 1):
@@ -115,21 +141,26 @@ def _worker(module: Any, layout: Layout, tiles: list[Any]) -> Any:
 
 
 def _entry(module: Any, layout: Layout, worker: Any) -> None:
-    """Transposes x tile by tile, since its rows would compete for the same cache sets, then starts the threads."""
-    b = Body(module, "matmul", len(ARGUMENTS))
-    x, rows, inputs, *_, threads = b.function.args
-    transposed, height = b.allocate(b.mul(rows, inputs)), _tile_height(b, layout, rows)
-    with b.loop(I64(0), rows, height) as first:
-        count = b.smaller(height, b.sub(rows, first))
-        source, target = b.offset(x, first, inputs, 4), b.offset(transposed, first, inputs, 4)
-        with b.loop(I64(0), count) as row, b.loop(I64(0), inputs) as k:
-            value = b.read(F32, b.offset(source, b.offset(k, row, inputs), 4))
-            b.write(value, b.offset(target, b.offset(row, k, count), 4))
-    b.run_on_threads(worker, [transposed, *b.function.args[1:]], threads)
-    b.free(transposed)
+    """Stages a few tiles' rows, then starts the threads on them. Rows are shared out evenly: 16 make two tiles of 8."""
+    b = Body(module, "matmul", 6)
+    product, x, all_rows, residual, out, most_threads = b.function.args
+    inputs, words, _, panels, _, bias = b.integers(product, len(PRODUCT))
+    outputs, staged_words = b.mul(panels, I64(layout.width)), b.offset(words, 1)
+    has_residual = b.icmp_signed("!=", residual, I64(0))
+    add, add_stride = b.select(has_residual, residual, bias), b.select(has_residual, outputs, I64(0))
+    height = b.divide_up(all_rows, b.divide_up(all_rows, I64(layout.tile_rows)))
+    at_once = b.mul(height, I64(TILES_AT_ONCE))
+    staged = b.allocate(b.mul(b.smaller(at_once, all_rows), staged_words))
+    stage = staging.stage_integers if layout.is_integer else staging.stage_floats
+    with b.loop(I64(0), all_rows, at_once) as done:
+        rows = b.smaller(at_once, b.sub(all_rows, done))
+        with b.loop(I64(0), rows, height) as first:
+            count, tile = b.smaller(height, b.sub(rows, first)), b.offset(staged, first, staged_words, 4)
+            with b.loop(I64(0), count) as row:
+                source = b.offset(x, b.add(done, b.add(first, row)), inputs, 4)
+                stage(b, source, inputs, b.offset(tile, row, 4), b.mul(count, I64(4)))
+        job = [product, staged, rows, height, b.offset(add, done, add_stride, 4), add_stride]
+        threads = threads_for(b, b.mul(rows, b.mul(inputs, outputs)), most_threads)
+        b.run_on_threads(worker, [*job, b.offset(out, done, outputs, 4)], threads)
+    b.free(staged)
     b.ret_void()
-
-
-def _tile_height(b: Body, layout: Layout, rows: Any) -> Any:
-    """Rows are shared out evenly: 16 rows make two tiles of 8, not 14 and 2."""
-    return b.divide_up(rows, b.divide_up(rows, I64(layout.tile_rows)))

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from vla_runtime.decode.kernels.arena import Arena
-from vla_runtime.decode.kernels.compile import Library, threads_for
+from vla_runtime.decode.kernels.compile import Library
 from vla_runtime.decode.kernels.matmul import Layout, Storage, matmul_module
-
-ROWS_PER_CALL = 84  # more rows than this no longer stay in the cache while the weights stream past
+from vla_runtime.decode.kernels.staging import RUN
 
 
 @cache
@@ -34,7 +33,8 @@ class PackedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, layout: Layout, arena: Arena | None = None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        self.layout, self._matmul = layout, _library(layout).function("matmul")
+        self.layout, library = layout, _library(layout)
+        self._matmul = library.function("matmul")
         padding = -self.out_features % layout.width
         self._outputs = self.out_features + padding
         self._scale, self._bias = torch.zeros(2, self._outputs, dtype=torch.float32, device="cpu")
@@ -42,20 +42,29 @@ class PackedLinear(nn.Module):
         self.has_bias, self.padded = bias is not None, padding > 0
         if bias is not None:
             self._bias[: self.out_features] = bias
-        if padding:
-            weight = nn.functional.pad(weight, (0, 0, 0, padding))
-        if layout.storage == "int8":
+        if any(paddings := (0, -self.in_features % RUN if layout.is_integer else 0, 0, padding)):
+            weight = nn.functional.pad(weight, paddings)
+        if layout.is_integer:
             self._scale = weight.abs().amax(dim=1).float().clamp(min=1e-12) / 127
             weight = (weight / self._scale[:, None]).round_()
         self._panels = _pack(weight.to(getattr(torch, layout.storage)), layout, arena or Arena())
         self.weight_bytes = self._panels.nbytes
-        self._fixed = self.in_features, self._panels.data_ptr(), len(self._panels), self._scale.data_ptr()
+        panels, words = self._panels.shape[:2]
+        product = (
+            self.in_features,
+            words,
+            self._panels.data_ptr(),
+            panels,
+            *(t.data_ptr() for t in (self._scale, self._bias)),
+        )
+        self._product = torch.tensor(product, dtype=torch.int64, device="cpu")
+        self.addresses = library.address("matmul"), self._product.data_ptr()  # with which another kernel may call it
 
     @property
     def weight(self) -> Tensor:
         """Unpacked anew each time. A few stock models look at their layers' weights."""
-        rows = self._panels.permute(0, 3, 2, 1).reshape(self._outputs, self.in_features)
-        return torch.mul(rows, self._scale[:, None])[: self.out_features]
+        rows = self._panels.permute((0, 2, 1, 3) if self.layout.is_integer else (0, 3, 2, 1)).reshape(self._outputs, -1)
+        return torch.mul(rows, self._scale[:, None])[: self.out_features, : self.in_features]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.multiply(x.reshape(-1, self.in_features)).view(*x.shape[:-1], self.out_features)
@@ -68,30 +77,21 @@ class PackedLinear(nn.Module):
             raise TypeError(f"expected float32 [rows, {inputs}] on the CPU, got {x.dtype} {list(x.shape)}")
         x, out = x.contiguous(), x.new_empty((rows, outputs))
         if rows:
-            self.run(x.data_ptr(), rows, out.data_ptr())
+            self._matmul(self.addresses[1], x.data_ptr(), rows, 0, out.data_ptr(), torch.get_num_threads())
         if self.padded:
             out = out[:, : self.out_features].contiguous()
         return out if residual is None else out.add_(residual)
 
-    def run(self, x: int, rows: int, out: int, residual: int = 0) -> None:
-        """On the addresses of contiguous fp32 rows, unchecked. A residual is added in place of the bias."""
-        if rows > ROWS_PER_CALL:
-            for first in range(0, rows, ROWS_PER_CALL):
-                skipped = 4 * first * self._outputs
-                count = min(ROWS_PER_CALL, rows - first)
-                self.run(x + 4 * first * self.in_features, count, out + skipped, residual and residual + skipped)
-            return
-        add = (residual, self._outputs) if residual else (self._bias.data_ptr(), 0)
-        self._matmul(x, rows, *self._fixed, *add, out, threads_for(rows * self.in_features * self._outputs))
-
 
 def _pack(weight: Tensor, layout: Layout, arena: Arena) -> Tensor:
-    """[outputs, inputs] -> [panels, inputs, width / halves, halves]"""
-    halves = 2 if layout.storage == "bfloat16" else 1  # interleaved, as the kernel unpacks them
-    panels = weight.reshape(-1, halves, layout.width // halves, weight.shape[1]).permute(0, 3, 2, 1)
+    """[outputs, inputs] -> [panels, words, width / halves, halves]; for int8, [panels, words, width, 2 inputs]"""
     if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)  # or the layers already packed and freed would stay resident
+    if layout.is_integer:
+        weight = weight.contiguous().view(torch.int16)
+    halves = 2 if layout.storage == "bfloat16" else 1  # interleaved, as the kernel unpacks them
+    panels = weight.reshape(-1, halves, layout.width // halves, weight.shape[1]).permute(0, 3, 2, 1)
     packed = arena.take(weight.nbytes).view(weight.dtype).view(panels.shape)
     for half in range(halves):  # apart, since torch is slow to copy an innermost run of two
         packed[..., half] = panels[..., half]
-    return packed
+    return packed.view(getattr(torch, layout.storage))
