@@ -246,6 +246,14 @@ def test_nan_fails_its_sequence_alone(decoder):
     assert (broken.finish_reason, broken.output, healthy.output) == ("error", [], ANSWER)
 
 
+def test_nan_in_a_prompts_piece_spoils_no_later_prompt_that_begins_alike(monkeypatch):
+    monkeypatch.setattr(decoder_module, "PREFILL_ROWS", 24)
+    decoder, start = Decoder(Runner(tiny(), portable=True)), list(range(17))
+    decoder.runner.embed.weight[59] = torch.nan
+    assert finish(decoder, Sequence(prompt=[*start, 59, *start, *start], max_tokens=5)).finish_reason == "error"
+    assert finish(decoder, Sequence(prompt=start, max_tokens=5)).output == greedy(STOCK, start, 5)
+
+
 @pytest.mark.parametrize(
     ("prompt", "max_tokens", "message"),
     [

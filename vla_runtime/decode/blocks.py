@@ -74,6 +74,12 @@ class BlockPool:
                 return
             table.shared += 1
 
+    def forget(self, table: BlockTable) -> None:
+        """No later sequence will take its blocks over."""
+        for block in table.blocks:
+            if (key := self._keys_by_block.pop(block, None)) is not None:
+                del self._blocks_by_key[key]
+
     def release(self, table: BlockTable) -> None:
         for block in reversed(table.blocks):  # so that a prefix's end is evicted before its start
             self._drop(block)

@@ -60,7 +60,9 @@ class Scheduler:
         return True
 
     def _release(self, sequence: Sequence) -> None:
-        if sequence.finish_reason != "error":
+        if sequence.finish_reason == "error":  # NaN gets past a mask, into the rows before it
+            self._pool.forget(sequence.table)
+        else:
             self._pool.share(sequence.table, sequence.block_keys()[: sequence.table.length // BLOCK_TOKENS])
         self._pool.release(sequence.table)
         self._on_release(sequence)
