@@ -2,15 +2,20 @@
 
 import time
 from collections.abc import Callable
+from statistics import median
 
 import torch
 from torch import Tensor
 
+from vla_runtime.decode.batch import Feed
+from vla_runtime.decode.blocks import BlockTable
 from vla_runtime.decode.kernels.arena import Arena
 from vla_runtime.decode.runner import Runner
+from vla_runtime.decode.sampling import Sampling, choose, fetch
 
 READ_BYTES = 2**30  # far beyond any cache
 READINGS = 6
+STEPS, STEP_CONTEXT = 100, 100
 
 
 def decoding_limit(runner: Runner) -> dict[str, float]:
@@ -20,6 +25,18 @@ def decoding_limit(runner: Runner) -> dict[str, float]:
         "bandwidth_gb_per_s": bandwidth / 1e9,
         "tokens_per_second": bandwidth / runner.weight_bytes,
     }
+
+
+def step_ms(runner: Runner) -> float:
+    """The median pass of one row, with its greedy choice, after a short prompt."""
+    table, context, seconds = BlockTable(), min(STEP_CONTEXT, runner.context_tokens - 1), []
+    runner.forward([Feed(table, [0] * context, 1)])
+    for _ in range(STEPS):
+        table.length, started = context, time.perf_counter()
+        fetch({0: choose(runner.forward([Feed(table, [1], 1)])[0], Sampling(), [0], None)})
+        seconds.append(time.perf_counter() - started)
+    runner.cache.pool.release(table)
+    return 1000 * median(seconds)
 
 
 def read_bandwidth(device: torch.device) -> float:

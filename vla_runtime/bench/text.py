@@ -60,13 +60,15 @@ def measure(
                     results[who, mode].append(timed(who, mode, texts, max_tokens))
             report("prompts", done + 1, len(tasks))
         limit = workers[ours].submit(ours.limits).result()
+        draft_step = workers[ours].submit(ours.draft_step).result()
         alone = [prompt for _, prompt in asked[:prompts]]
         lossy = (
             {"int8_quality": workers[ours].submit(ours.quality, alone, max_tokens).result()} if dtype == "int8" else {}
         )
     settings = {"model": model, "draft": draft, "prompts": len(tasks) - bool(concurrent), "max_tokens": max_tokens}
     reference = results[(stock[0], "plain") if stock else (ours, "off")]
-    return settings | _figures(results, [group for group, _ in tasks], reference, limit) | lossy
+    figures = _figures(results, [group for group, _ in tasks], reference, limit)
+    return settings | figures | {"draft_step": draft_step} | lossy
 
 
 def plot(figures: dict[str, Any], path: Path) -> None:
@@ -77,12 +79,12 @@ def plot(figures: dict[str, Any], path: Path) -> None:
     for number, run in enumerate(runs):
         speeds = run["by_group"]
         places = [groups.index(group) + 0.8 * (number + 0.5) / len(runs) - 0.4 for group in speeds]
-        axes.bar(
-            places, list(speeds.values()), 0.8 / len(runs), label=f"{run['runtime']} {run['dtype']}, {run['mode']}"
-        )
+        who = {OURS: f"{OURS}, ", TRANSFORMERS: f"{TRANSFORMERS} {run['dtype']}, "}.get(run["runtime"], "")
+        axes.bar(places, list(speeds.values()), 0.8 / len(runs), label=who + run["mode"])
     axes.set_xticks(range(len(groups)), groups, parse_math=False)
     axes.set(ylabel="tokens/s, the prompt's pass included")
-    axes.legend(fontsize=8)
+    for text in axes.legend(fontsize=8).get_texts():
+        text.set_parse_math(False)
     figure.savefig(path, dpi=110)
 
 
@@ -116,7 +118,7 @@ def _row(who: Contender, mode: str, own: list[Timed], groups: list[str], referen
     return {
         "runtime": who.runtime,
         "dtype": who.dtype,
-        "mode": mode,
+        "mode": who.served_as() if who.is_server else mode,
         "tokens_per_second": _speed(alone),
         "tokens_per_pass": sum(answer.tokens for answer in answers) / passes if passes else None,
         "prompt_tokens": sum(answer.prompt_tokens for answer in answers),

@@ -57,10 +57,22 @@ class Contender:
     def records_graphs(self) -> bool:
         return "graphs" in _model(self).runner.path
 
+    def served_as(self) -> str:
+        """A server's own words for itself and its model."""
+        model = _served_model(self.runtime)
+        return f"{model.get('owned_by') or ''} {model['id']}".strip()
+
     def limits(self) -> dict[str, float]:
         from vla_runtime.bench.bandwidth import decoding_limit
 
         return decoding_limit(_model(self).runner)
+
+    def draft_step(self) -> dict[str, float] | None:
+        from vla_runtime.bench.bandwidth import decoding_limit, step_ms
+
+        if (small := _model(self).draft_runner) is None:
+            return None
+        return {"ms": step_ms(small), "reading_its_weights_ms": 1000 / decoding_limit(small)["tokens_per_second"]}
 
     def quality(self, prompts: list[str], max_tokens: int) -> dict[str, float]:
         """Against the exact weights, at each token of their own answers."""
@@ -156,7 +168,7 @@ def _ask_server(who: Contender, mode: str, prompts: list[str], max_tokens: int) 
         return Answer(text or "", int(usage["completion_tokens"]), int(usage["prompt_tokens"]))
 
     try:
-        name = _served_model(who.runtime)
+        name = _served_model(who.runtime)["id"]
         with ThreadPoolExecutor(len(prompts)) as clients:
             return list(clients.map(ask, prompts))
     except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
@@ -164,8 +176,8 @@ def _ask_server(who: Contender, mode: str, prompts: list[str], max_tokens: int) 
 
 
 @cache
-def _served_model(url: str) -> str:
-    return str(_call(url, "models")["data"][0]["id"])
+def _served_model(url: str) -> dict[str, Any]:
+    return dict(_call(url, "models")["data"][0])
 
 
 def _call(url: str, route: str, body: dict[str, Any] | None = None) -> Any:
