@@ -6,12 +6,13 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from huggingface_hub.utils import filter_repo_objects
+from huggingface_hub.utils import are_progress_bars_disabled, filter_repo_objects
 from vla_policies.reference.family import SHIPPED_CHECKPOINT
 
 from vla_runtime import InputError, inspect_policy
 from vla_runtime.checkpoints import locate
 from vla_runtime.cli import inspect
+from vla_runtime.engine.loading import load_policy
 from vla_runtime.serving.config import make_config
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
@@ -26,19 +27,55 @@ def touch(folder, names):
         (folder / name).write_text("{}")
 
 
-@pytest.mark.parametrize(("files", "place"), [(STEP + RUN, "."), (RUN, "checkpoints/010000/pretrained_model")])
-def test_a_download_brings_one_checkpoint_and_no_code(files, place, monkeypatch, tmp_path):
-    def download(name, revision, **patterns):
-        assert (name, revision) == ("me/run", "v2")
-        touch(tmp_path / "hub", filter_repo_objects(files + NEVER, **patterns))
-        return tmp_path / "hub"
+@pytest.fixture
+def publish(monkeypatch, tmp_path):
+    """Puts a folder on the hub as me/run@v2. Gives a list that gets, for each look-up, whether it showed its bars."""
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    folder = locate("me/run@v2", weights=False)
-    assert (folder, sorted(path.name for path in folder.iterdir())) == (tmp_path / "hub" / place, STEP[::2])
-    assert locate("me/run@v2") == folder
-    assert list(tmp_path.rglob("model.safetensors")) == [folder / "model.safetensors"]
-    assert not any((tmp_path / "hub" / name).exists() for name in NEVER)
+    def publish(source):
+        def download(name, revision, **patterns):
+            assert (name, revision) == ("me/run", "v2")
+            files = [path.relative_to(source).as_posix() for path in source.rglob("*.*")]
+            for file in filter_repo_objects(files, **patterns):
+                (tmp_path / "hub" / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source / file, tmp_path / "hub" / file)
+            bars.append(not are_progress_bars_disabled())
+            return tmp_path / "hub"
+
+        bars = []
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        return bars
+
+    return publish
+
+
+@pytest.mark.parametrize(("files", "place"), [(STEP + RUN, "."), (RUN, "checkpoints/010000/pretrained_model")])
+def test_a_download_brings_one_checkpoint_and_no_code(files, place, publish, tmp_path):
+    touch(Path("run"), files + NEVER)
+    publish(Path("run"))
+    location, cache = locate("me/run@v2"), tmp_path / "hub"
+    assert (location.folder, sorted(path.name for path in location.folder.iterdir())) == (cache / place, STEP[::2])
+    location.fetch_weights()
+    assert list(cache.rglob("model.safetensors")) == [location.folder / "model.safetensors"]
+    assert not any((cache / name).exists() for name in NEVER)
+
+
+def test_loading_looks_up_the_small_files_once_and_quietly(publish):
+    bars = publish(SHIPPED_CHECKPOINT)
+    assert load_policy("me/run@v2").spec.cameras == {"front": (72, 128)}
+    assert bars == [False, not are_progress_bars_disabled()]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_weights_that_were_left_on_the_hub_are_no_problem(publish, sharded):
+    run = shutil.copytree(SHIPPED_CHECKPOINT, Path("run"))
+    weights = run / "model.safetensors"
+    if sharded:
+        weights = weights.rename(run / "model-00001-of-00001.safetensors")
+        (run / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"any": weights.name}}))
+    publish(run)
+    assert inspect_policy("me/run@v2")["problems"] == inspect_policy("run")["problems"] == ()
+    weights.unlink()
+    assert f"{weights.name} is missing" in inspect_policy("run")["problems"][0]
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def test_missing_or_truncated_weights_are_refused(copy_of, name, kept, message):
     data = (folder / WEIGHTS).read_bytes()
     (folder / WEIGHTS).unlink() if kept is None else (folder / WEIGHTS).write_bytes(data[:kept])
     assert message in refusal(folder)
-    assert message in family.describe(folder).problems[0]
+    assert message in str(family.describe(folder).problems[0])
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_weights_in_shards_load_only_if_all_are_there(copy_of, saved):
     (folder / f"{WEIGHTS}.index.json").write_text(json.dumps({"weight_map": shards}))
     assert_runs_as(load(folder), saved("act"))
     (folder / "model-1.safetensors").unlink()
-    assert "model-1.safetensors: No such file" in refusal(folder)
+    assert "model-1.safetensors is missing" in refusal(folder)
 
 
 @pytest.mark.parametrize(
@@ -367,7 +367,7 @@ def test_a_tokenizers_code_is_neither_run_nor_offered(copy_of, monkeypatch):
 def test_a_missing_extra_names_the_install_command(saved, monkeypatch):
     monkeypatch.setitem(extras.MODULES, "lerobot", ("a_module_that_is_not_installed",))
     assert 'pip install ".[lerobot]"' in refusal(saved("act"))
-    assert 'pip install ".[lerobot]"' in family.describe(saved("act")).problems[0]
+    assert 'pip install ".[lerobot]"' in str(family.describe(saved("act")).problems[0])
 
 
 def test_a_missing_extra_of_lerobots_names_the_install_command(saved, monkeypatch):

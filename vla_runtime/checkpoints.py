@@ -3,24 +3,23 @@
 import glob
 import json
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Protocol
 
-from vla_runtime import plugins
+from vla_runtime import hub, plugins
 from vla_runtime.contracts import AnyPolicy, PolicySpec
 from vla_runtime.errors import InputError
 
 FAMILIES = "vla_runtime.families"
 MANIFEST = "vla_policy.json"
-NO_WEIGHTS = "has no weights"  # in a family's problem, which does not count if they were left on the hub
 MAX_JSON_BYTES = 64 * 2**20
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.yaml", "*policy_p*processor*.safetensors"]
+SMALL_FILES = [*hub.SMALL_FILES, "*.yaml", "*policy_p*processor*.safetensors"]
 WEIGHT_FILES = "*.safetensors"  # never pickles, and never code
-NESTED = ["checkpoints/*", "*training_state/*"]
+TRAINING_STATE = "*training_state/*"
+NESTED = ["checkpoints/*", TRAINING_STATE]
 CHECKPOINT_PLACES = (
     ".",
     "pretrained_model",
@@ -28,6 +27,25 @@ CHECKPOINT_PLACES = (
     "checkpoints/last/pretrained_model",
     "model_last",
 )
+
+
+class MissingWeights(InputError):
+    """No problem in a checkpoint whose weights were left on the hub."""
+
+
+@dataclass(frozen=True)
+class Location:
+    ref: str
+    folder: Path
+    downloaded_to: Path | None = None  # the top of its repository in the cache, if it is from Hugging Face
+
+    def fetch_weights(self) -> None:
+        """Only this checkpoint's: a published run may hold every step's, and the optimiser's."""
+        if self.downloaded_to == self.folder:
+            _download(self.ref, [WEIGHT_FILES], NESTED, show_progress=True)
+        elif self.downloaded_to is not None:
+            inside = glob.escape(self.folder.relative_to(self.downloaded_to).as_posix())
+            _download(self.ref, [f"{inside}/{WEIGHT_FILES}"], [], show_progress=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +57,7 @@ class Description:
     facts: Mapping[str, str] = field(default_factory=dict)
     speed: tuple[str, ...] = ()  # what will speed it up, a sentence each
     options: tuple[str, ...] = ()  # the keys of --policy-option
-    problems: tuple[str, ...] = ()  # what would stop it from loading, with the remedy
+    problems: tuple[InputError, ...] = ()  # what would stop it from loading, with the remedy
 
 
 class Family(Protocol):
@@ -74,23 +92,17 @@ def is_checkpoint(ref: str) -> bool:
     return os.path.exists(os.path.expanduser(ref)) or "/" in ref  # noqa: PTH110 (Path.exists may raise)
 
 
-def locate(ref: str, weights: bool = True) -> Path:
-    """A folder, a training run's last checkpoint, or the download of `owner/name[@revision]`."""
+def locate(ref: str) -> Location:
+    """A folder, a training run's last checkpoint, or the small files of `owner/name[@revision]`."""
     folder = Path(os.path.expanduser(ref))
     if os.path.isfile(folder):  # noqa: PTH113
         raise InputError(f"{ref} is a file. Name the checkpoint's folder.")
     if os.path.isdir(folder):  # noqa: PTH112
-        return _checkpoint_in(folder, ref)
+        return Location(ref, _checkpoint_in(folder, ref))
     top = _download(ref, SMALL_FILES, NESTED)
     if not _holds_checkpoint(top):
-        _download(ref, SMALL_FILES, ["*training_state/*"])
-    place = _checkpoint_in(top, ref)
-    if weights:  # a published run may hold every step's, and the optimiser's
-        if place == top:
-            _download(ref, [WEIGHT_FILES], NESTED)
-        else:
-            _download(ref, [f"{glob.escape(place.relative_to(top).as_posix())}/{WEIGHT_FILES}"], [])
-    return place
+        _download(ref, SMALL_FILES, [TRAINING_STATE])
+    return Location(ref, _checkpoint_in(top, ref), downloaded_to=top)
 
 
 def family_of(folder: Path) -> Family:
@@ -124,18 +136,15 @@ def _holds_checkpoint(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() or (folder / "config.json").is_file()
 
 
-def _download(ref: str, wanted: list[str], unwanted: list[str]) -> Path:
-    if not (match := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", ref)):
+def _download(ref: str, wanted: list[str], unwanted: list[str], show_progress: bool = False) -> Path:
+    if "/" not in ref.partition("@")[0] or not hub.ID.fullmatch(ref):
         raise InputError(f"There is no folder {ref}.")
     try:
-        from huggingface_hub import snapshot_download
+        return hub.download(ref, wanted, unwanted, show_progress=show_progress)
     except ImportError:
         raise InputError(f'There is no folder {ref}, and a download needs: pip install ".[engine]"') from None
-    try:
-        return Path(snapshot_download(match[1], revision=match[2], allow_patterns=wanted, ignore_patterns=unwanted))
-    except Exception as error:  # the hub's client raises its own errors, and its HTTP library's
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+    except hub.HubError as error:
         raise InputError(
-            f"There is no folder {ref}, and Hugging Face gave no such model ({cause}). "
+            f"There is no folder {ref}, and Hugging Face gave no such model ({error}). "
             "Check the name; a private or gated model needs `hf auth login`."
         ) from error

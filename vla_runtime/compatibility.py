@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec, RobotSpec
+from vla_runtime.encoding import is_utf8
 from vla_runtime.errors import InputError
 
 STAND_IN_RATE_HZ, STAND_IN_CAMERA = 30, (224, 224)
@@ -34,7 +35,7 @@ class Layout:
 def check_task(task: str) -> None:
     if not isinstance(task, str) or not 0 < len(task.strip()) <= len(task) <= MAX_TASK_CHARACTERS:
         raise InputError(f"The task must have 1 to {MAX_TASK_CHARACTERS} characters.")
-    if any("\ud800" <= character <= "\udfff" for character in task):
+    if not is_utf8(task):
         raise InputError("The task is not valid UTF-8. Check your terminal's encoding.")
 
 

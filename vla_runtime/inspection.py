@@ -1,6 +1,5 @@
 """Says what a checkpoint expects, without loading its weights."""
 
-import os
 import sys
 from dataclasses import asdict, replace
 from typing import Any
@@ -11,12 +10,14 @@ from vla_runtime.errors import InputError
 
 def inspect_policy(policy: str, **policy_options: Any) -> dict[str, Any]:
     """`policy` is a folder, a Hugging Face id (only its small files are downloaded), or a built-in name."""
-    folders = [checkpoints.locate(policy, weights=False)] if checkpoints.is_checkpoint(policy) else []
+    location = checkpoints.locate(policy) if checkpoints.is_checkpoint(policy) else None
+    folders = [location.folder] if location else []
     family: Any = checkpoints.family_of(*folders) if folders else sys.modules[plugins.find("policy", policy).__module__]
     if not hasattr(family, "describe"):
         raise InputError(f"{policy} is code, not a checkpoint, so there is nothing to inspect.")
     description = plugins.call(family.describe, f"policy {policy!r}", folders, policy_options, {})
-    if folders and not os.path.isdir(os.path.expanduser(policy)):  # noqa: PTH112
-        unfetched = [problem for problem in description.problems if checkpoints.NO_WEIGHTS in problem]
-        description = replace(description, problems=tuple(p for p in description.problems if p not in unfetched))
-    return {"folder": str(folders[0]) if folders else None, **asdict(description)}
+    problems = description.problems
+    if location and location.downloaded_to:
+        problems = [problem for problem in problems if not isinstance(problem, checkpoints.MissingWeights)]
+    described = asdict(replace(description, problems=tuple(map(str, problems))))
+    return {"folder": str(location.folder) if location else None, **described}

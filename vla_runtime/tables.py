@@ -1,7 +1,6 @@
 """Reads a TOML file, or keywords, into dataclasses. Every mistake is named."""
 
 import difflib
-import json
 import math
 import os
 import tomllib
@@ -11,6 +10,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from vla_runtime.encoding import read_text
 from vla_runtime.errors import InputError
 
 FORMAT_VERSION = 1
@@ -21,16 +21,7 @@ Table = TypeVar("Table")
 
 def read_toml(file: str | Path) -> dict[str, Any]:
     try:
-        with Path(os.path.expanduser(file)).open("rb") as opened:
-            data = opened.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError(f"{file} is over {MAX_FILE_BYTES // 2**20} MiB, so it is no configuration.")
-        text = data.decode(json.detect_encoding(data))  # which knows every byte order mark
-        table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
-    except UnicodeError as error:
-        raise InputError(f"{file} is not UTF-8 ({error}). Save it as that.") from error
+        table = tomllib.loads(read_text(file, MAX_FILE_BYTES))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{file} is not valid TOML: {error}.") from error
     if (version := table.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:

@@ -1,11 +1,10 @@
 """What the text benchmarks ask."""
 
 import json
-import os
 from collections import defaultdict
 from itertools import zip_longest
-from pathlib import Path
 
+from vla_runtime.encoding import read_text
 from vla_runtime.errors import InputError
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -41,16 +40,8 @@ HARD = (  # sampled, at temperature 1
 
 def read_spec_bench(file: str) -> list[tuple[str, str]]:
     """Each question's group and first turn. Groups take turns, and so do the categories within one."""
-    try:
-        with Path(os.path.expanduser(file)).open("rb") as opened:
-            data = opened.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError(f"{file} is over {MAX_FILE_BYTES // 2**20} MiB.")
-        text = data.decode(json.detect_encoding(data))
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot read {file}: {error}. Name a Spec-Bench file, in UTF-8.") from error
     by_category = defaultdict(list)
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    for number, line in enumerate(read_text(file, MAX_FILE_BYTES).split("\n"), 1):
         if line.strip():
             try:
                 question = json.loads(line)

@@ -9,7 +9,7 @@ import pyarrow
 from pyarrow import parquet
 
 from vla_runtime.contracts import Floats
-from vla_runtime.errors import InputError
+from vla_runtime.errors import InputError, one_line
 
 COLUMNS = ["episode_index", "frame_index", "action"]
 
@@ -32,7 +32,7 @@ def read_episodes(dataset: str, most: int) -> list[Floats]:
                 if len(frames) > most:
                     break
         except (OSError, TypeError, ValueError, pyarrow.ArrowException) as error:
-            cause = " ".join(str(error).split())[:200].rstrip(".")
+            cause = one_line(error)
             raise InputError(f"Cannot read {path}: {cause}. Is the dataset whole, and not Git LFS pointers?") from error
     episodes = [[action for _, action in sorted(frames[number].items())] for number in sorted(frames)[:most]]
     actions = [action for episode in episodes for action in episode]

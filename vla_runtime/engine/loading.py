@@ -12,8 +12,9 @@ def load_policy(ref: str, options: Mapping[str, Any] | None = None, **placement:
     """The factory, or the family, gets `options`, and those of `placement` (device, dtype) that it names."""
     factory: Callable[..., Any]
     if checkpoints.is_checkpoint(ref):
-        factory = checkpoints.family_of(checkpoints.locate(ref, weights=False)).load  # before a long download
-        folders = [checkpoints.locate(ref)]
+        location = checkpoints.locate(ref)
+        factory, folders = checkpoints.family_of(location.folder).load, [location.folder]  # before a long download
+        location.fetch_weights()
     else:
         factory, folders = plugins.find("policy", ref), []
     policy = plugins.call(factory, f"policy {ref!r}", folders, options, placement)

@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 
+from vla_runtime.errors import named
 from vla_runtime.recording.messages import EpisodeEnd, Opening, Sink
 
 
@@ -23,7 +24,7 @@ def main() -> None:
         finally:
             sink.close()
     except Exception as error:
-        print(" ".join(f"{type(error).__name__}: {error}".split())[:400], file=answers, flush=True)
+        print(named(error), file=answers, flush=True)
 
 
 def _open(opening: Opening) -> Sink:

@@ -7,7 +7,7 @@ from typing import Any
 
 from vla_runtime import extras, plugins
 from vla_runtime.contracts import Driver, Floats, Observation, RobotSpec
-from vla_runtime.errors import DriverError, InputError
+from vla_runtime.errors import DriverError, InputError, named
 from vla_runtime.tables import check_keys
 
 LEROBOT = "lerobot"  # the entry point that takes every type which has none of its own
@@ -59,8 +59,7 @@ def blaming_driver(doing: str) -> Iterator[None]:
     except (InputError, DriverError):
         raise
     except Exception as error:  # a driver may raise anything
-        cause = " ".join(str(error).split())[:400]
-        raise DriverError(f"The robot's driver could not {doing} ({type(error).__name__}: {cause}).") from error
+        raise DriverError(f"The robot's driver could not {doing} ({named(error)}).") from error
 
 
 def _call_factory(ref: str, options: dict[str, Any], rate: dict[str, int]) -> Any:

@@ -14,7 +14,7 @@ from vla_runtime.control.controller import DELAYS_REMEMBERED, Controller, Pacing
 from vla_runtime.control.delay import delay_problem
 from vla_runtime.control.link import Link
 from vla_runtime.control.trace import Frame
-from vla_runtime.errors import EngineError
+from vla_runtime.errors import EngineError, named
 from vla_runtime.robot.limits import check_reading
 
 Observe = Callable[[], Observation]
@@ -137,7 +137,7 @@ class Pilot:
             last = self.controller.last_command
             self._send_fault, self._rolling = None, bool((last != self.controller.limits.hold(last)).any())
         else:
-            self._send_fault = self._send_fault or (self._next_tick, f"The motors take no command ({_named(error)}).")
+            self._send_fault = self._send_fault or (self._next_tick, f"The motors take no command ({named(error)}).")
             self._adrift = True
             self.controller.forget()
 
@@ -183,7 +183,7 @@ class Pilot:
             seen = observe()
             check_reading(self._robot, seen, anchoring=self._adrift)
         except Exception as error:
-            raise SensorFault(_named(error)) from error
+            raise SensorFault(named(error)) from error
         self._observing_ns = self._clock.now_ns() - began_ns
         if self._observing_ns > ticks_to_ns(self._link.spec.chunk_steps, self._robot.rate_hz):
             raise SensorFault(f"a reading took {self._observing_ns // MILLISECOND_NS} ms")
@@ -224,7 +224,3 @@ class Pilot:
             if problem is not None:
                 self._delay_pointed_out = True
                 self._notify(problem)
-
-
-def _named(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:300]

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
+from vla_runtime import hub
 from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.limits import require_attention_only
+from vla_runtime.errors import first_line
 from vla_runtime.text.vision import FAMILIES, Tiling
 
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+SMALL_FILES = list(hub.SMALL_FILES)
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
 
 
@@ -90,14 +91,14 @@ class Checkpoint:
             )
 
     def _fetch(self, patterns: list[str]) -> Path:
-        if (folder := Path(os.path.expanduser(self.ref))).is_dir():
-            return folder
+        if os.path.isdir(folder := os.path.expanduser(self.ref)):  # noqa: PTH112 (Path.is_dir may raise)
+            return Path(folder)
         try:
-            return Path(snapshot_download(self.ref, allow_patterns=patterns))
-        except Exception as error:  # the hub's errors share no base class
+            return hub.download(self.ref, patterns, show_progress=patterns != SMALL_FILES)
+        except hub.HubError as error:
             raise DecodeError(
-                f"The model {self.ref!r} is not a folder, and cannot be fetched from Hugging Face "
-                f"({type(error).__name__}). Check its name, your access to it and the network."
+                f"The model {self.ref!r} is not a folder, and cannot be fetched from Hugging Face ({error}). "
+                "Check its name, your access to it and the network."
             ) from error
 
     @contextmanager
@@ -105,5 +106,4 @@ class Checkpoint:
         try:
             yield
         except Exception as error:  # a broken file raises nearly anything
-            cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
-            raise DecodeError(f"Cannot read the {part} of {self.ref}: {cause}") from error
+            raise DecodeError(f"Cannot read the {part} of {self.ref}: {first_line(error)}.") from error

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vla_runtime.decode.errors import DecodeError, PromptTooLong
+from vla_runtime.encoding import is_utf8
 from vla_runtime.text.pictures import MAX_IMAGES, Picture
 from vla_runtime.text.vision import MARKERS, Tiling
 
@@ -105,7 +106,7 @@ class Prompter:
         ]
 
     def _check(self, text: str) -> None:
-        if re.search("[\ud800-\udfff]", text):
+        if not is_utf8(text):
             raise DecodeError("The prompt is not valid UTF-8. Check your terminal's or file's encoding.")
         if len(text) > self._context_tokens * self._longest_token:  # refused without the wait for its tokens
             raise PromptTooLong(

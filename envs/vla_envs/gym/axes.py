@@ -12,7 +12,7 @@ from gymnasium import spaces
 from vla_envs.gym.traits import Settings, Traits
 from vla_runtime.contracts import Axis, PolicySpec
 from vla_runtime.control.safety import KINDS
-from vla_runtime.errors import InputError
+from vla_runtime.errors import InputError, one_line
 
 STAYING = ("position", "gripper")
 
@@ -20,7 +20,7 @@ STAYING = ("position", "gripper")
 def flat_box(space: spaces.Space[Any]) -> spaces.Box:
     if not _is_continuous(space):
         raise InputError(
-            f"The environment's actions are {' '.join(str(space).split())[:200]}, and a policy's are real numbers. "
+            f"The environment's actions are {one_line(space)}, and a policy's are real numbers. "
             "Choose an environment with a Box of floats, or wrap this one in a module:factory."
         )
     return cast(spaces.Box, spaces.flatten_space(space))

@@ -4,9 +4,7 @@ import dataclasses
 import json
 import logging
 import math
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -17,6 +15,7 @@ from vla_envs.gym.packages import free_renderers, require
 from vla_envs.gym.traits import Env, Maker, Traits, explained
 from vla_runtime import extras, tables
 from vla_runtime.contracts import Axis, Floats, PolicySpec
+from vla_runtime.encoding import read_text
 from vla_runtime.errors import InputError
 
 PREFIX = "lerobot/"
@@ -34,13 +33,11 @@ FILLED_IN_BY_LEROBOT = ("features", "features_map")
 
 def prepare_file(file: str, options: Mapping[str, Any]) -> Maker:
     """From an environment's config as JSON, or a train_config.json that holds one."""
+    text = read_text(file, tables.MAX_FILE_BYTES)
     try:
-        with Path(os.path.expanduser(file)).open("rb") as opened:
-            table = json.loads(opened.read(tables.MAX_FILE_BYTES))
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+        table = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not JSON of up to {tables.MAX_FILE_BYTES // 2**20} MiB ({error}).") from error
+        raise InputError(f"{file} is not JSON ({error}).") from error
     saved = table.get("env", table) if isinstance(table, dict) else None
     if not isinstance(saved, dict) or not isinstance(saved.get("type"), str):
         raise InputError(f'{file} names no environment: it needs a "type", or an "env" with one.')

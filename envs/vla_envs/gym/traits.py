@@ -8,10 +8,9 @@ from typing import Any, TypeAlias
 import gymnasium
 
 from vla_runtime.contracts import Axis, Floats, PolicySpec
-from vla_runtime.errors import InputError
+from vla_runtime.errors import InputError, named
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
-MAX_CAUSE_CHARACTERS = 400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +46,7 @@ def explained(failed: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:MAX_CAUSE_CHARACTERS].rstrip(".")
+        cause = named(error)
         needs_gl = any(word in cause for word in ("OpenGL", "EGL", "GLFW", "gladLoad", "MUJOCO_GL"))
         hint = " With no display, install libegl1 and set MUJOCO_GL=egl." if needs_gl else ""
         raise InputError(f"{failed} ({cause}).{hint}") from error

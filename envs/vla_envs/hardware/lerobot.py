@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from vla_runtime.contracts import Axis, Floats, Observation, RobotSpec
-from vla_runtime.errors import InputError
+from vla_runtime.errors import InputError, one_line
 from vla_runtime.tables import check_keys
 
 TORQUE_OPTION = "disable_torque_on_disconnect"
@@ -102,8 +102,8 @@ def _make_robot(name: str, options: dict[str, Any]) -> Any:
     try:
         config = draccus.decode(known[name], options)
     except Exception as error:  # draccus's errors share no base class with the configurations' own
-        cause = " ".join(f"{error} {error.__cause__ or ''}".split())[:400]
-        raise InputError(f"The options do not fit {name}: {cause}") from error
+        cause = one_line(f"{error} {error.__cause__ or ''}")
+        raise InputError(f"The options do not fit {name}: {cause}.") from error
     return lerobot.robots.make_robot_from_config(config)
 
 

@@ -23,12 +23,12 @@ class Checkpoint:
     wiring: Wiring
     spec: PolicySpec
     statistics_by_step: Mapping[str, Statistics]
-    problems: tuple[str, ...]
+    problems: tuple[InputError, ...]
 
     @classmethod
     def read(cls, folder: Path, options: Reading, without_steps: Collection[str] = ()) -> Self:
         """Raises only if it cannot be described. `without_steps` are processor steps that will not be run."""
-        saved, problems = Saved.read(folder), list[str]()
+        saved, problems = Saved.read(folder), list[InputError]()
         kept = {
             file: [step for step in steps if name_of(step) not in without_steps]
             for file, steps in saved.pipelines.items()
@@ -61,7 +61,7 @@ class Checkpoint:
             wiring=wiring,
             spec=spec,
             statistics_by_step=by_step or {},
-            problems=tuple(dict.fromkeys(problems)),
+            problems=tuple({str(problem): problem for problem in problems}.values()),
         )
 
     @property
@@ -72,7 +72,7 @@ class Checkpoint:
 
     def check(self) -> None:
         if self.problems:
-            raise InputError(self.problems[0])
+            raise self.problems[0]
 
 
 def _check_padding(saved: Saved, spec: PolicySpec) -> None:
@@ -88,8 +88,8 @@ def _check_relative_actions(saved: Saved) -> None:
 
 
 @contextmanager
-def _noting(problems: list[str]) -> Iterator[None]:
+def _noting(problems: list[InputError]) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        problems.append(str(error))
+        problems.append(error)

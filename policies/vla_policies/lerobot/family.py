@@ -29,7 +29,7 @@ def describe(folder: Path, **options: Any) -> Description:
     try:
         _check_runnable(checkpoint)
     except InputError as error:
-        problems.append(str(error))
+        problems.append(error)
     return Description(
         kind=f"LeRobot {checkpoint.saved.type}",
         spec=checkpoint.spec,

@@ -23,7 +23,7 @@ from vla_policies.lerobot.references import CONSENT
 from vla_policies.lerobot.saved import KNOWN_TYPES, PIPELINES, name_of
 from vla_policies.lerobot.tensors import weight_files
 from vla_policies.lerobot.weights import check_weights, load_compiled_parts, read_weights
-from vla_runtime.errors import InputError
+from vla_runtime.errors import InputError, one_line
 
 # The checkpoint overwrites a backbone's weights, and a compiled network would stall at each new batch size.
 FOR_INFERENCE = {
@@ -142,7 +142,7 @@ def _explained(error: BaseException, checkpoint: Checkpoint) -> str:
         refused = "LeRobot has no way to allow that here. Name a stock backbone or tokenizer with those options."
         return f"it names code of its own. {refused if checkpoint.options.trust_remote_code else CONSENT}"
     telling = next((own for own in chain if isinstance(own, ImportError | OSError)), error)
-    cause = " ".join(str(telling).split())[:300].rstrip(".") or type(telling).__name__
+    cause = one_line(telling) or type(telling).__name__
     if "not found in registry" in cause:
         return f"{cause.partition('. Available')[0]}. Install the package that has this step."
     if isinstance(telling, ImportError):

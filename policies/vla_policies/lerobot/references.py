@@ -1,7 +1,6 @@
 """What a checkpoint names outside its weights: a backbone, a tokenizer, code to run."""
 
 import os
-import re
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import PureWindowsPath
@@ -10,11 +9,11 @@ from typing import Any
 from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.saved import Saved, name_of
 from vla_policies.lerobot.tensors import inside
+from vla_runtime import hub
 from vla_runtime.errors import InputError
 
 BACKBONE_KEYS = ("vlm_model_name", "vision_encoder_name", "text_encoder_name")
 TOKENIZER_KEYS = ("tokenizer_name", "paligemma_tokenizer_name")  # in a step
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
 CONSENT = "Read that code first; --policy-option trust_remote_code=true then lets it run."
 
 
@@ -62,7 +61,7 @@ def check_no_code(saved: Saved) -> None:
 
 
 def _check_reference(option: str, name: Any) -> None:
-    if name is None or (isinstance(name, str) and (os.path.isdir(name) or HUB_ID.fullmatch(name))):  # noqa: PTH112
+    if name is None or (isinstance(name, str) and (os.path.isdir(name) or hub.ID.fullmatch(name))):  # noqa: PTH112
         return
     last = PureWindowsPath(str(name)).name  # which splits at either slash
     example = f"HuggingFaceTB/{last}" if last.startswith("SmolVLM") else "FOLDER_OR_HUB_ID"

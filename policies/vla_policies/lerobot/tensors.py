@@ -2,13 +2,14 @@
 
 import json
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vla_runtime.checkpoints import NO_WEIGHTS, read_json
+from vla_runtime.checkpoints import MissingWeights, read_json
 from vla_runtime.contracts import Floats
 from vla_runtime.errors import InputError
 
@@ -27,6 +28,8 @@ def weight_files(folder: Path) -> list[Path]:
         files = [folder / WEIGHTS]
     elif isinstance(shards := read_json(folder / INDEX).get("weight_map"), dict) and shards:
         files = [inside(folder, name) for name in sorted(set(map(str, shards.values())))]
+        if missing := [file.name for file in files if not os.path.exists(file)]:  # noqa: PTH110 (Path.exists may raise)
+            raise MissingWeights(f"{folder} lacks some of its weights: {missing[0]} is missing. {AGAIN}")
     elif (folder / "adapter_config.json").exists():
         raise InputError(
             f"{folder} holds a PEFT adapter alone. Merge it into its base (merge_and_unload) and save that."
@@ -37,7 +40,7 @@ def weight_files(folder: Path) -> list[Path]:
             "Load it where you trust it, and save the policy with save_pretrained."
         )
     else:
-        raise InputError(f"{folder} {NO_WEIGHTS}: {WEIGHTS} is missing. {AGAIN}")
+        raise MissingWeights(f"{folder} has no weights: {WEIGHTS} is missing. {AGAIN}")
     for file in files:
         _header(file)
     return files

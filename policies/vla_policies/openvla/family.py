@@ -50,11 +50,11 @@ class LiberoCodec(OpenVlaCodec):
 
 def describe(folder: Path, **given: Any) -> Description:
     options = _options(folder, given)
-    problems, axes = (*_variant_problems(folder), *weight_problems(folder)), USUAL_AXES
+    problems, axes = (*map(InputError, _variant_problems(folder)), *weight_problems(folder)), USUAL_AXES
     try:
         axes = _codec(folder, options).axes
     except InputError as error:
-        problems += (str(error),)
+        problems += (error,)
     return Description(
         kind="OpenVLA",
         spec=PolicySpec(
@@ -82,7 +82,7 @@ def describe(folder: Path, **given: Any) -> Description:
 def load(folder: Path, *, device: str = "cpu", dtype: Any = None, **given: Any) -> TokenPolicy:
     description, options = describe(folder, **given), _options(folder, given)
     if description.problems:
-        raise InputError(description.problems[0])
+        raise description.problems[0]
     extras.require("engine")
     import torch
 

@@ -20,7 +20,7 @@ from vla_policies.reference.losses import FORESIGHT_CHUNKS
 from vla_policies.reference.network import shrink
 from vla_runtime.checkpoints import read_json
 from vla_runtime.compatibility import ENVIRONMENT_STATE
-from vla_runtime.errors import InputError
+from vla_runtime.errors import InputError, first_line
 
 ACTION, STATE, SCENE = "action", "observation.state", "observation.environment_state"
 STEPS = FORESIGHT_CHUNKS * ReferenceConfig.chunk_steps
@@ -108,7 +108,7 @@ def _reading(source: Path | str) -> Iterator[None]:
     except Exception as error:  # LeRobot passes on what the hub's client, Arrow and the video decoders raise
         if type(error).__name__ == "BackwardCompatibilityError" and isinstance(source, str):
             raise InputError(_conversion("v2", f"--repo-id={source}")) from error
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200].rstrip(".")
+        cause = first_line(error)
         if isinstance(source, str):
             raise InputError(
                 f"There is no folder {source}, and LeRobot could not get it from Hugging Face ({cause}). "

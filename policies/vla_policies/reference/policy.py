@@ -11,7 +11,7 @@ from vla_policies.reference.config import ReferenceConfig
 from vla_policies.reference.family import SHIPPED_CHECKPOINT
 from vla_policies.reference.network import ReferenceNetwork, shrink
 from vla_runtime.contracts import Observation
-from vla_runtime.errors import InputError
+from vla_runtime.errors import InputError, one_line
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -54,8 +54,7 @@ def load(
     try:
         network.load_state_dict(load_file(folder / WEIGHTS_FILE))
     except (OSError, SafetensorError, RuntimeError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(f"Cannot load the weights in {folder / WEIGHTS_FILE}: {cause}") from error
+        raise InputError(f"Cannot load the weights in {folder / WEIGHTS_FILE}: {one_line(error)}.") from error
     # Only the decoder's weights take the dtype: in 16 bits the keypoint and the rotary frequencies are too coarse.
     for parameter in network.decoder.parameters():
         parameter.data = parameter.data.to(dtype)

@@ -9,7 +9,6 @@ from vla_policies.vlm.recipe import SPECULATION, Recipe
 from vla_runtime import extras
 from vla_runtime.checkpoints import Description
 from vla_runtime.contracts import TokenPolicy
-from vla_runtime.errors import InputError
 
 FORMATS = (manifest, smol, vla0)  # a manifest has the last word on its folder, so it is asked first
 
@@ -37,7 +36,7 @@ def describe(folder: Path, **options: Any) -> Description:
 def load(folder: Path, *, device: str = "cpu", dtype: Any = None, **options: Any) -> TokenPolicy:
     recipe = _read(folder, options)
     if recipe.problems:
-        raise InputError(recipe.problems[0])
+        raise recipe.problems[0]
     extras.require("engine")
     import torch
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from vla_policies.lerobot.tensors import weight_files
-from vla_runtime.checkpoints import SMALL_FILES
+from vla_runtime import hub
 from vla_runtime.contracts import Floats
-from vla_runtime.errors import InputError
+from vla_runtime.errors import InputError, one_line
 
 MAX_COUNT = 4096  # of a chunk's steps, an action's values or a state's
 MAX_BINS = 100_000
@@ -25,8 +25,8 @@ def reading(what: Path | str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # a broken file makes transformers, tokenizers or yaml raise nearly anything
-        cause = f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:250]
-        raise InputError(f"Cannot use {what}: {cause.rstrip('.') or type(error).__name__}.") from error
+        cause = f"it has no {error}" if isinstance(error, KeyError) else one_line(error)
+        raise InputError(f"Cannot use {what}: {cause or type(error).__name__}.") from error
 
 
 def count(what: str, value: Any, least: int = 1, most: int = MAX_COUNT) -> int:
@@ -47,11 +47,11 @@ def bounds(what: str, low: Any, high: Any, width: int | None = None) -> tuple[Fl
     return np.array(low, np.float64), np.array(high, np.float64)
 
 
-def weight_problems(folder: Path) -> tuple[str, ...]:
+def weight_problems(folder: Path) -> tuple[InputError, ...]:
     try:
         weight_files(folder)
     except InputError as error:
-        return (str(error),)
+        return (error,)
     return ()
 
 
@@ -59,13 +59,10 @@ def small_files(ref: str, option: str) -> Path:
     """The folder of a tokenizer or a configuration. From Hugging Face come neither weights nor code."""
     if os.path.isdir(folder := os.path.expanduser(ref)):  # noqa: PTH112 (Path.is_dir may raise)
         return Path(folder)
-    from huggingface_hub import snapshot_download
-
-    name, _, revision = ref.partition("@")
     try:
-        return Path(snapshot_download(name, revision=revision or None, allow_patterns=SMALL_FILES))
-    except Exception as error:  # the hub's errors share no base class
+        return hub.download(ref, hub.SMALL_FILES)
+    except hub.HubError as error:
         raise InputError(
-            f"The {option} {ref} is not a folder, and Hugging Face did not give it ({type(error).__name__}). "
+            f"The {option} {ref} is not a folder, and Hugging Face did not give it ({error}). "
             f"Say where it is with --policy-option {option}=FOLDER_OR_HUB_ID; a gated one needs `hf auth login`."
         ) from error

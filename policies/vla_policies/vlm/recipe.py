@@ -64,7 +64,7 @@ class Recipe:
     codec: Callable[[Any], ActionCodec]  # from the model's tokenizer
     codec_summary: str
     options: Any = None  # the dataclass of what a user may say
-    problems: tuple[str, ...] = ()
+    problems: tuple[InputError, ...] = ()
 
 
 def check_sides(what: str, sides: Any) -> None:

@@ -72,7 +72,7 @@ def read(folder: Path, **given: Any) -> Recipe:
     try:
         grid()
     except InputError as error:
-        problems += (str(error),)
+        problems += (error,)
     return Recipe(
         kind="VLA-0",
         spec=PolicySpec(

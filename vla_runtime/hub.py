@@ -1,0 +1,29 @@
+"""The one way to Hugging Face. Only the files that are asked for come, so never a pickle, and never code."""
+
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from vla_runtime.errors import first_line
+
+ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w./-]+))?")  # [owner/]name[@revision]
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")  # a model's configuration, tokenizer and processor
+
+
+class HubError(Exception):
+    """Its message is only the cause. The caller knows what the download was for, and so the remedy."""
+
+
+def download(ref: str, wanted: Sequence[str], unwanted: Sequence[str] = (), *, show_progress: bool = False) -> Path:
+    """The folder in the cache that now holds the files which match `wanted` and not `unwanted`."""
+    if not (match := ID.fullmatch(ref)):
+        raise HubError("it is no Hugging Face id")
+    from huggingface_hub import snapshot_download, utils  # the base install lacks it
+
+    patterns = {"allow_patterns": list(wanted), "ignore_patterns": list(unwanted)}
+    try:
+        with nullcontext() if show_progress else utils.disable_progress_bars():
+            return Path(snapshot_download(match[1], revision=match[2], **patterns))
+    except Exception as error:  # the hub's client raises its own errors, and its HTTP library's
+        raise HubError(first_line(error)) from error
