@@ -17,8 +17,8 @@ from vla_runtime import InputError, run_rollout
 from vla_runtime.contracts import Observation
 from vla_runtime.control.trace import Frame, TickRecord
 from vla_runtime.recording import recorder as recorders
-from vla_runtime.recording.feed import Feed
 from vla_runtime.recording.messages import Opening
+from vla_runtime.recording.writer import Writer
 
 LeRobotDataset = pytest.importorskip("lerobot.datasets").LeRobotDataset
 pytestmark = pytest.mark.usefixtures("scratch_folder")
@@ -108,10 +108,10 @@ def test_on_hardware_each_episode_is_safe_at_once_and_missed_ticks_are_holds():
 
 
 def test_a_writer_that_falls_behind_costs_frames_and_never_time(caplog):
-    feed = Feed(Opening("rerun", "run.rrd", SPEC, "probe", False), may_wait=False, max_backlog_bytes=10_000)
+    writer = Writer(Opening("rerun", "run.rrd", SPEC, "probe", False), may_wait=False, max_backlog_bytes=10_000)
     for number in range(50):  # it is still starting
-        feed.add(frame(number))
-    assert (feed.close(), feed.dropped_frames) == ("", 46)
+        writer.add(frame(number))
+    assert (writer.close(), writer.dropped_frames) == ("", 46)
     assert "46 ticks are missing" in caplog.text
 
 

@@ -93,6 +93,16 @@ def with_stand_ins(policy: PolicySpec) -> PolicySpec:
     return replace(policy, rate_hz=policy.rate_hz or STAND_IN_RATE_HZ, cameras=cameras)
 
 
+def blank_observation(policy: PolicySpec, task: str) -> Observation:
+    """Grey frames and a state of zeros."""
+    images = {name: np.full((*shape, 3), 127, np.uint8) for name, shape in with_stand_ins(policy).cameras.items()}
+    return Observation(images=images, state=np.zeros(len(policy.state_names), np.float32), task=task)
+
+
+def names_of_scene(width: int) -> tuple[str, ...]:
+    return tuple(f"{ENVIRONMENT_STATE}{index}" for index in range(width))
+
+
 def replan_ticks(policy: PolicySpec) -> int:
     """An asynchronous robot asks for a chunk this often, and the engine counts on that."""
     return max(min(policy.replan_steps, policy.chunk_steps // 2), 1)

@@ -37,8 +37,7 @@ def find(kind: Kind, ref: str) -> Callable[..., Any]:
             f"Unknown {kind} {ref!r}. Choose {', '.join(sorted(registered.names))}, {folder}or module:factory."
         )
     module, name = ref.split(":")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # last, so that a user's files shadow nothing
+    search_working_folder()
     try:
         found = getattr(importlib.import_module(module), name, None)
     except ImportError as error:
@@ -46,6 +45,12 @@ def find(kind: Kind, ref: str) -> Callable[..., Any]:
     if not callable(found):
         raise InputError(f"Cannot load the {kind} {ref!r}: {module} has no function or class {name!r}.")
     return cast(Callable[..., Any], found)
+
+
+def search_working_folder() -> None:
+    """Lets a user's own modules be imported. It comes last on the path, so that they shadow nothing."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
 
 
 def make(kind: Kind, ref: str, *arguments: Any, **offered: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Simulators. The runtime finds them through entry points."""
+"""Simulators, and drivers for real robots. The runtime finds them through entry points."""

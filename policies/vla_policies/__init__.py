@@ -1,1 +1,1 @@
-"""Policies and action codecs. The runtime finds them through entry points."""
+"""A package for each family of checkpoints, and beside them what they share. The runtime finds them by entry point."""

@@ -5,7 +5,8 @@ import numpy as np
 from vla_runtime.contracts import Floats, RobotSpec
 from vla_runtime.errors import InputError
 
-KINDS = ("position", "gripper", "velocity", "delta")
+STAYING = ("position", "gripper")  # these hold by keeping their value, and the others by going to zero
+KINDS = (*STAYING, "velocity", "delta")
 
 
 class Limits:
@@ -14,7 +15,7 @@ class Limits:
             raise InputError(f"The axis {unknown[0]!r} needs a kind ({', '.join(KINDS)}), so that it can hold.")
         self._low, self._high = np.array([(axis.low, axis.high) for axis in robot.axes], dtype=np.float64).T
         self._max_step = np.array([np.inf if axis.max_step is None else axis.max_step for axis in robot.axes])
-        self._stays = np.array([axis.kind in ("position", "gripper") for axis in robot.axes])
+        self._stays = np.array([axis.kind in STAYING for axis in robot.axes])
         self._starts = np.where(self._stays, [axis.start or 0.0 for axis in robot.axes], 0.0)
         self._measured = self._stays & [axis.start is None for axis in robot.axes]
         self._keeps_last = (self._stays & ~self._measured) | [axis.kind == "gripper" for axis in robot.axes]

@@ -15,8 +15,9 @@ class CallJob(Job):
     def __init__(self, policy: Policy | BatchPolicy, spec: PolicySpec, request: ChunkRequest, last: Job | None) -> None:
         super().__init__(policy, spec, request)
         self._policy = policy
-        same_episode = isinstance(last, CallJob) and last.request.episode == request.episode
-        self.memory: Any = last.memory if isinstance(last, CallJob) and same_episode else None
+        self.memory: Any = None
+        if isinstance(last, CallJob) and last.request.episode == request.episode:
+            self.memory = last.memory
 
     @property
     def sound(self) -> bool:

@@ -4,8 +4,8 @@ import logging
 
 import numpy as np
 
-from vla_runtime.compatibility import with_stand_ins
-from vla_runtime.contracts import ChunkRequest, Floats, Observation
+from vla_runtime.compatibility import blank_observation
+from vla_runtime.contracts import ChunkRequest, Floats
 from vla_runtime.engine.engine import Engine
 from vla_runtime.engine.jobs import SECOND_NS
 from vla_runtime.errors import InputError
@@ -35,10 +35,8 @@ def warm_up(engine: Engine) -> float | None:
 
 
 def _chunks(engine: Engine, task: str, prefix: Floats, count: int) -> Floats:
-    spec, pieces = with_stand_ins(engine.spec), []
-    images = {name: np.full((*shape, 3), 127, np.uint8) for name, shape in spec.cameras.items()}
-    observation = Observation(images=images, state=np.zeros(len(spec.state_names), np.float32), task=task)
-    history = (observation,) * spec.history_ticks
+    observation, pieces = blank_observation(engine.spec, task), []
+    history = (observation,) * engine.spec.history_ticks
     request = ChunkRequest(request_id=0, episode=0, tick=0, observation=observation, prefix=prefix, history=history)
     for session in [engine.open_session(task) for _ in range(count)]:
         engine.submit(session, request)

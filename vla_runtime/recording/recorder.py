@@ -10,8 +10,8 @@ from vla_runtime import extras, outputs
 from vla_runtime.contracts import RobotSpec
 from vla_runtime.control.trace import Frame
 from vla_runtime.errors import InputError
-from vla_runtime.recording.feed import Feed
 from vla_runtime.recording.messages import LIVE, Opening
+from vla_runtime.recording.writer import Writer
 
 
 class Recorder:
@@ -19,7 +19,7 @@ class Recorder:
 
     def __init__(self, record: str | Path | None, rerun: str | Path | None) -> None:
         self._record, self._rerun = (None if own is None else os.path.expanduser(own) for own in (record, rerun))
-        self._feeds: list[Feed] = []
+        self._writers: list[Writer] = []
         self._last: Frame | None = None
         if self._record is not None:
             extras.require("lerobot")
@@ -42,10 +42,10 @@ class Recorder:
             openings.append(Opening("dataset", self._record, robot, robot_type, hardware))
         if self._rerun is not None:
             openings.append(Opening("rerun", self._rerun, robot, robot_type, hardware))
-        self._feeds = [Feed(opening, may_wait) for opening in openings]
+        self._writers = [Writer(opening, may_wait) for opening in openings]
         try:
-            for feed in self._feeds:
-                feed.wait_until_ready()
+            for writer in self._writers:
+                writer.wait_until_ready()
         except BaseException as error:
             self.__exit__(type(error))
             raise
@@ -60,23 +60,23 @@ class Recorder:
             hold = replace(last, tick=replace(last.tick, request_id=None, limited=False), chunk_step=-1, latency_ns=0)
             missed = [hold] * (frame.number - last.number - 1)
         self._last = frame
-        for feed in self._feeds:
+        for writer in self._writers:
             for own in (*missed, frame):
-                feed.add(own)
+                writer.add(own)
 
     def end_episode(self, outcome: str | None = None) -> None:
         if self._last is not None:
             self._last = None
-            for feed in self._feeds:
-                feed.end_episode(outcome)
+            for writer in self._writers:
+                writer.end_episode(outcome)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         """Waits until all is written. A writer that failed is an error, unless another is on its way."""
-        failures = [failure for feed in self._feeds if (failure := feed.close())]
-        self._feeds = []
+        failures = [failure for writer in self._writers if (failure := writer.close())]
+        self._writers = []
         if failures and kind is None:
             raise OSError(failures[0])
 

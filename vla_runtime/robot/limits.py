@@ -9,11 +9,11 @@ import numpy as np
 
 from vla_runtime.compatibility import check_observation
 from vla_runtime.contracts import Axis, Observation, RobotSpec
-from vla_runtime.control.safety import Limits
+from vla_runtime.control.safety import STAYING, Limits
 from vla_runtime.errors import InputError
 from vla_runtime.tables import check_keys
 
-MAX_RATE_HZ = 1000
+MAX_HARDWARE_RATE_HZ = 1000
 SWEEP_S = {"position": 1.0, "gripper": 0.2}  # with no max_step given, crossing its range takes an axis this long
 
 
@@ -51,8 +51,8 @@ def with_limits(robot: RobotSpec) -> RobotSpec:
     """Every axis has a range, and every position a step limit."""
     if not isinstance(robot, RobotSpec):
         raise InputError(f"A robot's spec must be a RobotSpec, not a {type(robot).__name__}.")
-    if type(robot.rate_hz) is not int or not 1 <= robot.rate_hz <= MAX_RATE_HZ:
-        raise InputError(f"rate_hz must be a whole number from 1 to {MAX_RATE_HZ}, not {robot.rate_hz!r}.")
+    if type(robot.rate_hz) is not int or not 1 <= robot.rate_hz <= MAX_HARDWARE_RATE_HZ:
+        raise InputError(f"rate_hz must be a whole number from 1 to {MAX_HARDWARE_RATE_HZ}, not {robot.rate_hz!r}.")
     for names in ([axis.name for axis in robot.axes], robot.state_names):
         if not robot.axes or len(set(names)) < len(names):
             raise InputError(f"A robot needs at least one axis, and no name twice: {list(names)}.")
@@ -75,7 +75,7 @@ def check_reading(robot: RobotSpec, seen: Observation, anchoring: bool = True) -
         raise InputError("observe must return an Observation whose state and images are numpy arrays.")
     check_observation(robot, seen)
     for axis in robot.axes if anchoring else ():
-        if axis.kind in SWEEP_S and axis.start is None:
+        if axis.kind in STAYING and axis.start is None:
             value, width = seen.state[robot.state_names.index(axis.name)], axis.high - axis.low
             if width and not axis.low - width <= value <= axis.high + width:
                 raise InputError(

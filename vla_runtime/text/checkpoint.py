@@ -9,15 +9,14 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
 
 from vla_runtime import hub
 from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.limits import require_attention_only
+from vla_runtime.decode.weights import read_safetensors
 from vla_runtime.errors import first_line
 from vla_runtime.text.vision import FAMILIES, Tiling
 
-SMALL_FILES = list(hub.SMALL_FILES)
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
 
 
@@ -26,7 +25,7 @@ class Checkpoint:
 
     def __init__(self, ref: str) -> None:
         self.ref = ref
-        folder = self._fetch(SMALL_FILES)
+        folder = self._fetch(weights=False)
         if not (folder / "config.json").is_file():
             raise DecodeError(f"{ref} has no config.json. Name a transformers model's folder or Hugging Face id.")
         with self._reading("configuration"):
@@ -67,15 +66,13 @@ class Checkpoint:
         return model
 
     def _read(self, dtype: torch.dtype | str) -> Any:
-        folder = self._fetch(SMALL_FILES + WEIGHT_FILES)
+        folder = self._fetch(weights=True)
         files = sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern))
         if not files:
             raise DecodeError(f"{self.ref} has no model.safetensors. Pickled weights are not read: convert them first.")
         with self._reading("weights"):
-            # Read, not mapped: a mapped file would stay resident beside the packed copy of its weights.
-            weights = {name: t for path in files for name, t in load_file(path, backend="pread").items()}
             model, report = self._classes[type(self.config)].from_pretrained(
-                None, config=self.config, state_dict=weights, dtype=dtype, output_loading_info=True
+                None, config=self.config, state_dict=read_safetensors(files), dtype=dtype, output_loading_info=True
             )
         if missing := sorted(report["missing_keys"]):
             raise DecodeError(f"{self.ref} lacks {len(missing)} of its weights, such as {missing[0]}. Fetch it again.")
@@ -90,11 +87,11 @@ class Checkpoint:
                 "Choose a drafter from the same family, or 'lookup'."
             )
 
-    def _fetch(self, patterns: list[str]) -> Path:
+    def _fetch(self, weights: bool) -> Path:
         if os.path.isdir(folder := os.path.expanduser(self.ref)):  # noqa: PTH112 (Path.is_dir may raise)
             return Path(folder)
         try:
-            return hub.download(self.ref, patterns, show_progress=patterns != SMALL_FILES)
+            return hub.download(self.ref, WEIGHT_FILES if weights else hub.SMALL_FILES, show_progress=weights)
         except hub.HubError as error:
             raise DecodeError(
                 f"The model {self.ref!r} is not a folder, and cannot be fetched from Hugging Face ({error}). "

@@ -43,7 +43,7 @@ class Task:
         return cls(text, colours.pop(), bins.pop())
 
     @classmethod
-    def draw(cls, rng: np.random.Generator, colours: tuple[str, ...] = COLOURS) -> "Task":
-        colour, bin_name = str(rng.choice(colours)), str(rng.choice(BINS))
+    def draw(cls, rng: np.random.Generator) -> "Task":
+        colour, bin_name = str(rng.choice(COLOURS)), str(rng.choice(BINS))
         wording = {slot: rng.choice(words) for slot, words in SYNONYMS.items()}
         return cls(str(rng.choice(PHRASINGS)).format(colour=colour, bin=bin_name, **wording), colour, bin_name)

@@ -11,10 +11,8 @@ from gymnasium import spaces
 
 from vla_envs.gym.traits import Settings, Traits
 from vla_runtime.contracts import Axis, PolicySpec
-from vla_runtime.control.safety import KINDS
+from vla_runtime.control.safety import KINDS, STAYING
 from vla_runtime.errors import InputError, one_line
-
-STAYING = ("position", "gripper")
 
 
 def flat_box(space: spaces.Space[Any]) -> spaces.Box:

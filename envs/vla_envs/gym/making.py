@@ -3,11 +3,9 @@
 import difflib
 import importlib
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -106,8 +104,7 @@ def _registered(module: str, name: str) -> registration.EnvSpec:
     if name not in gymnasium.registry:
         name = next((full for full in KNOWN_IDS if full.endswith(f"/{name}")), name)
     namespace = name.rpartition("/")[0]
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # last, so that a user's files shadow nothing
+    plugins.search_working_folder()
     require(module or namespace)
     if name == CONVEYOR_ID:
         from vla_envs.conveyor.env import register  # brings MuJoCo

@@ -10,12 +10,13 @@ import numpy as np
 import PIL.Image
 from gymnasium import spaces
 
-from vla_envs.gym.axes import STAYING, adopted, declared_axes, with_kinds
+from vla_envs.gym.axes import adopted, declared_axes, with_kinds
 from vla_envs.gym.mapping import SCENE, STATE, match, vectors_read
 from vla_envs.gym.observations import INFO, RENDER, Selection, as_rgb, flatten, is_numbers, is_picture
 from vla_envs.gym.traits import Env, Settings, Traits, explained
-from vla_runtime.compatibility import ENVIRONMENT_STATE, STAND_IN_RATE_HZ
+from vla_runtime.compatibility import STAND_IN_RATE_HZ, names_of_scene
 from vla_runtime.contracts import Floats, Image, Observation, PolicySpec, RobotSpec
+from vla_runtime.control.safety import STAYING
 from vla_runtime.errors import InputError
 
 MAX_TICKS = 10_000  # for an environment that declares no limit
@@ -39,7 +40,7 @@ class GymSimulator:
 
         known = {traits.state or "": traits.state_names}
         state_names = sources.state.names(self._table, known)
-        scene_names = tuple(f"{ENVIRONMENT_STATE}{index}" for index in range(len(sources.scene.numbers(self._table))))
+        scene_names = names_of_scene(len(sources.scene.numbers(self._table)))
         if policy is not None:
             read = vectors_read(policy)
             state_names, scene_names = adopted(state_names, read[STATE], STATE), read[SCENE]

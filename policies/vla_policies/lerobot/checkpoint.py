@@ -11,7 +11,7 @@ from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.references import check_no_code, check_references, resolved
 from vla_policies.lerobot.saved import ACTION, KNOWN_TYPES, Saved, name_of
 from vla_policies.lerobot.statistics import NORMALISERS, Statistics, check_statistics, read_statistics
-from vla_policies.lerobot.tensors import ONE_RUN, weight_files
+from vla_policies.tensors import ONE_RUN, weight_files
 from vla_runtime.contracts import PolicySpec
 from vla_runtime.errors import InputError
 

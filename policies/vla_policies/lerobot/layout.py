@@ -10,7 +10,7 @@ from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.saved import ACTION, MAX_SIZE, PADDING_TYPES, SCENE, STATE, Saved
 from vla_policies.lerobot.statistics import Statistics, trained_state_width
 from vla_runtime.checkpoints import read_json
-from vla_runtime.compatibility import ENVIRONMENT_STATE, MAX_RATE_HZ
+from vla_runtime.compatibility import MAX_RATE_HZ, names_of_scene
 from vla_runtime.contracts import PolicySpec
 from vla_runtime.errors import InputError
 
@@ -48,13 +48,14 @@ def read_wiring(saved: Saved, statistics: Statistics, options: Reading) -> Wirin
 
 def read_spec(saved: Saved, wiring: Wiring, options: Reading) -> PolicySpec:
     width, dataset = saved.features[ACTION].shape[0], _dataset(saved, options)
-    action_names = _names(saved.config.get("action_feature_names"), width) or _named_by(dataset, saved, ACTION, width)
+    action_names = value_names(saved.config.get("action_feature_names"), width) or _named_by(
+        dataset, saved, ACTION, width
+    )
     state_width = wiring.vectors.get(STATE, slice(0, 0)).stop
     state_names = _named_by(dataset, saved, STATE, state_width)
     if not options.check_names:
         action_names = state_names = ()
     scene = wiring.vectors.get(SCENE, slice(0, 0))
-    scene_names = tuple(f"{ENVIRONMENT_STATE}{index}" for index in range(scene.stop - scene.start))
     resizes = saved.type in PADDING_TYPES and saved.config.get("resize_imgs_with_padding", True)
     sizes = {name: saved.features[key].shape for key, name in wiring.cameras.items()}
     chunk_steps, replan_steps = _steps(saved, wiring)
@@ -65,12 +66,25 @@ def read_spec(saved: Saved, wiring: Wiring, options: Reading) -> PolicySpec:
     return PolicySpec(
         rate_hz=_rate(dataset.get("fps", saved.config.get("fps"))) if options.rate_hz is None else options.rate_hz,
         action_names=action_names or ("",) * width,
-        state_names=(state_names or ("",) * state_width) + scene_names,
+        state_names=(state_names or ("",) * state_width) + names_of_scene(scene.stop - scene.start),
         cameras={name: (0, 0) if resizes else (shape[1], shape[2]) for name, shape in sizes.items()},
         chunk_steps=chunk_steps,
         replan_steps=options.replan_steps or replan_steps,
         history_ticks=wiring.ages_ticks[0],
     )
+
+
+def camera_name(key: str) -> str:
+    """What a robot calls the camera that LeRobot keeps under this key."""
+    return key.removeprefix("observation.images.").removeprefix("observation.")
+
+
+def value_names(names: Any, width: int) -> tuple[str, ...]:
+    """From a feature's `names`. Empty, unless each of its values has one of its own."""
+    if isinstance(names, dict):  # in groups, as in {"motors": [...]}
+        names = [name for group in names.values() if isinstance(group, list) for name in group]
+    usable = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    return tuple(names) if usable and len(names) == len(set(names)) == width else ()
 
 
 def _steps(saved: Saved, wiring: Wiring) -> tuple[int, int]:
@@ -91,9 +105,7 @@ def _steps(saved: Saved, wiring: Wiring) -> tuple[int, int]:
 
 def _cameras(saved: Saved, statistics: Statistics, options: Reading) -> dict[str, str]:
     names = {
-        key: saved.source_key(key).removeprefix("observation.images.").removeprefix("observation.")
-        for key, feature in saved.features.items()
-        if feature.kind == "VISUAL"
+        key: camera_name(saved.source_key(key)) for key, feature in saved.features.items() if feature.kind == "VISUAL"
     }
     if saved.type in PADDING_TYPES:
         names = {key: name for key, name in names.items() if not name.startswith("empty_camera_")}
@@ -150,14 +162,7 @@ def _described(dataset: dict[str, Any], saved: Saved, key: str) -> dict[str, Any
 
 
 def _named_by(dataset: dict[str, Any], saved: Saved, key: str, width: int) -> tuple[str, ...]:
-    return _names(_described(dataset, saved, key).get("names"), width)
-
-
-def _names(names: Any, width: int) -> tuple[str, ...]:
-    if isinstance(names, dict):  # in groups, as in {"motors": [...]}
-        names = [name for group in names.values() if isinstance(group, list) for name in group]
-    usable = isinstance(names, list) and all(isinstance(name, str) for name in names)
-    return tuple(names) if usable and len(names) == len(set(names)) == width else ()
+    return value_names(_described(dataset, saved, key).get("names"), width)
 
 
 def _rate(fps: Any) -> int:

@@ -21,8 +21,8 @@ from transformers import dynamic_module_utils
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.references import CONSENT
 from vla_policies.lerobot.saved import KNOWN_TYPES, PIPELINES, name_of
-from vla_policies.lerobot.tensors import weight_files
 from vla_policies.lerobot.weights import check_weights, load_compiled_parts, read_weights
+from vla_policies.tensors import weight_files
 from vla_runtime.errors import InputError, one_line
 
 # The checkpoint overwrites a backbone's weights, and a compiled network would stall at each new batch size.

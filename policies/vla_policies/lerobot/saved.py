@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from vla_policies.lerobot.tensors import AGAIN
+from vla_policies.tensors import AGAIN
 from vla_runtime.checkpoints import read_json
 from vla_runtime.errors import InputError
 

@@ -17,7 +17,7 @@ from vla_policies.lerobot.saved import (
     name_of,
     read_features,
 )
-from vla_policies.lerobot.tensors import AGAIN, ONE_RUN, inside, read_small, weight_files
+from vla_policies.tensors import AGAIN, ONE_RUN, inside, read_small, weight_files
 from vla_runtime.contracts import Floats
 from vla_runtime.errors import InputError
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from vla_policies.lerobot.statistics import OLD_BUFFER
-from vla_policies.lerobot.tensors import AGAIN, ONE_RUN
+from vla_policies.tensors import AGAIN, ONE_RUN
 from vla_runtime.errors import InputError
 
 COMPILED = "._orig_mod"  # in the names of a module that was saved under torch.compile

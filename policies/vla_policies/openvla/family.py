@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from vla_policies.codecs.bins import OpenVlaCodec
-from vla_policies.vlm.reading import MAX_BINS, bounds, count, reading, weight_problems
+from vla_policies.reading import MAX_BINS, bounds, count, reading, weight_problems
 from vla_runtime import extras, tables
 from vla_runtime.checkpoints import Description, read_json
 from vla_runtime.contracts import Floats, PolicySpec, TokenPolicy

@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer
 
 from vla_policies.openvla.eyes import Eyes
-from vla_policies.vlm.reading import reading
-from vla_policies.vlm.tasks import check_plain
-from vla_policies.vlm.weights import build, read_weights, take
+from vla_policies.reading import reading
+from vla_policies.tasks import check_plain
+from vla_policies.weights import build, read_weights, take
 from vla_runtime.checkpoints import read_json
+from vla_runtime.compatibility import blank_observation
 from vla_runtime.contracts import ActionCodec, Observation, PolicySpec, Prompt
 
 QUESTION = "In: What action should the robot take to {}?\nOut:"
@@ -38,8 +38,7 @@ class OpenVlaPolicy:
         self.decoder = build(kind, config, take(weights, "language_model."), folder, device, dtype)
         self._eyes = Eyes({name: t.to(device, dtype) for name, t in weights.items()}, read_json(file), crop_area)
         # A weight or a setting that is missing shows here, and not in the first chunk.
-        blank = dict.fromkeys(spec.cameras, np.zeros((8, 8, 3), np.uint8))
-        self.prompt(Observation(images=blank, state=np.zeros(0), task="go"))
+        self.prompt(blank_observation(spec, "go"))
 
     def check_task(self, task: str) -> None:
         check_plain(task, self._tokenizer.get_added_tokens_decoder())

@@ -7,10 +7,10 @@ from typing import Any
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.saved import Saved, name_of
-from vla_policies.lerobot.tensors import inside
-from vla_policies.vlm.reading import reading
+from vla_policies.lerobot.scale import check_pipelines
+from vla_policies.reading import reading
+from vla_policies.tensors import inside
 from vla_policies.vlm.recipe import SPECULATION
-from vla_policies.vlm.scale import check_pipelines
 from vla_runtime import extras, tables
 from vla_runtime.checkpoints import Description, read_json
 from vla_runtime.contracts import TokenPolicy

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from vla_policies.vlm.weights import build, read_weights, take
+from vla_policies.weights import build, read_weights, take
 from vla_runtime.errors import InputError
 
 PREFIX = "paligemma_with_expert.paligemma."

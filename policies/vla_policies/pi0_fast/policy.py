@@ -11,10 +11,10 @@ from torch import Tensor
 from vla_policies.codecs.fast import FastCodec, FastTokenizer
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.saved import ACTION, STATE
+from vla_policies.lerobot.scale import Scale
 from vla_policies.pi0_fast.network import Network
-from vla_policies.vlm.reading import count, small_files
-from vla_policies.vlm.scale import Scale
-from vla_policies.vlm.tasks import check_plain
+from vla_policies.reading import count, small_files
+from vla_policies.tasks import check_plain
 from vla_runtime.contracts import Image, Observation, Prompt
 from vla_runtime.errors import InputError
 

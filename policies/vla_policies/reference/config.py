@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from vla_policies.codecs.bins import BinCodec
+from vla_runtime.checkpoints import MANIFEST
 from vla_runtime.contracts import Floats, PolicySpec
 from vla_runtime.errors import InputError
 
-CONFIG_FILE = "vla_policy.json"
 FORMAT_VERSION = 2
 SHORTEST_SIDE = 8  # of an image, as the network sees it
 WORDS_LISTED = 60
@@ -127,11 +127,11 @@ class ReferenceConfig:
 
     def save(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, "family": "reference", **asdict(self)}
-        (folder / CONFIG_FILE).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
+        (folder / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> "ReferenceConfig":
-        path = folder / CONFIG_FILE
+        path = folder / MANIFEST
         try:
             fields = dict(json.loads(path.read_bytes()))
             version = fields.pop("format_version", None)

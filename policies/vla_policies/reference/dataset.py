@@ -14,15 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vla_policies.lerobot.layout import camera_name, value_names
+from vla_policies.lerobot.saved import ACTION, SCENE, STATE
 from vla_policies.reference.config import ReferenceConfig, split_words
 from vla_policies.reference.fitting import Examples, Report
 from vla_policies.reference.losses import FORESIGHT_CHUNKS
 from vla_policies.reference.network import shrink
 from vla_runtime.checkpoints import read_json
-from vla_runtime.compatibility import ENVIRONMENT_STATE
+from vla_runtime.compatibility import names_of_scene
 from vla_runtime.errors import InputError, first_line
 
-ACTION, STATE, SCENE = "action", "observation.state", "observation.environment_state"
 STEPS = FORESIGHT_CHUNKS * ReferenceConfig.chunk_steps
 LONGEST_SIDE, KEYPOINTS = 128, 8
 MAX_BYTES = 2**30  # of the frames that are kept
@@ -129,7 +130,7 @@ def _conversion(version: str, arguments: str) -> str:
 def _cameras(meta: Any) -> dict[str, str]:
     """The robot's name for each camera -> its key. Depth maps are left out."""
     keys = [key for key in meta.camera_keys if key not in meta.depth_keys]
-    cameras = {key.removeprefix("observation.images.").removeprefix("observation."): key for key in keys}
+    cameras = {camera_name(key): key for key in keys}
     if len(cameras) < len(keys):
         raise InputError(f"Two of the dataset's cameras have one name: {', '.join(keys)}. Rename one.")
     return cameras
@@ -144,7 +145,7 @@ def _picture(image: Tensor) -> Tensor:
 def _layout(meta: Any, cameras: dict[str, str], first: dict[str, Any]) -> ReferenceConfig:
     """Names and sizes, with statistics that change nothing."""
     actions, states, scene = (_names(meta.features.get(key)) for key in (ACTION, STATE, SCENE))
-    states += [f"{ENVIRONMENT_STATE}{index}" for index in range(len(scene))]
+    states += names_of_scene(len(scene))
     if not cameras and not states:
         raise InputError(f"The dataset has no camera, no {STATE!r} and no {SCENE!r}, so a policy would see nothing.")
     coordinates = 2 * KEYPOINTS * len(cameras)
@@ -171,11 +172,8 @@ def _names(feature: dict[str, Any] | None) -> list[str]:
     """Empty names, unless the feature gives each of its values one of its own."""
     if feature is None:
         return []
-    names, width = feature.get("names"), math.prod(feature["shape"])
-    if isinstance(names, dict):  # in groups, as in {"motors": [...]}
-        names = [name for group in names.values() if isinstance(group, list) for name in group]
-    names = [name for name in names if isinstance(name, str)] if isinstance(names, list | tuple) else []
-    return names if len(names) == len(set(names)) == width else [""] * width
+    width = math.prod(feature["shape"])
+    return list(value_names(feature.get("names"), width)) or [""] * width
 
 
 def _with_statistics(config: ReferenceConfig, frames: Examples, tasks: list[str]) -> ReferenceConfig:

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from vla_policies.reading import weight_problems
 from vla_policies.reference.config import ReferenceConfig
-from vla_policies.vlm.reading import weight_problems
 from vla_runtime.checkpoints import MANIFEST, Description, read_json
 from vla_runtime.contracts import TokenPolicy
 

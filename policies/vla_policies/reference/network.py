@@ -9,7 +9,6 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from vla_policies.reference.config import ReferenceConfig
 
-HEATMAP_STRIDE_PX = 4
 FEATURES = 32
 KEYPOINT_OCTAVES = 4
 CONTEXT_WIDTH = 384

@@ -10,10 +10,9 @@ from safetensors.torch import load_file
 from vla_policies.reference.config import ReferenceConfig
 from vla_policies.reference.family import SHIPPED_CHECKPOINT
 from vla_policies.reference.network import ReferenceNetwork, shrink
+from vla_policies.tensors import WEIGHTS
 from vla_runtime.contracts import Observation
 from vla_runtime.errors import InputError, one_line
-
-WEIGHTS_FILE = "model.safetensors"
 
 
 class ReferencePolicy:
@@ -52,9 +51,9 @@ def load(
     config = ReferenceConfig.load(folder)
     network = ReferenceNetwork(config)
     try:
-        network.load_state_dict(load_file(folder / WEIGHTS_FILE))
+        network.load_state_dict(load_file(folder / WEIGHTS))
     except (OSError, SafetensorError, RuntimeError) as error:
-        raise InputError(f"Cannot load the weights in {folder / WEIGHTS_FILE}: {one_line(error)}.") from error
+        raise InputError(f"Cannot load the weights in {folder / WEIGHTS}: {one_line(error)}.") from error
     # Only the decoder's weights take the dtype: in 16 bits the keypoint and the rotary frequencies are too coarse.
     for parameter in network.decoder.parameters():
         parameter.data = parameter.data.to(dtype)

@@ -23,7 +23,7 @@ from vla_policies.reference.losses import (
     camera_images,
 )
 from vla_policies.reference.network import Locator, ReferenceNetwork
-from vla_policies.reference.policy import WEIGHTS_FILE
+from vla_policies.tensors import WEIGHTS
 from vla_runtime.errors import InputError
 
 # In the work folder.
@@ -103,14 +103,14 @@ def _train(
     fit("decoder", loss, examples, recipe.decoder_steps, 3e-3, work / "decoder.safetensors", report)
     loss.write_tables()
     config.save(out)
-    save_tensors(network.state_dict(), out / WEIGHTS_FILE)
+    save_tensors(network.state_dict(), out / WEIGHTS)
     shutil.rmtree(work)
 
 
 def _work_folder(out: Path, settings: dict[str, Any]) -> Path:
     work = out / "in-progress"
     stamp, wanted = work / "recipe.json", json.dumps({"format_version": 2, **settings})
-    if stamp.exists() and not (out / WEIGHTS_FILE).exists():
+    if stamp.exists() and not (out / WEIGHTS).exists():
         # A run that saved nothing, as with a dataset that could not be read, binds nobody.
         if stamp.read_text() != wanted and any(work.glob("*.safetensors")):
             raise InputError(

@@ -9,8 +9,8 @@ import numpy as np
 
 from vla_policies.codecs.bins import BinCodec
 from vla_policies.codecs.grid import Grid
-from vla_policies.lerobot.tensors import inside
-from vla_policies.vlm.reading import MAX_BINS, bounds, count, reading, weight_problems
+from vla_policies.reading import MAX_BINS, bounds, count, reading, weight_problems
+from vla_policies.tensors import inside
 from vla_policies.vlm.recipe import (
     Framing,
     Recipe,
@@ -64,7 +64,7 @@ class State(Vector):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spelling:
+class CodecSettings:
     type: Literal["integers", "bins", "fast"] = "integers"
     bins: int = 256
     centres: bool = False
@@ -76,7 +76,7 @@ class Spelling:
     tokenizer: str = "action_tokenizer"
 
 
-SPELLING_KEYS = {
+CODEC_KEYS = {
     "integers": ("type", "bins", "centres", "leading_space", "end"),
     "bins": ("type", "bins", "first_id", "shared"),
     "fast": ("type", "first_id", "descending", "tokenizer", "end"),
@@ -95,7 +95,7 @@ class Manifest:
     processor: dict[str, Any] = field(default_factory=dict)
     shifted_patches: bool = False
     prompt: Wording = field(default_factory=Wording)
-    codec: Spelling = field(default_factory=Spelling)
+    codec: CodecSettings = field(default_factory=CodecSettings)
     action: Action = field(default_factory=Action)
     state: State | None = None
 
@@ -113,7 +113,7 @@ def read(folder: Path, **given: Any) -> Recipe:
             raise ValueError(f"its format_version is {version!r}, and this release reads {FORMAT_VERSION}")
         try:
             own = tables.build(Manifest, table)
-            tables.check_keys(table.get("codec", {}), SPELLING_KEYS[own.codec.type], "codec.")
+            tables.check_keys(table.get("codec", {}), CODEC_KEYS[own.codec.type], "codec.")
         except InputError as error:  # which does not name the file
             raise ValueError(error) from error
         return _recipe(folder, own)
@@ -164,7 +164,7 @@ def _origin(relative: Any, actions: tuple[str, ...], states: tuple[str, ...]) ->
     return lambda state: np.array([state[states.index(name)] if name in relative else 0.0 for name in actions])
 
 
-def _codec(folder: Path, own: Spelling, low: Floats, high: Floats, steps: int) -> Callable[[Any], ActionCodec]:
+def _codec(folder: Path, own: CodecSettings, low: Floats, high: Floats, steps: int) -> Callable[[Any], ActionCodec]:
     grid = Grid(low, high, count("codec.bins", own.bins, 2, MAX_BINS), centres=own.centres)
     if own.type == "integers":
         return lambda tokenizer: integer_codec(

@@ -9,12 +9,12 @@ import transformers
 from torch import Tensor
 from torchvision.transforms.functional import center_crop
 
-from vla_policies.vlm.reading import reading, small_files
+from vla_policies.reading import reading, small_files
+from vla_policies.tasks import check_plain
 from vla_policies.vlm.recipe import Framing, Recipe, check_model_type
-from vla_policies.vlm.tasks import check_plain
-from vla_policies.vlm.weights import build, read_weights, take
+from vla_policies.weights import build, read_weights, take
 from vla_runtime.checkpoints import read_json
-from vla_runtime.compatibility import with_stand_ins
+from vla_runtime.compatibility import blank_observation
 from vla_runtime.contracts import Floats, Image, Observation, Prompt
 from vla_runtime.text.vision import language_half
 
@@ -83,9 +83,8 @@ class VlmPolicy:
 
     def _try_out(self, config: Any) -> None:
         """Finds what would otherwise fail in every chunk, before the wait for the weights."""
-        spec, vocabulary = with_stand_ins(self.spec), config.get_text_config().vocab_size
-        images = {name: np.full((*shape, 3), 127, np.uint8) for name, shape in spec.cameras.items()}
-        inputs = self._inputs(Observation(images=images, state=np.zeros(len(spec.state_names)), task="go"))
+        spec, vocabulary = self.spec, config.get_text_config().vocab_size
+        inputs = self._inputs(blank_observation(spec, "go"))
         if config.image_token_id not in inputs["input_ids"]:
             raise ValueError("its prompt has no place for the images")
         farthest: Floats = np.full((spec.chunk_steps, len(spec.action_names)), 1e30)

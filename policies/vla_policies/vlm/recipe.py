@@ -7,6 +7,7 @@ from typing import Any
 
 from vla_policies.codecs.grid import Grid
 from vla_policies.codecs.integers import IntegerCodec
+from vla_runtime.compatibility import MAX_CAMERA_SIDE
 from vla_runtime.contracts import ActionCodec, Floats, PolicySpec
 from vla_runtime.errors import InputError
 
@@ -68,8 +69,10 @@ class Recipe:
 
 
 def check_sides(what: str, sides: Any) -> None:
-    if not (isinstance(sides, list) and len(sides) == 2 and all(type(s) is int and 0 < s <= 4096 for s in sides)):
-        raise ValueError(f"{what} must be a height and a width of 1 to 4096 pixels, not {sides!r}")
+    if not (
+        isinstance(sides, list) and len(sides) == 2 and all(type(s) is int and 0 < s <= MAX_CAMERA_SIDE for s in sides)
+    ):
+        raise ValueError(f"{what} must be a height and a width of 1 to {MAX_CAMERA_SIDE} pixels, not {sides!r}")
 
 
 def check_model_type(model_type: Any, folder: Path | str) -> None:

@@ -11,9 +11,9 @@ from vla_policies.codecs.grid import Grid
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.saved import ACTION, STATE
-from vla_policies.vlm.reading import MAX_BINS, count, reading
+from vla_policies.lerobot.scale import Scale, check_pipelines
+from vla_policies.reading import MAX_BINS, count, reading
 from vla_policies.vlm.recipe import Framing, Recipe, Wording, integer_codec, single_token
-from vla_policies.vlm.scale import Scale, check_pipelines
 from vla_runtime import tables
 from vla_runtime.checkpoints import read_json
 from vla_runtime.contracts import ActionCodec, Floats

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_policies.codecs.grid import Grid
-from vla_policies.vlm.reading import MAX_BINS, bounds, count, reading, weight_problems
+from vla_policies.reading import MAX_BINS, bounds, count, reading, weight_problems
 from vla_policies.vlm.recipe import Framing, Recipe, Wording, integer_codec
 from vla_runtime import extras, tables
 from vla_runtime.checkpoints import read_json

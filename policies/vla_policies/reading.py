@@ -1,4 +1,4 @@
-"""Mistakes in a token policy's small files, put into words. Needs no torch."""
+"""Mistakes in a checkpoint's small files, put into words. Needs no torch."""
 
 import math
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_policies.lerobot.tensors import weight_files
+from vla_policies.tensors import weight_files
 from vla_runtime import hub
 from vla_runtime.contracts import Floats
 from vla_runtime.errors import InputError, one_line

@@ -18,7 +18,7 @@ PATIENCE_S = 5
 QUIET = {"SVT_LOG": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 
 
-class Feed:
+class Writer:
     def __init__(self, opening: Opening, may_wait: bool, max_backlog_bytes: int = MAX_BACKLOG_BYTES) -> None:
         self._target, self._may_wait, self._max_bytes = opening.target, may_wait, max_backlog_bytes
         self._queue: deque[tuple[object, int]] = deque([(opening, 0)])

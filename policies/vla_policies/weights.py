@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vla_policies.lerobot.tensors import AGAIN, weight_files
+from vla_policies.tensors import AGAIN, ONE_RUN, weight_files
 from vla_runtime.decode.weights import read_safetensors
 from vla_runtime.errors import InputError
 
@@ -32,7 +32,6 @@ def build(kind: Any, config: Any, weights: Mapping[str, Tensor], folder: Path, d
         raise InputError(f"{folder} lacks {len(missing)} of its weights, such as {missing[0]}. {AGAIN}")
     if wrong := sorted([name for name, *_ in report["mismatched_keys"]] + list(report["unexpected_keys"])):
         raise InputError(
-            f"{len(wrong)} of the weights in {folder} do not fit its configuration, such as {wrong[0]}. "
-            "Its files must all come from one training run."
+            f"{len(wrong)} of the weights in {folder} do not fit its configuration, such as {wrong[0]}. {ONE_RUN}"
         )
     return model.to(device).eval().requires_grad_(False)
