@@ -42,3 +42,20 @@ prepare() {
     ) >&2
     touch "$stamp"
 }
+
+# openpi's client caps numpy below 2, so the tests run it in an environment of its own.
+prepare_openpi_client() {
+    local own=$root/.venv-openpi stamp
+    set -- "openpi-client==0.1.2" typing-extensions  # it imports the second, and does not declare it
+    stamp=$own/.prepared-$(echo "$root $*" | cksum | tr ' ' -)
+    [ -e "$stamp" ] && [ -x "$own/bin/python" ] && return
+    find_uv
+    echo "Preparing $own" >&2
+    (
+        adopt_pip_settings
+        rm -rf "$own"
+        "$uv" venv --no-project --python "$venv/bin/python" "$own"
+        "$uv" pip install --no-compile-bytecode --python "$own/bin/python" "$@"
+    ) >&2
+    touch "$stamp"
+}

@@ -13,8 +13,8 @@ from vla_runtime.net.wire import WireError
 PLAIN_DTYPE = re.compile(r"[<>|=]([biuf][1248]|[SU][1-9][0-9]{0,3})")  # numbers and text: no objects, no records
 MAX_DIMENSIONS, MAX_SIDE = 5, 2**16
 MAX_NPY_HEADER_BYTES = 512
-MAX_LISTED_BYTES = 2**20
-MAX_DEPTH = 4  # of maps in an observation
+MAX_VALUES, MAX_LISTED_BYTES = 2048, 2**20  # in one observation. An array counts as one value
+MAX_KEY_CHARACTERS = 200  # with those of the maps that it lies in
 Writer = Callable[[np.ndarray], dict[Any, Any]]
 
 
@@ -35,10 +35,12 @@ def read_observation(raw: Any, separator: str) -> tuple[dict[str, np.ndarray], W
     """Every value as an array, under the path of its keys; and how its sender writes arrays, if it sent any."""
     values: dict[str, np.ndarray] = {}
     writers: list[Writer] = []
-    listed_bytes = 0
+    count = listed_bytes = 0
 
     def array(value: Any) -> np.ndarray:
-        nonlocal listed_bytes
+        nonlocal count, listed_bytes
+        if (count := count + 1) > MAX_VALUES:
+            raise ValueError(f"an observation may hold {MAX_VALUES} values. Send arrays")
         if isinstance(value, list):
             items = [array(item) for item in value]
             if len({item.dtype.kind in "SU" for item in items}) > 1:
@@ -57,8 +59,8 @@ def read_observation(raw: Any, separator: str) -> tuple[dict[str, np.ndarray], W
     def gather(table: dict[Any, Any], path: tuple[str, ...]) -> None:
         for key, value in table.items():
             own = (*path, key.decode(errors="replace") if isinstance(key, bytes) else key)
-            if (where := separator.join(own)) in values or len(own) > MAX_DEPTH:
-                raise WireError(f"{where[:100]!r} is given twice, or lies under more than {MAX_DEPTH} keys.")
+            if (where := separator.join(own)) in values or len(where) > MAX_KEY_CHARACTERS:
+                raise WireError(f"{where[:100]!r} is given twice, or has over {MAX_KEY_CHARACTERS} characters.")
             if isinstance(value, dict) and _writer_of(value) is None:
                 gather(value, own)
             elif isinstance(value, dict | list | str | int | float):

@@ -60,6 +60,7 @@ class OpenpiConfig(GatewayConfig):
     name, scheme = "openpi", "ws"
 
     bind: str = "127.0.0.1:8000"
+    task_key: str = "prompt"
     metadata: dict[str, Any] = field(default_factory=dict)  # such as the reset_pose that ALOHA's client looks for
 
     def check(self, policy: PolicySpec) -> None:

@@ -37,8 +37,9 @@ class Gateway(ABC, Generic[Config]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._loop.call_soon_threadsafe(self._closing.set)
-        self._thread.join(3 * SHUTDOWN_S)
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._closing.set)
+            self._thread.join(3 * SHUTDOWN_S)
 
     def open(self, server: Server) -> None:
         """Once the server has its fleet."""
@@ -66,7 +67,7 @@ class Gateway(ABC, Generic[Config]):
                 listening.set_result(endpoint)
                 keeper = asyncio.create_task(self._keep())
                 await self._closing.wait()
-                keeper.cancel()
+            keeper.cancel()
         except Exception as error:
             if listening.done():
                 raise

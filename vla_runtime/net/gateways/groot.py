@@ -98,7 +98,7 @@ class GrootGateway(Gateway[GrootConfig]):
         if self.config.actions:
             return {key: list(range(span.start, span.end)) for key, span in self.config.actions.items()}
         axes, state = self._policy.action_names, self._keys.state_columns(state_keys)
-        if state.keys() <= {WHOLE_STATE}:
+        if set(state or state_keys) <= {WHOLE_STATE}:
             return {WHOLE_ACTION: list(range(len(axes)))}
         named = {key: [self._policy.state_names[column] for column in own] for key, own in state.items()}
         split = {key: list(map(axes.index, own)) for key, own in named.items() if all(own) and set(own) <= set(axes)}

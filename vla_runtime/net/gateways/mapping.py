@@ -12,6 +12,7 @@ from vla_runtime.errors import InputError
 from vla_runtime.net.gateways.config import GatewayConfig
 
 WHOLE_STATE = "state"
+IDLE_PREFIX = r"(observation[./])?(images?[./])?"  # any other may say something, as goal/ would
 KEYS_SHOWN = 16
 
 
@@ -59,10 +60,10 @@ class KeyMap:
         if not names:
             return {}
         by_name = {_called(name, keys): range(column, column + 1) for column, name in enumerate(names)}
-        if None not in by_name and len(by_name) == len(names):
-            return {key: column for key, column in by_name.items() if key is not None}
-        if (whole := _called(WHOLE_STATE, keys) or _only(keys)) is not None:
-            return {whole: range(len(names))}
+        whole = {_called(WHOLE_STATE, keys) or _only(keys): range(len(names))}
+        ways = [way for way in (by_name, whole) if None not in way and sum(map(len, way.values())) == len(names)]
+        if ways and ways[0] == ways[-1]:
+            return {key: own for key, own in ways[0].items() if key is not None}
         raise InputError(
             f"The policy's state is {len(names)} values ({_listed(names) if all(names) else 'unnamed'}), and the "
             f"client sent: {_listed(keys)}. Give each key's place under [{self._config.name}.state] in the --config "
@@ -97,10 +98,8 @@ class KeyMap:
 
 
 def _called(name: str, keys: Collection[str]) -> str | None:
-    """The one key that is `name`, or that ends in it, as observation/NAME does."""
-    if not name or name in keys:
-        return name or None
-    return _only([key for key in keys if re.search(rf"[./]{re.escape(name)}\Z", key)])
+    """The one key that is `name`, but for a prefix that means nothing."""
+    return _only([key for key in keys if name and re.fullmatch(IDLE_PREFIX + re.escape(name), key)])
 
 
 def _only(keys: Collection[str]) -> str | None:

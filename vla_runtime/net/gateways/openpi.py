@@ -22,8 +22,6 @@ from vla_runtime.net.gateways.config import OpenpiConfig
 from vla_runtime.net.gateways.gateway import SHUTDOWN_S, Gateway, reason
 from vla_runtime.net.gateways.mapping import Reading
 
-TASK_KEY = "prompt"
-
 
 class OpenpiGateway(Gateway[OpenpiConfig]):
     @contextlib.asynccontextmanager
@@ -85,7 +83,7 @@ class OpenpiGateway(Gateway[OpenpiConfig]):
         if isinstance(message, str):
             raise wire.WireError("An observation is a binary frame of msgpack, not text.")
         values, _ = read_observation(wire.unpack(message), "/")
-        seen = self._keys.observations(_reading(values, self.config.task_key or TASK_KEY))
+        seen = self._keys.observations(_reading(values, self.config.task_key))
         (chunk,) = await self._sessions.chunks(connection, [seen])
         # openpi's ActionChunkBroker takes every array in a reply for a chunk, so the rest are plain numbers.
         reply = {
@@ -103,9 +101,9 @@ def _reading(values: Mapping[str, np.ndarray], task_key: str) -> Reading:
     numbers = {key: value for key, value in values.items() if value.dtype.kind in "biuf"}
     images = {key: value for key, value in numbers.items() if value.ndim == 3}
     planar = {key: value.transpose(1, 2, 0) for key, value in images.items() if len(value) == 3 != value.shape[2]}
-    task = values.get(task_key)
+    texts = [key for key, value in values.items() if key == task_key or (key not in numbers and value.size == 1)]
     return Reading(
         images={key: value[None] for key, value in (images | planar).items()},
         vectors={key: value.reshape(1, -1) for key, value in numbers.items() if value.ndim <= 1},
-        texts={} if task is None else {task_key: text_of(task, task_key)},
+        texts={key: text_of(values[key], key) for key in texts},
     )

@@ -23,7 +23,7 @@ from vla_runtime.net.gateways.config import GatewayConfig
 from vla_runtime.net.server import IN_PROCESS, SILENCE_S
 
 
-class Session:
+class GatewaySession:
     """One robot, which stands still from its observation until the whole chunk has come."""
 
     def __init__(self, context: zmq.Context[Any], name: str, policy: PolicySpec, replan_steps: int) -> None:
@@ -99,9 +99,9 @@ class Sessions:
 
     def __init__(self, context: zmq.Context[Any], name: str, policy: PolicySpec, config: GatewayConfig) -> None:
         policy = replace(policy, rate_hz=policy.rate_hz or config.rate_hz or STAND_IN_RATE_HZ)
-        self._open = lambda: Session(context, name, policy, config.replan_steps or policy.replan_steps)
+        self._open = lambda: GatewaySession(context, name, policy, config.replan_steps or policy.replan_steps)
         self._idle_s = policy.chunk_steps / policy.rate_hz + SILENCE_S
-        self._by_client: dict[Hashable, list[Session]] = {}
+        self._by_client: dict[Hashable, list[GatewaySession]] = {}
         self._answered_at: dict[Hashable, float] = {}  # of the clients that are not waiting
 
     async def chunks(self, client: Hashable, batch: Sequence[Sequence[Observation]]) -> list[ActionChunk]:
