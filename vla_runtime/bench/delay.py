@@ -11,8 +11,8 @@ import torch
 from matplotlib.figure import Figure
 
 from vla_runtime.bench.machine import Report
-from vla_runtime.compatibility import check_robot
-from vla_runtime.contracts import ChunkRequest, Observation
+from vla_runtime.compatibility import Layout, check_robot
+from vla_runtime.contracts import ChunkRequest, Observation, Simulator
 from vla_runtime.control.clock import MILLISECOND_NS, VirtualClock
 from vla_runtime.control.controller import Pacing
 from vla_runtime.engine.engine import Engine
@@ -44,7 +44,8 @@ class SpoilingLink(VirtualLink):
     other_task = ""
 
     def submit(self, request: ChunkRequest) -> None:
-        super().submit(replace(request, observation=self._shown(request.observation)))
+        history = tuple(map(self._shown, request.history))
+        super().submit(replace(request, observation=self._shown(request.observation), history=history))
 
     def _shown(self, seen: Observation) -> Observation:
         if self.spoilt == "image blanked":
@@ -90,19 +91,25 @@ def measure(
     }
 
 
-_engine_of_this_worker = cache(Engine.load)
+@cache
+def _of_this_worker(options: EngineOptions, env: str) -> tuple[Engine, Simulator]:
+    engine = Engine.load(options)
+    simulator = make_simulator(env, engine.spec)
+    check_robot(engine.spec, simulator.spec)
+    return engine, simulator
 
 
 def _play(options: EngineOptions, env: str, task: tuple[Point, range]) -> dict[str, int]:
     torch.set_num_threads(1)
     point, seeds = task
-    engine, simulator, clock = _engine_of_this_worker(options), make_simulator(env), VirtualClock()
-    check_robot(engine.spec, simulator.spec)
+    (engine, simulator), clock = _of_this_worker(options, env), VirtualClock()
     pacing = replace(MODES[point.mode], expected_delay_ns=point.delay_ms * MILLISECOND_NS)
     played: list[Episode] = []
     for seed in seeds:
         simulator.reset(seed + FIRST_SEED)  # the swapped instruction is another episode's
-        link = SpoilingLink(engine, simulator.observe().task, clock, pacing.expected_delay_ns)
+        link = SpoilingLink(
+            engine, simulator.observe().task, clock, pacing.expected_delay_ns, Layout.of(simulator.spec)
+        )
         link.spoilt, link.other_task = point.spoilt, simulator.observe().task
         played += play(simulator, link, clock, pacing, [seed])
     figures = summarise(played)

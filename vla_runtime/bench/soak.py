@@ -11,8 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from vla_runtime.bench.machine import Report
 from vla_runtime.bench.prompts import CHAT
-from vla_runtime.bench.served import request, served
-from vla_runtime.errors import EngineError
+from vla_runtime.bench.served import request, served, streamed_chat
 
 CLIENTS, STAGES = 16, 10
 
@@ -35,10 +34,8 @@ def measure(
 
 def _ask(address: str, model: str, number: int) -> None:
     leaves, messages = number % 3 == 0, [{"role": "user", "content": f"{number}. {CHAT[number % len(CHAT)]}"}]
-    body = {"model": model, "messages": messages, "max_tokens": 24, "seed": number, "stream": True}
-    with closing(request(address, "/v1/chat/completions", body)) as connection, connection.getresponse() as response:
-        if response.status != 200:
-            raise EngineError(f"The server refused a request: {response.read().decode()}")
+    body = {"model": model, "messages": messages, "max_tokens": 24, "seed": number}
+    with streamed_chat(address, body) as response:
         for lines, _ in enumerate(response):
             if leaves and lines >= 8:  # four events
                 return

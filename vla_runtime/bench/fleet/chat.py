@@ -3,15 +3,13 @@
 import base64
 import json
 import time
-from contextlib import closing
 from itertools import count, pairwise
 from typing import Any, Literal
 
 import numpy as np
 
 from vla_runtime.bench.prompts import CHAT
-from vla_runtime.bench.served import request
-from vla_runtime.errors import EngineError
+from vla_runtime.bench.served import streamed_chat
 from vla_runtime.net.frames import to_jpeg
 
 Kind = Literal["chat", "long prompts", "16 sampled", "images"]
@@ -28,10 +26,8 @@ def chat(server: dict[str, Any], kind: Kind, begin_at: float, seconds: float) ->
         body = {"model": server["models"][0], "messages": [{"role": "user", "content": _content(kind, number)}]}
         body |= {"max_tokens": 64 if kind == "chat" else 8, "temperature": 0}
         body |= {"n": 16, "temperature": 1, "top_p": 0.9} if kind == "16 sampled" else {}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
-        with closing(request(server["http"], "/v1/chat/completions", body)) as sent, sent.getresponse() as response:
-            if response.status != 200:
-                raise EngineError(f"The server refused a request: {response.read().decode()}")
+        body |= {"stream_options": {"include_usage": True}}
+        with streamed_chat(server["http"], body) as response:
             events = [(time.monotonic(), json.loads(line[6:])) for line in response if line.startswith(b"data: {")]
         tokens += events[-1][1]["usage"]["completion_tokens"]
         times = [at for at, event in events if any("role" not in choice["delta"] for choice in event["choices"])]

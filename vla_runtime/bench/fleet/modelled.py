@@ -7,6 +7,7 @@ from random import Random
 from typing import Any
 
 from vla_runtime.bench.replay import Recording
+from vla_runtime.compatibility import Layout
 from vla_runtime.contracts import ChunkRequest
 from vla_runtime.control.clock import MILLISECOND_NS, SECOND_NS, VirtualClock
 from vla_runtime.control.controller import Controller, Pacing
@@ -37,8 +38,9 @@ def first_come_first_served(jobs: list[Job], now_ns: int) -> dict[Job, float]:
 class ModelledLink:
     trouble: str | None = None
 
-    def __init__(self, world: "World", task: str, delay_ns: int) -> None:
-        self.spec, self.session, self.delay_ns = world.engine.spec, world.engine.open_session(task), delay_ns
+    def __init__(self, world: "World", recording: Recording, delay_ns: int) -> None:
+        self.session = world.engine.open_session(recording.task, Layout.of(recording.spec))
+        self.spec, self.delay_ns = self.session.spec, delay_ns
         self._world, self.inbox = world, deque[Arrival]()
 
     def submit(self, request: ChunkRequest) -> None:
@@ -87,7 +89,7 @@ def starved_share(engine: Engine, recording: Recording, robots: int, costs: Cost
     fleet, starved = [], []
     for number, start_ns in enumerate(sorted(random.randrange(SECOND_NS // rate_hz) for _ in range(robots))):
         world.run_until(start_ns)
-        link = ModelledLink(world, recording.task, random.randrange(LONGEST_LINK_MS * MILLISECOND_NS))
+        link = ModelledLink(world, recording, random.randrange(LONGEST_LINK_MS * MILLISECOND_NS))
         world.links[link.session], seen = link, recording.from_anywhere(number)
         pacing = Pacing(expected_delay_ns=2 * link.delay_ns)
         controller = Controller(recording.spec, link, world.clock, pacing, next(seen).state, 0, 0)

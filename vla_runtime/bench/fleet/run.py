@@ -15,7 +15,7 @@ from vla_runtime.bench.fleet.chat import Kind, chat
 from vla_runtime.bench.machine import Report
 from vla_runtime.bench.replay import Recording, gather, start_robots, wake
 from vla_runtime.bench.served import served
-from vla_runtime.compatibility import check_robot
+from vla_runtime.compatibility import Layout, check_robot
 from vla_runtime.control.clock import MILLISECOND_NS, VirtualClock
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.loop import ControlLoop
@@ -75,10 +75,10 @@ def measure(
 
 
 def record(engine: Engine, env: str) -> Recording:
-    simulator, clock, ticks = make_simulator(env), VirtualClock(), []
+    simulator, clock, ticks = make_simulator(env, engine.spec), VirtualClock(), []
     check_robot(engine.spec, simulator.spec)
     simulator.reset(0)
-    link = VirtualLink(engine, task := simulator.observe().task, clock, RECORDED_DELAY_NS)
+    link = VirtualLink(engine, task := simulator.observe().task, clock, RECORDED_DELAY_NS, Layout.of(simulator.spec))
     for seed in range(RECORDED_EPISODES):
         simulator.reset(seed, task)
         loop = ControlLoop(simulator, link, clock, Pacing(expected_delay_ns=RECORDED_DELAY_NS), seed, 10**6 * seed)
