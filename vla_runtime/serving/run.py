@@ -17,7 +17,8 @@ from vla_runtime.net.server import Server
 from vla_runtime.serving.config import ServeConfig, make_config
 
 if TYPE_CHECKING:
-    from vla_runtime.api.app import Api
+    from starlette.types import ASGIApp
+
     from vla_runtime.engine.fleet import Fleet
     from vla_runtime.net.gateways.gateway import Gateway
 
@@ -63,7 +64,7 @@ def run_engine(
         from vla_runtime.serving.turns import Turns
 
         api = Api(api_key, settings.max_queue)
-        url = _listen(stack, api, http, settings)
+        url = listen_http(stack, api.app, http, settings)
         turns = stack.enter_context(closing(Turns(server, settings.text_share)))
         set_threads(settings)
         if server is not None:
@@ -98,11 +99,11 @@ def _gateway(config: GatewayConfig, api_key: str | None) -> "Gateway[Any]":
     return kind(config, api_key)
 
 
-def _listen(stack: ExitStack, api: "Api", address: Address, settings: ServeConfig) -> str | None:
+def listen_http(stack: ExitStack, app: "ASGIApp", address: Address, settings: ServeConfig) -> str | None:
     from vla_runtime.api.listener import Listener
 
     try:
-        return stack.enter_context(Listener(api.app, address)).url
+        return stack.enter_context(Listener(app, address)).url
     except InputError as error:
         if settings.models or settings.http is not None:
             raise
