@@ -6,9 +6,20 @@ from importlib.util import find_spec
 from vla_runtime.errors import InputError
 
 MODULES = {
-    "engine": ("torch", "transformers", "psutil", "scipy", "pydantic", "starlette", "uvicorn", "prometheus_client"),
+    "engine": (
+        "torch",
+        "transformers",
+        "psutil",
+        "scipy",
+        "pydantic",
+        "starlette",
+        "uvicorn",
+        "prometheus_client",
+        "websockets",
+    ),
     "lerobot": ("lerobot", "datasets", "av", "diffusers", "num2words"),
     "pusht": ("gym_pusht",),
+    "ray": ("ray", "httpx", "psutil"),
     "rerun": ("rerun",),
     "sim": ("mujoco", "gymnasium", "matplotlib"),
 }
