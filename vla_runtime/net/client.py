@@ -51,8 +51,7 @@ class RemoteLink:
         address = Address.parse(server, "tcp")
         if frames not in get_args(Frames):
             raise InputError(f"frames must be auto, raw or jpeg, not {frames!r}.")
-        self._jpeg = frames == "jpeg" or (frames == "auto" and not address.is_loopback)
-        self._watch, self._reconnect_s = watch, reconnect_s
+        self._frames, self._watch, self._reconnect_s = frames, watch, reconnect_s
         self.longest_outage_s = 0.0
         self.added_delay_ns = 0  # replies are held back this long, to model a slow link
         self._outbox: deque[tuple[wire.Ask, list[zmq.Frame]]] = deque(maxlen=1)  # the newest alone
@@ -61,7 +60,7 @@ class RemoteLink:
         self._sent: tuple[int, int, int] | None = None  # a request's id; when encoding began, and ended
         self.stages_ns: dict[str, int] = {}  # of the newest request's first step
         credentials = keys_for(address, keys, insecure, engine=False)
-        self._channel = Channel(address, credentials, (Layout.of(robot), task, policy), self._on_piece)
+        self._channel = Channel(address, credentials, (Layout.of(robot), task, policy), self._on_piece, insecure)
         try:
             welcome = _await(self._channel, lambda: self._channel.welcome)
             check_robot(welcome.policy, robot)
@@ -83,6 +82,10 @@ class RemoteLink:
     @property
     def sent_bytes(self) -> int:
         return self._channel.sent_bytes
+
+    @property
+    def _jpeg(self) -> bool:
+        return self._frames == "jpeg" or (self._frames == "auto" and self._channel.beyond_loopback)
 
     def expect(self, chunk_ns: int) -> None:
         """Now that the engine is warm and has been timed, a far shorter silence means that it is gone."""
