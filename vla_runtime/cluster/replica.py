@@ -1,0 +1,111 @@
+"""One engine, as a Ray actor. Robots and text reach it over ports of its own; through Ray goes only its status."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import ray
+import zmq
+
+from vla_runtime.addresses import Address
+from vla_runtime.cluster.remote import Files, Warnings
+from vla_runtime.contracts import PolicySpec
+from vla_runtime.errors import InputError
+from vla_runtime.net import wire
+from vla_runtime.net.channel import NUDGE_S, Channel
+from vla_runtime.net.keys import ENGINE, Keys
+
+if TYPE_CHECKING:
+    from vla_runtime.engine.fleet import Fleet
+
+LOOPBACK = "127.0.0.1"
+OnReady = Callable[[dict[str, Any], "Fleet | None"], object]
+RunEngine = Callable[[Address, Keys | None, Address, str, OnReady], None]  # bind, keys, http, API key
+
+
+@dataclass(frozen=True, kw_only=True)
+class Orders:
+    """They hold none of the user's secrets: a replica makes keys of its own, and the front door vouches for them."""
+
+    run_engine: RunEngine
+    files: Files
+    door_node: str  # its address in Ray
+    door: Address | None  # where it listens for robots, if it does
+    robots_keys: dict[str, bytes] | None  # public
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """Of a replica that is warm."""
+
+    http: str
+    api_key: str = field(repr=False)
+    referral: wire.Referral | None = None  # this and the rest: if it serves robots
+    policies: Mapping[str, PolicySpec] = field(default_factory=dict)
+    robots: int = 0
+    capacity: float = 1.0
+    stalled_s: float = 0.0  # how long the engine's answer on its own socket is overdue
+
+
+class Replica:
+    """Ray runs `__init__` again when it restarts the actor."""
+
+    def __init__(self, orders: Orders, number: int) -> None:
+        self._orders, self._number, self._warnings = orders, number, Warnings()
+        self._node, self._api_key = str(ray.util.get_node_ip_address()), secrets.token_hex(32)
+        self._beside_door = self._node == orders.door_node
+        self._keys: Keys | None = None
+        if orders.robots_keys is not None:
+            public, secret = zmq.curve_keypair()
+            self._keys = Keys(public, secret, orders.robots_keys | {ENGINE: public})  # so that it can call itself
+        self._ready: tuple[dict[str, Any], Fleet | None] | None = None
+        self._failure: BaseException | None = None
+        self._probe: Channel | None = None
+        threading.Thread(target=self._run, name="vla-engine", daemon=True).start()
+
+    def report(self) -> tuple[Status | None, list[str]]:
+        """The status is None while it loads. Raises what ended the engine."""
+        if self._failure is not None:
+            raise self._failure
+        return None if self._ready is None else self._status(*self._ready), self._warnings.take()
+
+    def _run(self) -> None:
+        door, host = self._orders.door, LOOPBACK if self._beside_door else self._node
+        try:
+            if door is not None and door.is_loopback and not self._beside_door:
+                raise InputError(
+                    f"A replica is on another machine ({self._node}), and --bind is on loopback. "
+                    "Give --bind an address on the cluster's network, and --keys."
+                )
+            self._orders.files.find()
+            bind = Address(door.host if door is not None and self._beside_door else host, 0)
+            self._orders.run_engine(bind, self._keys, Address(host, 0), self._api_key, self._on_ready)
+        except BaseException as error:
+            self._failure = error
+
+    def _on_ready(self, ready: dict[str, Any], fleet: "Fleet | None") -> None:
+        self._ready = ready, fleet
+
+    def _status(self, ready: dict[str, Any], fleet: "Fleet | None") -> Status | None:
+        if fleet is None:
+            return Status(http=ready["http"], api_key=self._api_key)
+        bound = Address.parse(ready["bind"], "tcp")
+        if self._probe is None:  # asks as a robot would, since this thread lives on when the engine's is stuck
+            own = Address({"0.0.0.0": LOOPBACK, "::": "::1"}.get(bound.host, bound.host), bound.port)
+            self._probe = Channel(own, self._keys, None, lambda _: None)
+        self._probe.attend(0)
+        if self._probe.catalogue is None:
+            return None
+        host, key = None if self._beside_door else self._node, self._keys and self._keys.public.decode()
+        return Status(
+            http=ready["http"],
+            api_key=self._api_key,
+            referral=wire.Referral(f"{self._number}:{bound.port}", bound.port, host, key),
+            policies=self._probe.catalogue.policies,
+            robots=fleet.robots,
+            capacity=fleet.capacity,
+            stalled_s=max(time.monotonic() - self._probe.heard_at - 2 * NUDGE_S, 0.0),
+        )
