@@ -6,6 +6,7 @@ from typing import Any, TextIO
 
 from vla_runtime.cli import options as shared
 from vla_runtime.cli.options import Options, Result
+from vla_runtime.errors import EngineError
 
 
 def register(commands: Any) -> None:
@@ -26,6 +27,8 @@ def register(commands: Any) -> None:
     parser.add_argument("--clock", choices=("wall", "virtual"), help="virtual repeats bit for bit (default: wall)")
     parser.add_argument("--latency-ms", type=float, metavar="N", help="added delay; all of it on the virtual clock")
     shared.add_server(parser)
+    shared.add_ray_address(parser)
+    parser.add_argument("--workers", type=int, metavar="N", help="on Ray (default: one for each GPU, or else core)")
     shared.add_model_options(parser)
     shared.add_out(parser)
     shared.add_recording(parser)
@@ -42,7 +45,10 @@ def run(options: Options, stream: TextIO | None) -> Result:
 
     if sys.stderr.isatty() and "server" not in options:
         print("Starting the engine...", file=sys.stderr)
-    return run_rollout(**options, on_episode=announce)
+    report = run_rollout(**options, on_episode=announce)
+    if report["faults"] and not report["chunks"]:
+        raise EngineError(f"Every chunk failed, so the policy was never tried. The report is in {report['out']}.")
+    return report
 
 
 def show(report: Result) -> str:

@@ -16,6 +16,7 @@ from vla_runtime.contracts import Floats, Image, Observation, RobotSpec
 from vla_runtime.control.clock import MILLISECOND_NS, WallClock
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.delay import check_delay, measure_delay
+from vla_runtime.control.execution import check_execution
 from vla_runtime.errors import InputError
 from vla_runtime.net.client import RemoteLink
 from vla_runtime.net.frames import Frames
@@ -44,8 +45,7 @@ class PolicyClient:
         confirm_after_s: float = CONFIRM_AFTER_S,
         on_notice: Callable[[str], object] | None = None,
     ) -> None:
-        if execution not in ("async", "sync"):
-            raise InputError(f"execution must be async or sync, not {execution!r}.")
+        check_execution(execution)
         if not confirm_after_s > 0:
             raise InputError(f"confirm_after_s must be above 0, not {confirm_after_s}.")
         self._names = _camera_names(robot, rename_cameras or {})

@@ -2,30 +2,31 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 from vla_runtime import extras, outputs
 from vla_runtime.compatibility import check_task
-from vla_runtime.contracts import PolicySpec, Simulator
+from vla_runtime.contracts import Simulator
 from vla_runtime.control.clock import MILLISECOND_NS
 from vla_runtime.control.controller import Pacing
-from vla_runtime.control.delay import check_delay
+from vla_runtime.control.execution import check_execution
 from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.engine.options import EngineOptions
 from vla_runtime.errors import EngineError, InputError
 from vla_runtime.net.frames import Frames
 from vla_runtime.recording.recorder import Recorder
-from vla_runtime.rollout import connect
-from vla_runtime.rollout.episodes import Episode, play
+from vla_runtime.rollout.episodes import Episode
+from vla_runtime.rollout.plan import Plan, Stage
 from vla_runtime.rollout.report import FORMAT_VERSION, describe, summarise
-from vla_runtime.rollout.simulators import prepare_simulator
 
 EXPERT = "expert"  # in place of a policy: the simulator's own
 MAX_EPISODES = 100_000
+MAX_WORKERS = 4096
 MAX_LATENCY_MS = 10_000
 
 
@@ -56,15 +57,20 @@ def run_rollout(
     record: str | Path | None = None,
     rerun: str | Path | None = None,
     on_episode: Callable[[dict[str, Any]], object] | None = None,
+    ray_address: str | None = None,
+    workers: int | None = None,
 ) -> dict[str, Any]:
     """Returns the report, which it also writes to `out`. Episode i has the seed `seed + i`.
 
     The policy is "reference" by default. With `server`, it is the name of one that the server has.
+    With `ray_address`, the episodes are spread over a cluster, and `on_episode` gets them as they end, in any order.
 
     On KeyboardInterrupt or EngineError the finished episodes' report is written, and the error is raised with a note
     that says where.
     """
-    _check(task, episodes, seed, execution, clock, latency_ms)
+    _check(task, episodes, seed, clock, latency_ms)
+    check_execution(execution)
+    _check_cluster(ray_address, workers, recording=record is not None or rerun is not None)
     resolve_depth(speculation)
     options = EngineOptions(
         policy_options=dict(policy_options or {}),
@@ -84,7 +90,9 @@ def run_rollout(
         if latency_ms or options != EngineOptions():
             raise InputError("The expert runs on no engine, so it takes no latency and no engine's options.")
         clock, execution = "virtual", "sync"
-    extras.require("sim", *(["engine"] if server is None and not expert else []))
+    extras.require(
+        "sim", *(["engine"] if server is None and not expert else []), *([] if ray_address is None else ["ray"])
+    )
     outputs.check_folder(out)
     recorder, env_options, mapping = Recorder(record, rerun), dict(env_options or {}), dict(mapping or {})
     if record is not None and out is not None and outputs.lies_in(out, record):
@@ -93,67 +101,99 @@ def run_rollout(
     settings = asdict(options) if server is None else {"server": server, "policy": policy, "frames": frames}
     settings |= {"env": env, "env_options": env_options, "mapping": mapping, "task": task, "seed": seed}
     settings |= {"execution": execution, "prefix": prefix, "clock": clock, "latency_ms": latency_ms}
-    make, latency_ns = prepare_simulator(env, env_options, mapping), round(latency_ms * MILLISECOND_NS)
+    plan = Plan(
+        engine=options if server is None and not expert else None,
+        server=server,
+        link_options={} if server is None else {"policy": policy, "keys": keys, "insecure": insecure, "frames": frames},
+        env=env,
+        env_options=env_options,
+        mapping=mapping,
+        task=task,
+        first_seed=seed,
+        clock=clock,
+        pacing=Pacing(execution=execution, prefix=prefix, recording=recorder.wanted),
+        latency_ns=round(latency_ms * MILLISECOND_NS),
+    )
     with ExitStack() as whole_run:
-
-        def fit(spec: PolicySpec | None) -> Simulator:
-            simulator = make(spec)
-            whole_run.callback(getattr(simulator, "close", lambda: None))
-            simulator.reset(seed, task)
-            return simulator
-
-        if expert:
-            start = connect.to_expert(fit)
-        elif server is None:
-            start = (connect.in_child if clock == "wall" else connect.in_process)(options, fit, latency_ns)
+        stage, seeds = Stage(plan, whole_run), range(seed, seed + episodes)
+        if ray_address is None:
+            with recorder, stage.connected() as engine:
+                settings["engine"] = engine.path
+                recorder.start(engine.simulator.spec, env, may_wait=clock == "virtual", hardware=False)
+                played = _recorded(stage.play(engine, seeds, recorder.add), recorder)
+                report, first = _gather(played, episodes, out, settings, on_episode)
+            _warn(report, engine.simulator.spec.rate_hz)
+            simulator = engine.simulator if pictures else None
         else:
-            start = connect.on_server(
-                server, fit, latency_ns, policy=policy, keys=keys, insecure=insecure, frames=frames
-            )
-        with recorder, start as engine:
-            if execution == "async":
-                check_delay(engine.link.spec, engine.delay_ns)
-            recorder.start(engine.simulator.spec, env, may_wait=clock == "virtual", hardware=False)
-            pacing = Pacing(
-                execution=execution, prefix=prefix, expected_delay_ns=engine.delay_ns, recording=recorder.wanted
-            )
-            folder, seeds = outputs.make_folder(out, "rollout"), range(seed, seed + episodes)
-            played: list[Episode] = []
-            settings["engine"] = engine.path
-            try:
-                for episode in play(engine.simulator, engine.link, engine.clock, pacing, seeds, task, recorder.add):
-                    recorder.end_episode(episode.outcome)
-                    played.append(episode)
-                    if on_episode is not None:
-                        on_episode(describe(episode))
-            except BaseException as error:
-                held = "The robot was told to hold. " if isinstance(error, EngineError) else ""
-                error.add_note(f"{held}The report of {len(played)} finished episodes is in {folder}.")
-                raise
-            finally:
-                report = _write_report(folder, played, settings, complete=len(played) == episodes)
-        if report["faults"]:
-            logging.getLogger(__name__).warning(
-                "%d chunks failed, and the robot held. The first: %s", report["faults"], report["first_fault"]
-            )
-        if (report["tick_lateness_ms"]["p50"] or 0) > 1000 / engine.simulator.spec.rate_hz:
-            logging.getLogger(__name__).warning(
-                "The simulator is slower than real time, so the robot held. Use --clock virtual."
-            )
-        if pictures:
-            _write_pictures(folder, engine.simulator, played[0], task)
+            from vla_runtime.rollout.spread import on_cluster  # Ray is an extra
+
+            with on_cluster(plan, seeds, ray_address, workers) as results:
+                earliest = next(results)  # a mistake shows here, before there is a folder
+                settings["engine"] = earliest.path
+                played = (result.episode for result in chain([earliest], results))
+                report, first = _gather(played, episodes, out, settings, on_episode)
+            _warn(report, earliest.rate_hz)
+            simulator = stage.fit(earliest.fitted_to) if pictures else None
+        if simulator is not None:
+            _write_pictures(Path(report["out"]), simulator, first, task)
     return report
 
 
-def _check(task: str | None, episodes: int, seed: int, execution: str, clock: str, latency_ms: float) -> None:
+def _recorded(episodes: Iterator[Episode], recorder: Recorder) -> Iterator[Episode]:
+    for episode in episodes:
+        recorder.end_episode(episode.outcome)
+        yield episode
+
+
+def _gather(
+    episodes: Iterator[Episode],
+    count: int,
+    out: str | Path | None,
+    settings: dict[str, Any],
+    on_episode: Callable[[dict[str, Any]], object] | None,
+) -> tuple[dict[str, Any], Episode]:
+    """Gives the report, and the episode of the first seed."""
+    folder = outputs.make_folder(out, "rollout")
+    played: list[Episode] = []
+    try:
+        for episode in episodes:
+            played.append(episode)
+            if on_episode is not None:
+                on_episode(describe(episode))
+    except BaseException as error:
+        held = "The robot was told to hold. " if isinstance(error, EngineError) else ""
+        error.add_note(f"{held}The report of {len(played)} finished episodes is in {folder}.")
+        raise
+    finally:
+        played.sort(key=lambda episode: episode.seed)
+        report = _write_report(folder, played, settings, complete=len(played) == count)
+    return report, played[0]
+
+
+def _warn(report: dict[str, Any], rate_hz: int) -> None:
+    log = logging.getLogger(__name__)
+    if report["faults"]:
+        log.warning("%d chunks failed, and the robot held. The first: %s", report["faults"], report["first_fault"])
+    if (report["tick_lateness_ms"]["p50"] or 0) > 1000 / rate_hz:
+        log.warning("The simulator is slower than real time, so the robot held. Use --clock virtual.")
+
+
+def _check_cluster(ray_address: str | None, workers: int | None, recording: bool) -> None:
+    if workers is not None and ray_address is None:
+        raise InputError("--workers needs --ray-address.")
+    if workers is not None and not (isinstance(workers, int) and 1 <= workers <= MAX_WORKERS):
+        raise InputError(f"workers must be a whole number from 1 to {MAX_WORKERS}, not {workers}.")
+    if recording and ray_address is not None:
+        raise InputError("--record and --rerun need every frame in one process, so they cannot go with --ray-address.")
+
+
+def _check(task: str | None, episodes: int, seed: int, clock: str, latency_ms: float) -> None:
     if not isinstance(episodes, int) or not 1 <= episodes <= MAX_EPISODES:
         raise InputError(f"episodes must be a whole number from 1 to {MAX_EPISODES}, not {episodes}.")
     if not isinstance(seed, int) or not 0 <= seed < 2**62:
         raise InputError(f"seed must be a whole number, from 0 to 2^62, not {seed}.")
     if not 0 <= latency_ms <= MAX_LATENCY_MS:
         raise InputError(f"latency-ms must be from 0 to {MAX_LATENCY_MS}, not {latency_ms}.")
-    if execution not in ("async", "sync"):
-        raise InputError(f"execution must be async or sync, not {execution!r}.")
     if clock not in ("wall", "virtual"):
         raise InputError(f"clock must be wall or virtual, not {clock!r}.")
     if task is not None:

@@ -16,7 +16,7 @@ ADAPTER_OPTIONS = "vla"  # the table of options that the adapter reads, and no e
 Fit = Callable[[PolicySpec | None], Simulator]
 
 
-def prepare_simulator(env: str, options: Mapping[str, Any], mapping: Mapping[str, str]) -> Fit:
+def prepare_simulator(env: str, options: Mapping[str, Any], mapping: Mapping[str, str], task: str | None = None) -> Fit:
     """Does the cheap checks now. The result is called once, with the policy's spec, or with None if there is none."""
     if not plugins.is_named("env", env):
         # torch imports triton when it likes, and triton's LLVM crashes the process if Mesa's OpenGL has loaded its own.
@@ -37,4 +37,6 @@ def prepare_simulator(env: str, options: Mapping[str, Any], mapping: Mapping[str
         )
     if mapping or ADAPTER_OPTIONS in options:
         raise InputError(f"{env} names its own features. --map and {ADAPTER_OPTIONS}.* are for Gymnasium environments.")
+    if task is not None:
+        made.reset(0, task)  # a task that it does not know shows before an engine is started
     return lambda policy: made
