@@ -1,33 +1,38 @@
 """The routes."""
 
 import asyncio
-import hmac
 import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from vla_runtime.api.errors import ApiError
+from vla_runtime.api.exchange import (
+    EVENT_HEADERS,
+    LAST_EVENT,
+    Endpoint,
+    as_events,
+    as_json,
+    authorise,
+    make_app,
+    read_body,
+    send_events,
+    unless_disconnected,
+)
 from vla_runtime.api.jobs import image_urls, make_jobs, read_pictures
 from vla_runtime.api.metrics import Metrics
 from vla_runtime.api.replies import ChatReply, CompletionReply, Json, Reply
 from vla_runtime.api.schema import ChatRequest, CompletionRequest, parse
 from vla_runtime.api.service import TextService
 from vla_runtime.text.job import Delta, TextJob
-
-MAX_BODY_BYTES = 16 * 2**20
-BODY_TIMEOUT_S = 60
-EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class Api:
@@ -49,30 +54,30 @@ class Api:
             Route("/v1/chat/completions", Endpoint(partial(self._generate, ChatRequest)), methods=["POST"]),
             Route("/v1/completions", Endpoint(partial(self._generate, CompletionRequest)), methods=["POST"]),
         ]
-        self.app = Starlette(routes=routes, exception_handlers=dict.fromkeys((ApiError, HTTPException, 500), _refuse))
+        self.app = make_app(routes)
 
     async def _health(self, request: Request) -> Response:
         self._ready()
-        return _json({"status": "ok"})
+        return as_json({"status": "ok"})
 
     async def _prometheus(self, request: Request) -> Response:
-        self._authorise(request)
+        authorise(request, self._api_key)
         return Response(generate_latest(self.registry), headers={"content-type": CONTENT_TYPE_LATEST})
 
     async def _models(self, request: Request) -> Response:
-        self._authorise(request)
+        authorise(request, self._api_key)
         name = request.path_params.get("name")
         if name is not None:
-            return _json(_describe(name, self._service(name)))
-        return _json({"object": "list", "data": [_describe(*named) for named in self._ready().items()]})
+            return as_json(_describe(name, self._service(name)))
+        return as_json({"object": "list", "data": [_describe(*named) for named in self._ready().items()]})
 
     async def _generate(self, kind: type[ChatRequest | CompletionRequest], request: Request, send: Send) -> None:
         started, places = time.monotonic(), 0
-        self._authorise(request)
+        authorise(request, self._api_key)
         self._ready()
         try:
             places += self._take_places(1)
-            body, loop = await _read_body(request), asyncio.get_running_loop()
+            body, loop = await read_body(request), asyncio.get_running_loop()
             asked = await loop.run_in_executor(self._preparer, partial(parse, body, kind))
             assert isinstance(asked, ChatRequest | CompletionRequest)
             service = self._service(asked.model)
@@ -90,7 +95,7 @@ class Api:
             deltas = self._deltas(service, jobs, asked.model, started)
             answer = _stream(reply, deltas, send) if asked.stream else _whole(reply, deltas, len(jobs), request, send)
             try:
-                await _unless_disconnected(answer, request.receive)
+                await unless_disconnected(answer, request.receive)
             finally:
                 service.cancel(jobs)
         except ClientDisconnect:
@@ -136,51 +141,6 @@ class Api:
             raise ApiError(404, message, "model", "model_not_found")
         return services[name]
 
-    def _authorise(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if self._api_key is not None and not (
-            scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
-        ):
-            raise ApiError(401, "Send the server's API key, as Authorization: Bearer KEY.", code="invalid_api_key")
-
-
-class Endpoint:
-    """A route that sends its own response, so that one `finally` covers its whole life."""
-
-    def __init__(self, handle: Callable[[Request, Send], Awaitable[None]]) -> None:
-        self._handle = handle
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._handle(Request(scope, receive), send)
-
-
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body may have {MAX_BODY_BYTES // 2**20} MiB at most.", code="request_too_large")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
-            async for piece in request.stream():
-                body += piece
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise ApiError(408, f"The body did not arrive within {BODY_TIMEOUT_S} s.") from None
-    return bytes(body)
-
-
-async def _unless_disconnected(work: Awaitable[None], receive: Receive) -> None:
-    """Once the body is read, the only message left to receive is the disconnect."""
-    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
-    try:
-        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            working.result()
-    finally:
-        working.cancel()
-        leaving.cancel()
-
 
 async def _whole(
     reply: Reply, deltas: AsyncIterator[tuple[int, Delta]], choices: int, request: Request, send: Send
@@ -194,12 +154,7 @@ async def _whole(
 
 async def _stream(reply: Reply, deltas: AsyncIterator[tuple[int, Delta]], send: Send) -> None:
     async def emit(chunks: list[Json]) -> None:
-        events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
-        try:
-            async with asyncio.timeout(BODY_TIMEOUT_S):
-                await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
-        except TimeoutError:  # a client that has stopped reading would keep its places for ever
-            raise ClientDisconnect from None
+        await send_events(as_events(chunks), send)
 
     await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
     await emit(reply.opening())
@@ -209,23 +164,9 @@ async def _stream(reply: Reply, deltas: AsyncIterator[tuple[int, Delta]], send: 
         await emit(reply.closing())
     except ApiError as error:
         await emit([error.body()])
-    await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+    await send({"type": "http.response.body", "body": LAST_EVENT})
 
 
 def _describe(name: str, service: TextService) -> Json:
     described = {"id": name, "object": "model", "created": service.created, "owned_by": "vla-runtime"}
     return described | {"max_model_len": service.engine.decoder.context_tokens}
-
-
-def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(json.dumps(content), status, headers, "application/json")  # ASCII, whatever a user's text holds
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    headers = None
-    if isinstance(error, HTTPException):
-        headers = error.headers
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path[:200]}.")
-    if not isinstance(error, ApiError):
-        error = ApiError(500, "The server failed on this request. Its log says why.")
-    return _json(error.body(), error.status, {"retry-after": "1"} if error.status in (429, 503) else headers)
