@@ -1,6 +1,5 @@
 """openpi's and GR00T's protocols, against real servers."""
 
-import hashlib
 import io
 import pickle
 import signal
@@ -22,6 +21,7 @@ from vla_envs.conveyor.simulator import Conveyor
 from websockets import ConnectionClosed, InvalidStatus
 
 from vla_runtime import EngineError, InputError, PolicyClient, run_rollout, serve
+from vla_runtime.addresses import Address
 from vla_runtime.contracts import Axis, PolicySpec, RobotSpec
 from vla_runtime.control.safety import Limits
 from vla_runtime.net import wire
@@ -350,8 +350,7 @@ def test_a_place_is_kept_while_a_chunk_plays_and_then_given_up_until_the_client_
 
 
 def test_clients_that_stall_or_flood_or_vanish_hold_up_no_other(both):
-    host, _, port = both.gateways["openpi"].endpoint.removeprefix("ws://").partition(":")
-    with socket.create_connection((host, int(port))) as silent:
+    with socket.create_connection(Address.parse(both.gateways["openpi"].endpoint, "ws")) as silent:
         silent.sendall(b"GET / HT")
         deaf, gone, flood = both.openpi(), both.openpi(), both.groot(kind=zmq.DEALER)
         request = msgpack.packb({"data": {"observation": nested()}}, default=as_npy)
@@ -379,17 +378,17 @@ def test_a_key_is_needed_once_there_is_one():
         assert client.call("ping", api_token="sesame")["status"] == "ok"
 
 
-def test_a_web_page_cannot_reach_either_gateway(both):
+def test_a_web_page_cannot_reach_any_port(both):
     with pytest.raises(InvalidStatus, match="403"):
         both.openpi(origin="http://localhost")
     # To ZMTP 1.0, the P of POST announces a name of 80 bytes, and the rest of the request is messages.
     ping = msgpack.packb({"endpoint": "ping"})
     post = b"POST /".ljust(81, b"x") + b"\x01\x01" + bytes([len(ping) + 1, 0]) + ping
-    host, _, port = both.gateways["groot"].endpoint.removeprefix("tcp://").partition(":")
-    with socket.create_connection((host, int(port)), 60) as page, suppress(ConnectionResetError):
-        page.sendall(post)
-        while answer := page.recv(4096):
-            assert b"status" not in answer
+    for endpoint in both.gateways["groot"].endpoint, both.server.endpoint:
+        with socket.create_connection(Address.parse(endpoint, "tcp"), 60) as page, suppress(ConnectionResetError):
+            page.sendall(post)
+            while answer := page.recv(4096):
+                assert b"status" not in answer and b"refusal" not in answer
 
 
 def test_a_client_waits_while_the_policy_loads_and_is_let_go_when_the_server_stops():
@@ -411,6 +410,7 @@ def test_a_client_waits_while_the_policy_loads_and_is_let_go_when_the_server_sto
     [
         ({"openpi": "0.0.0.0:0"}, "Set VLA_API_KEY, or pass --insecure"),
         ({"groot": "*:0"}, "Set VLA_API_KEY, or pass --insecure"),
+        ({"groot": {"task": ""}}, "groot.task: "),
         ({"groot": True}, "groot.bind must be text"),
         ({"groot": {}, "model": "x"}, "there is no --policy"),
         ({"groot": {}, "replicas": 2}, "cannot go with --replicas"),
@@ -471,14 +471,13 @@ def our_own(tmp_path_factory):
 
 
 def drive(seed, act):
-    """An episode within the same limits as our own loop's: its outcome, and its commands' hash."""
+    """An episode within the same limits as our own loop's. Gives its outcome."""
     (conveyor := Conveyor()).reset(seed)
     limits = Limits(conveyor.spec)
-    commands = [limits.at_rest(conveyor.state())]
+    command = limits.at_rest(conveyor.state())
     while conveyor.outcome() is None:
-        commands.append(limits.command(np.array(act(conveyor), float), commands[-1]))
-        conveyor.send_action(commands[-1])
-    return conveyor.outcome(), hashlib.sha256(np.array(commands[1:], "<f4").tobytes()).hexdigest()
+        conveyor.send_action(command := limits.command(np.array(act(conveyor), float), command))
+    return conveyor.outcome()
 
 
 @pytest.mark.skipif(not OPENPI_PYTHON.exists(), reason="launch/test installs openpi's client")
@@ -491,7 +490,7 @@ def test_openpis_own_client_drives_the_conveyor_as_ours_does(reference, our_own)
             return steps[-1]["action"]
 
         assert metadata["numpy"].startswith("1.")
-        assert [drive(own["seed"], act)[0] for own in our_own] == [own["outcome"] for own in our_own] == ["success"] * 2
+        assert [drive(own["seed"], act) for own in our_own] == [own["outcome"] for own in our_own] == ["success"] * 2
         assert metric(reference, "robots") == 1
         assert "Error in inference server" in step(replace(Conveyor().observe(), task=""), True)["error"]
     assert sum(one["tokens"] for one in steps) > 1.5 * sum(one["passes"] for one in steps)
@@ -510,4 +509,4 @@ def test_a_groot_client_drives_the_conveyor_as_ours_does(reference, our_own, enc
         return plan.pop(0)
 
     with groot_client(reference.ready["groot"], encoding) as client:
-        assert drive(our_own[episode]["seed"], act)[0] == our_own[episode]["outcome"] == "success"
+        assert drive(our_own[episode]["seed"], act) == our_own[episode]["outcome"] == "success"

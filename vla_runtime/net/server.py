@@ -33,6 +33,8 @@ def listen(router: zmq.Socket[Any], address: Address, option: str) -> str:
     # Up to twice the limit a message gets an error. Beyond that ZeroMQ hangs up, without reading it.
     router.linger, router.maxmsgsize, router.rcvhwm, router.sndhwm = 0, 2 * wire.MAX_MESSAGE_BYTES, 4, 256
     router.ipv6, router.tcp_keepalive, router.tcp_keepalive_idle = ":" in address.host, 1, 30
+    if not router.curve_server:
+        router.zap_domain = b"vla"  # like CURVE, this shuts out ZMTP 1.0, which a web page's HTTP request can pass for
     try:
         router.bind(f"tcp://{address}")
     except zmq.ZMQError as error:

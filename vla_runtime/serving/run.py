@@ -77,7 +77,7 @@ def run_engine(
                 api.services = services
                 ready = {"bind": server and server.endpoint, "policies": list(settings.policies)}
                 ready |= {gateway.config.name: gateway.endpoint for gateway in gateways}
-                on_ready(ready | {"http": url, "models": list(services)}, server and server.fleet)
+                on_ready(ready | {"http": url, "models": list(services)}, None if server is None else server.fleet)
                 turns.run()
         finally:
             api.services = None

@@ -32,12 +32,15 @@ class GatewayConfig:
     rename_cameras: dict[str, str] = field(default_factory=dict)  # the client's key -> the policy's camera
     state: dict[str, Span] = field(default_factory=dict)  # the client's key -> its place in the policy's state
     rate_hz: int | None = None
-    replan_steps: int | None = None  # that clients play of a chunk. It only steers the drafts
+    replan_steps: int | None = None  # that clients play of a chunk, which neither protocol says
 
     def __post_init__(self) -> None:
         Address.parse(self.bind, self.scheme)
         if self.task is not None:
-            check_task(self.task)
+            try:
+                check_task(self.task)
+            except InputError as error:
+                raise InputError(f"{self.name}.task: {error}") from None
         for key, most in (("rate_hz", MAX_RATE_HZ), ("replan_steps", 10_000)):
             if (value := getattr(self, key)) is not None and not 1 <= value <= most:
                 raise InputError(f"{self.name}.{key} must be from 1 to {most}, not {value}.")

@@ -29,7 +29,6 @@ class GrootGateway(Gateway[GrootConfig]):
     @contextlib.asynccontextmanager
     async def _listening(self) -> AsyncIterator[str]:
         with zmq.asyncio.Context() as context, context.socket(zmq.ROUTER) as socket:
-            socket.zap_domain = b"groot"  # shuts out ZMTP 1.0, which a web page's HTTP request can pass for
             endpoint = listen(socket, self.config.address, "--groot")
             reader = asyncio.create_task(self._read(socket))
             yield endpoint

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -41,7 +42,7 @@ class GatewaySession:
         """`seen` is the history, then the present. Saying hello again is free, and regains a place that was lost."""
         *history, present = (replace(one, images={}) for one in seen)
         policy, cameras = self._policy, seen[-1].images
-        # These protocols have no ticks. A wrong guess at them spoils a draft, and never an action.
+        # These protocols have no ticks. They are counted as if the client played the expected steps.
         self._tick = self._tick + self._replan_steps if present.task == self._task else 0
         self._episode += present.task != self._task
         self._request_id, self._task = self._request_id + 1, present.task
@@ -91,7 +92,8 @@ class GatewaySession:
         self._socket.close()
 
     def _send(self, message: wire.Message, *pictures: bytes) -> None:
-        self._socket.send_multipart([wire.encode(message), *pictures], zmq.NOBLOCK).result()  # type: ignore[attr-defined]
+        sent = self._socket.send_multipart([wire.encode(message), *pictures], zmq.NOBLOCK)
+        sent.result()  # type: ignore[attr-defined]  # with NOBLOCK the future is done
 
 
 class Sessions:
@@ -99,7 +101,7 @@ class Sessions:
 
     def __init__(self, context: zmq.Context[Any], name: str, policy: PolicySpec, config: GatewayConfig) -> None:
         policy = replace(policy, rate_hz=policy.rate_hz or config.rate_hz or STAND_IN_RATE_HZ)
-        self._open = lambda: GatewaySession(context, name, policy, config.replan_steps or policy.replan_steps)
+        self._open = partial(GatewaySession, context, name, policy, config.replan_steps or policy.replan_steps)
         self._idle_s = policy.chunk_steps / policy.rate_hz + SILENCE_S
         self._by_client: dict[Hashable, list[GatewaySession]] = {}
         self._answered_at: dict[Hashable, float] = {}  # of the clients that are not waiting
