@@ -54,7 +54,7 @@ def _start(folder: str, head: str | None, cores: int, gpus: int | None) -> Any:
         resources={"TPU": 0},  # about a TPU, Ray would ask Google's metadata address
         object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
         min_worker_port=0,
         max_worker_port=0,
