@@ -19,11 +19,14 @@ def download(ref: str, wanted: Sequence[str], unwanted: Sequence[str] = (), *, s
     """The folder in the cache that now holds the files which match `wanted` and not `unwanted`."""
     if not (match := ID.fullmatch(ref)):
         raise HubError("it is no Hugging Face id")
-    from huggingface_hub import snapshot_download, utils  # the base install lacks it
+    # The base install lacks these.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    patterns = {"allow_patterns": list(wanted), "ignore_patterns": list(unwanted)}
+    name, revision = match.groups()
     try:
-        with nullcontext() if show_progress else utils.disable_progress_bars():
-            return Path(snapshot_download(match[1], revision=match[2], **patterns))
+        with nullcontext() if show_progress else disable_progress_bars():
+            folder = snapshot_download(name, revision=revision, allow_patterns=[*wanted], ignore_patterns=[*unwanted])
     except Exception as error:  # the hub's client raises its own errors, and its HTTP library's
         raise HubError(first_line(error)) from error
+    return Path(folder)
