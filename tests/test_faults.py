@@ -17,6 +17,13 @@ from vla_envs.conveyor.simulator import Conveyor
 from vla_runtime import PolicyClient
 from vla_runtime.net import wire
 
+TWO_POLICIES = """
+max_robots = 8
+[policies]
+stamper.ref = "probes:Stamper"
+clockwork.ref = "toys:Clockwork"
+"""
+
 
 @pytest.fixture
 def bystander(endpoint):
@@ -29,35 +36,30 @@ def bystander(endpoint):
 
 
 def test_an_engine_that_is_killed_and_started_again(tmp_path):
-    arguments = "--policy", "probes:Stamper", "--http", "127.0.0.1:0", "--bind"
+    """Robots hold, and go on or wait to be told. A rollout waits for it, and finishes."""
+    (config := tmp_path / "serve.toml").write_text(TWO_POLICIES)
+    arguments = "--config", str(config), "--http", "127.0.0.1:0", "--bind"
+    options = "--env", "toys:ShortRail", "--episodes", "8", "--no-pictures", "--json"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": tmp_path}
     with (
         serving(*arguments, "127.0.0.1:0") as first,
         own_loop(endpoint := first.ready["bind"], confirm_after_s=600) as patient,
         own_loop(endpoint, confirm_after_s=1) as cautious,
+        running("rollout", "--server", endpoint.removeprefix("tcp://"), *options, **pipes) as rollout,
     ):
+        assert "episode 1" in rollout.stderr.readline()
         first.kill()
         patient.holds()
         eventually(lambda: cautious.client.status()["paused"])
         with serving(*arguments, endpoint) as second:
             patient.runs()
-            eventually(lambda: metric(second, "robots") == 2)
+            eventually(lambda: metric(second, "robots", policy="stamper") == 2)
             cautious.holds(at_most=0)
             cautious.client.resume()
             cautious.runs()
+            report = json.loads(rollout.communicate(timeout=120)[0])
     assert "connection to the engine was lost" in patient.notices[0]
     assert "Running again." in patient.notices
-
-
-def test_a_rollout_waits_for_its_engine_and_finishes(tmp_path):
-    arguments = "--policy", "toys:Clockwork", "--http", "127.0.0.1:0", "--bind"
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": tmp_path}
-    with serving(*arguments, "127.0.0.1:0") as first:
-        options = "--env", "toys:ShortRail", "--episodes", "8", "--no-pictures", "--json"
-        with running("rollout", "--server", first.ready["bind"].removeprefix("tcp://"), *options, **pipes) as rollout:
-            assert "episode 1" in rollout.stderr.readline()
-            first.kill()
-            with serving(*arguments, first.ready["bind"]):
-                report = json.loads(rollout.communicate(timeout=120)[0])
     assert (rollout.returncode, report["episodes"], report["complete"]) == (0, 8, True)
     assert report["chunks"] >= 7
 

@@ -11,13 +11,14 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
-from processes import serving, vla
+from processes import serving
 from tiny_models import png, reachable
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
 
 from vla_runtime import DecodeError, TextGenerator
+from vla_runtime.cli.main import main
 from vla_runtime.text.pictures import Picture
 
 REAL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -41,6 +42,11 @@ def folder(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(scope="module")
+def generator(folder):
+    return TextGenerator(folder)
+
+
 def stock_answer(folder, images, question, count, **options):
     """As SmolVLMProcessor would prepare it, which needs torchvision for its videos."""
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
@@ -62,8 +68,8 @@ def noise(seed, height, width):
 
 
 @pytest.mark.parametrize("shapes", [[(48, 64)], [(200, 30)], [(1, 1)], [(90, 90), (33, 170)]])
-def test_the_answer_is_that_of_transformers(folder, shapes):
-    generator, answers = TextGenerator(folder), []
+def test_the_answer_is_that_of_transformers(folder, generator, shapes):
+    answers = []
     for seed in (0, 1):  # the same prompt's text, so a cache that ignored the pixels would answer alike
         images = [noise(seed, *shape) for shape in shapes]
         answers.append(generator.generate("What is it?", images=images, max_tokens=12).token_ids)
@@ -71,12 +77,11 @@ def test_the_answer_is_that_of_transformers(folder, shapes):
     assert answers[0] != answers[1]
 
 
-def test_the_command_takes_an_image(folder, tmp_path):
+def test_the_command_takes_an_image(folder, generator, tmp_path, capsys):
     noise(0, 48, 64).save(file := tmp_path / "a b.png")
-    result = json.loads(
-        vla("generate", "<image>?", "--image", str(file), "--model", folder, "--max-tokens", "9", "--json")
-    )
-    assert result["token_ids"] == TextGenerator(folder).generate("<image>?", images=[file], max_tokens=9).token_ids
+    assert main(["generate", "<image>?", "--image", str(file), "--model", folder, "--max-tokens", "9", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["token_ids"] == generator.generate("<image>?", images=[file], max_tokens=9).token_ids
 
 
 def test_real_weights_see_through_the_server():
