@@ -112,11 +112,6 @@ class Batch:
     def indices(self, values: ArrayLike) -> Tensor:
         return sent(values, self.device)
 
-    def cached(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """A layer's stored keys and values. Every pass asks once in each layer, so here it may be paused."""
-        self.pause()
-        return self.cache.layer(layer, key, value)
-
     def attend(
         self,
         layer: int,
@@ -129,7 +124,8 @@ class Batch:
         sinks: Tensor | None = None,
     ) -> Tensor:
         """Caches the new keys and values, then attends. [1, heads, rows, dim] in; [1, rows, heads, dim] out."""
-        keys, values = self.cached(layer, key, value)
+        self.pause()
+        keys, values = self.cache.layer(layer, key, value)
         keys[:, :, self._write_slots], values[:, :, self._write_slots] = key, value
         if window not in self._masks:
             self._masks[window] = [self._mask(*pair, window) for pair in zip(self.feeds, self.ranges, strict=True)]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vla_runtime.decode.batch import Batch
+from vla_runtime.decode.cache import KVCache
 from vla_runtime.decode.fused import FusedForward
 from vla_runtime.decode.kernels.compile import Library
 from vla_runtime.decode.kernels.layer_ops import PASS, RUN, Sizes, layer_module
@@ -77,7 +78,6 @@ class CompiledForward:
             ],
             np.int64,
         )
-        self._layer_addresses = [layer.ctypes.data for layer in self._layers]
         widest = max(self._sizes.hidden, self._sizes.qkv, 2 * self._sizes.intermediate)
         self._buffers = torch.empty(2, LONG_PROMPT_ROWS, widest, dtype=torch.float32)
         self._head_shaped = torch.empty(1, fused.kv_heads, 0, head_dim, dtype=torch.float32)
@@ -95,8 +95,19 @@ class CompiledForward:
         places, _kept_alive = _places(batch)
         more_scratch, threads = scratch + 4 * self._buffers.stride(0), torch.get_num_threads()
         one_pass = (ctypes.c_int64 * len(PASS))(x, rows, places.ctypes.data, turns, end, scratch, more_scratch, threads)
-        for index, layer in enumerate(self._layer_addresses):
-            keys, values = batch.cached(index, self._head_shaped, self._head_shaped)
-            self._layer(layer, ctypes.addressof(one_pass), keys.data_ptr(), values.data_ptr(), keys.shape[2])
+        for layer in self._layers_with_cache(batch.cache):
+            batch.pause()
+            self._layer(ctypes.addressof(one_pass), *layer)
         self._norm(x, rows, fused.final_norm.data_ptr(), x)
         return fused.head.multiply(stream if batch.logit_rows is None else stream.index_select(0, batch.logit_rows))
+
+    def _layers_with_cache(self, cache: KVCache) -> list[tuple[int, ...]]:
+        """For each layer, the addresses of its weights' table, its keys and its values, and its count of slots."""
+        known: dict[object, list[tuple[int, ...]]] = cache.while_unmoved()
+        if self not in known:
+            stored = (cache.layer(index, self._head_shaped, self._head_shaped) for index in range(len(self._layers)))
+            known[self] = [
+                (layer.ctypes.data, keys.data_ptr(), values.data_ptr(), keys.shape[2])
+                for layer, (keys, values) in zip(self._layers, stored, strict=True)
+            ]
+        return known[self]

@@ -13,9 +13,9 @@ RUN = 16  # floats handled at a time; the hidden and intermediate sizes are mult
 FLOATS, INTS = ir.VectorType(F32, RUN), ir.VectorType(I32, RUN)
 # `places` is int64 [rows, 2]: each row's position, and the address of the int64 cache slots of positions up to it.
 ATTEND_ARGUMENTS = ("qkv", "rows", "places", "turns", "keys", "values", "slots", "window", "end", "out", "threads")
-# `layer` takes the address of these int64s, that of a pass's, and the layer's keys, values and count of slots.
-LAYER = ("attention_norm", "mlp_norm", "window")  # then the two `addresses` of qkv, output, gate_up and down
+# `layer` takes the addresses of these two tables of int64, then the layer's keys, values and count of slots.
 PASS = ("x", "rows", "places", "turns", "end", "scratch", "more_scratch", "threads")
+LAYER = ("attention_norm", "mlp_norm", "window")  # then the two `addresses` of qkv, output, gate_up and down
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def layer_module(sizes: Sizes) -> Any:
 def _layer(module: Any, sizes: Sizes) -> None:
     """One call for the whole layer: once the weights have streamed through the cache, Python is slow."""
     b = Body(module, "layer", 5)
-    layer, one_pass, keys, values, slots = b.function.args
+    one_pass, layer, keys, values, slots = b.function.args
     attention_norm, mlp_norm, window, *products = b.integers(layer, len(LAYER) + 8)
     qkv, output, gate_up, down = zip(products[::2], products[1::2], strict=True)
     x, rows, places, turns, end, inner, wide, threads = b.integers(one_pass, len(PASS))
