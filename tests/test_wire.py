@@ -58,7 +58,8 @@ MESSAGES = [*PLAIN, ask(), ActionChunk(request_id=1, first_step=2, actions=np.ey
 def test_the_other_messages_round_trip():
     assert [wire.decode(wire.encode(message)) for message in PLAIN] == PLAIN
     assert {name: [field.name for field in fields(kind)] for name, kind in wire.TYPES.items() if name != "chunk"} == {
-        "hello": ["session", "robot", "task", "policy"],
+        "hello": ["session", "robot", "task", "policy", "follows", "tried"],
+        "referral": ["replica", "port", "host", "key"],
         "welcome": ["name", "policy", "path", "max_message_bytes", "unchecked"],
         "ask": ["session", "request", "cameras", "jpeg"],
         "ping": ["session"],

@@ -92,6 +92,13 @@ def register(commands: Any) -> None:
     fleet.add_argument("--minutes", type=float, metavar="M", help="of endurance (default: 20)")
     fleet.add_argument("--model", metavar="REF", help="beside the robots (default: SmolLM2-135M-Instruct)")
 
+    summary = "How long robots hold when a replica's node is killed or frozen, on a private Ray cluster."
+    failover = add("failover", summary, "engine", "sim", "ray")
+    shared.add_policy_and_env(failover)
+    shared.add_policy_options(failover)
+    failover.add_argument("--robots", type=int, metavar="N", help="default: 4")
+    failover.add_argument("--rounds", type=int, metavar="N", help="of each failure (default: 3)")
+
     soak = add("soak", "Cache and memory of a real server over many requests, a third of them abandoned.", "engine")
     soak.add_argument("--model", metavar="REF", help="default: SmolLM2-135M-Instruct")
     shared.add_draft(soak)
