@@ -114,7 +114,8 @@ class Lab:
 
     def open(self):
         for gateway in self.gateways.values():
-            gateway.open(self.server)
+            gateway.attach(self.server)
+            gateway.open()
         self.running.set()
 
     def openpi(self, **options):

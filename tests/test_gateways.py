@@ -366,6 +366,29 @@ def test_clients_that_stall_or_flood_or_vanish_hold_up_no_other(both):
         assert np.array_equal([deaf.receive() for _ in range(20)], [chunk(1, 2, 3)] * 20)
 
 
+def test_requests_do_not_pile_up_while_the_engine_is_busy_and_each_is_answered():
+    with lab(policy := Echo(), groot={}) as made:
+        made.running.clear()
+        flood = made.groot(kind=zmq.DEALER).socket
+        request = msgpack.packb({"data": {"observation": nested()}}, default=as_npy)
+        flood.send_multipart([b"x" * 256, b"", request])  # an envelope is sent back, so a large one gets no answer
+        for _ in range(50):
+            flood.send_multipart([b"", request])
+        for _ in range(49):
+            empty, reply = flood.recv_multipart()
+            assert (empty, "one at a time" in msgpack.unpackb(reply)["error"]) == (b"", True)
+        made.running.set()
+        assert "action" in msgpack.unpackb(flood.recv_multipart()[1])[0]
+        assert len(policy.batches) == 1
+
+
+def test_openpis_replies_can_be_cut_to_the_length_that_a_client_insists_on():
+    with lab(Echo(), openpi={"reply_steps": 10}) as made:
+        assert np.array_equal(made.openpi().infer(flat()), chunk(1, 2, 3)[:10])
+    with pytest.raises(InputError, match="from 1 to the policy's 16"), lab(Echo(), openpi={"reply_steps": 17}):
+        pass
+
+
 def test_a_key_is_needed_once_there_is_one():
     with lab(Echo(), api_key="sesame", openpi={}, groot={}) as made:
         for headers in {}, {"Authorization": "Api-Key sesam"}, {"Authorization": "Bearer sesame"}:

@@ -37,16 +37,17 @@ def load_fleet(settings: ServeConfig, api: Api) -> Fleet:
     return fleet
 
 
-def load_texts(settings: ServeConfig, turns: Turns) -> dict[str, TextService]:
+def load_texts(settings: ServeConfig, turns: Turns, sharers: int) -> dict[str, TextService]:
     models = {
         name: TextModel.load(own.ref, own.draft, own.device, own.dtype, own.portable)
         for name, own in settings.models.items()
     }
     services = {}
     for name, own in settings.models.items():
+        default_mb = free_bytes(models[name].runner.device) / MEGABYTE / 2 / len(models) / sharers
         batching = Batching(
             max_batch=own.max_batch,
-            kv_cache_mb=own.kv_cache_mb or free_bytes(models[name].runner.device) / MEGABYTE / 2 / len(models),
+            kv_cache_mb=own.kv_cache_mb or default_mb,
             disable_speculation_above=own.disable_speculation_above,
         )
         engine = TextEngine(models[name], batching, turns.text_clock)

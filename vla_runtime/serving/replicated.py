@@ -41,14 +41,16 @@ def serve_replicas(
         server = stack.enter_context(Server(bind, keys)) if settings.policies else None
         url = listen_http(stack, Balancer(roster, api_key, count * settings.max_queue).app, http, settings)
         nodes = stack.enter_context(driver.joined(settings.ray_address or driver.LOCAL))
+        share = replica_share(nodes, [own.device for own in served], count, settings.threads)
+        sharers = 1 if share.gpus else min(count, max(share.places([node]) for node in nodes))
         orders = Orders(
-            run_engine=partial(run_engine, replace(settings, api_key=None)),
+            run_engine=partial(run_engine, replace(settings, api_key=None), sharers=sharers),
             files=Files.named_in(*map(asdict, served)),
             door_node=driver.own_node(),
             door=server and bind,
             robots_keys=keys and keys.trusted,
         )
-        roster.start(orders, count, replica_share(nodes, [own.device for own in served], count, settings.threads))
+        roster.start(orders, count, share)
         if on_ready is not None:
             robots = {"bind": server and server.endpoint, "policies": list(settings.policies)}
             on_ready(robots | {"http": url, "models": list(settings.models), "replicas": count})

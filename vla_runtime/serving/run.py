@@ -54,8 +54,9 @@ def run_engine(
     http: Address,
     api_key: str | None,
     on_ready: Callable[[dict[str, Any], "Fleet | None"], object],
+    sharers: int = 1,
 ) -> None:
-    """Takes its ports, loads, and serves. It need not be on the main thread."""
+    """Takes its ports, loads, and serves, on any thread. `sharers` engines in all divide the device's memory."""
     with ExitStack() as stack:
         server = stack.enter_context(Server(bind, keys)) if settings.policies else None
         gateways = [stack.enter_context(_gateway(own, api_key)) for own in settings.gateways]
@@ -70,11 +71,13 @@ def run_engine(
         if server is not None:
             server.fleet = load_fleet(settings, api)
             for gateway in gateways:
-                gateway.open(server)
-        services = load_texts(settings, turns)
+                gateway.attach(server)
+        services = load_texts(settings, turns, sharers)
         try:
             with frozen_heap():
                 api.services = services
+                for gateway in gateways:
+                    gateway.open()
                 ready = {"bind": server and server.endpoint, "policies": list(settings.policies)}
                 ready |= {gateway.config.name: gateway.endpoint for gateway in gateways}
                 on_ready(ready | {"http": url, "models": list(services)}, None if server is None else server.fleet)

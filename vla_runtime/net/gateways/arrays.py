@@ -111,7 +111,8 @@ def _from_npy(data: bytes) -> np.ndarray:
 
 def _view(data: Any, dtype: Any, shape: Any) -> np.ndarray:
     if not isinstance(dtype, str) or not PLAIN_DTYPE.fullmatch(dtype):
-        raise ValueError(f"an array must hold numbers or text, never objects or records, and its dtype is {dtype!r}")
+        given = repr(dtype[:40]) if isinstance(dtype, str) else "no text"
+        raise ValueError(f"an array must hold numbers or text, never objects or records, and its dtype is {given}")
     sound = isinstance(shape, list | tuple) and all(type(side) is int and 0 <= side <= MAX_SIDE for side in shape)
     if not sound or len(shape) > MAX_DIMENSIONS:
         raise ValueError(f"an array has up to {MAX_DIMENSIONS} dimensions, each of up to {MAX_SIDE}")

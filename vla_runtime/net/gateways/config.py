@@ -64,6 +64,7 @@ class OpenpiConfig(GatewayConfig):
 
     bind: str = "127.0.0.1:8000"
     task_key: str = "prompt"
+    reply_steps: int | None = None  # for clients that insist on a chunk's length
     metadata: dict[str, Any] = field(default_factory=dict)  # such as the reset_pose that ALOHA's client looks for
 
     def check(self, policy: PolicySpec) -> None:
@@ -72,6 +73,10 @@ class OpenpiConfig(GatewayConfig):
             raise InputError(
                 f"The policy reads {policy.history_ticks} earlier observations, and openpi's clients send none. "
                 "Use --groot, or `vla robot`."
+            )
+        if self.reply_steps is not None and not 1 <= self.reply_steps <= policy.chunk_steps:
+            raise InputError(
+                f"openpi.reply_steps must be from 1 to the policy's {policy.chunk_steps}, not {self.reply_steps}."
             )
         try:
             msgpack.packb(self.metadata)

@@ -41,13 +41,16 @@ class Gateway(ABC, Generic[Config]):
             self._loop.call_soon_threadsafe(self._closing.set)
             self._thread.join(3 * SHUTDOWN_S)
 
-    def open(self, server: Server) -> None:
+    def attach(self, server: Server) -> None:
         """Once the server has its fleet."""
         self._name = self.config.policy or next(iter(server.fleet.policies))
         self._policy = server.fleet.policies[self._name].engine.spec
         self.config.check(self._policy)
         self._keys = KeyMap(self.config, self._policy)
         self._sessions = Sessions(server.socket.context, self._name, self._policy, self.config)
+
+    def open(self) -> None:
+        """Once the server is about to step: a client let in sooner would get a chunk for an old observation."""
         self._loop.call_soon_threadsafe(self._opened.set)
 
     @abstractmethod
@@ -55,10 +58,9 @@ class Gateway(ABC, Generic[Config]):
         """Serves clients, and gives its endpoint."""
 
     def _accepts(self, key: object) -> bool:
-        if self._api_key is None:
-            return True
-        given, own = (str(text).encode(errors="surrogateescape") for text in (key, self._api_key))
-        return isinstance(key, str) and hmac.compare_digest(given, own)
+        if self._api_key is None or not isinstance(key, str):
+            return self._api_key is None
+        return hmac.compare_digest(*(text.encode(errors="surrogateescape") for text in (key, self._api_key)))
 
     async def _run(self, listening: Future[str]) -> None:
         self._loop = asyncio.get_running_loop()

@@ -19,6 +19,7 @@ from vla_runtime.net.gateways.mapping import WHOLE_STATE, Reading
 from vla_runtime.net.server import listen
 
 MAX_BATCH = 64
+MAX_ENVELOPE_FRAMES, MAX_ROUTING_ID_BYTES = 8, 255
 WHOLE_ACTION, TASK_KEY = "action", "annotation.human.task_description"
 DIMENSIONS = {"video": ("batch", "time", "height", "width", "3"), "state": ("batch", "time", "values")}
 
@@ -36,16 +37,14 @@ class GrootGateway(Gateway[GrootConfig]):
 
     async def _read(self, socket: zmq.asyncio.Socket) -> None:
         await self._opened.wait()
-        answering: dict[bytes, asyncio.Task[None]] = {}
+        answering: set[asyncio.Task[None]] = set()
         while True:
             frames = await socket.recv_multipart()
-            if b"" in frames:  # it ends the envelope. A REP, too, drops a message that has none
-                answering = {peer: task for peer, task in answering.items() if not task.done()}
-                if (earlier := answering.get(frames[0])) is not None:  # its sender has given up on it
-                    earlier.cancel()
-                    await asyncio.wait([earlier])
-                body = frames.index(b"") + 1
-                answering[frames[0]] = asyncio.create_task(self._reply(socket, frames[:body], frames[body:]))
+            # An empty frame ends the envelope, which is sent back. A REP, too, drops a message that has none.
+            body = frames.index(b"") + 1 if b"" in frames else 0
+            if 0 < body <= MAX_ENVELOPE_FRAMES and max(map(len, frames[:body])) <= MAX_ROUTING_ID_BYTES:
+                answering.add(task := asyncio.create_task(self._reply(socket, frames[:body], frames[body:])))
+                task.add_done_callback(answering.discard)
             await asyncio.sleep(0)  # a flood must leave time for the replies
 
     async def _reply(self, socket: zmq.asyncio.Socket, envelope: list[bytes], body: list[bytes]) -> None:

@@ -62,7 +62,7 @@ class GatewaySession:
             cameras={name: image.shape[:2] for name, image in cameras.items()},
         )
         with contextlib.suppress(zmq.Again):
-            while True:  # answers to pings, and to a request that this one replaces
+            while True:  # answers to pings
                 self._socket.recv(zmq.NOBLOCK).result()  # type: ignore[attr-defined]
         self._send(wire.Hello(self._secret, robot, present.task, self._name))
         pictures = [one.images[name].tobytes() for one in (seen[-1], *seen[:-1]) for name in cameras]
@@ -108,6 +108,8 @@ class Sessions:
 
     async def chunks(self, client: Hashable, batch: Sequence[Sequence[Observation]]) -> list[ActionChunk]:
         """A chunk for every robot, or an error that ends the client's sessions."""
+        if client in self._by_client and client not in self._answered_at:  # or its observations would pile up
+            raise EngineError("This connection's last request is not answered yet. Send one at a time.")
         own = self._by_client.setdefault(client, [])
         self._answered_at.pop(client, None)
         try:
