@@ -10,7 +10,7 @@ import torch
 
 from vla_runtime.bench import generate_peer
 from vla_runtime.bench.machine import Report
-from vla_runtime.compatibility import check_robot
+from vla_runtime.compatibility import Layout, check_robot
 from vla_runtime.contracts import ChunkRequest, Simulator, TokenPolicy
 from vla_runtime.control.clock import MILLISECOND_NS, VirtualClock
 from vla_runtime.control.controller import Pacing
@@ -58,7 +58,7 @@ def measure(
         _, speculated = _closed_loop(engine, simulator, None, delay_ms, episodes)
         same = sum(a == b for a, b in zip(plain, speculated, strict=True))
         exactness.append({"delay_ms": delay_ms, "episodes": episodes, "identical_to_plain": same})
-        rows = _replay(timed, stock, requests, tried, f"{delay_ms} ms", report)
+        rows = _replay(timed, stock, Layout.of(simulator.spec), requests, tried, f"{delay_ms} ms", report)
         latency += [{"delay_ms": delay_ms, **row} for row in rows]
     with tempfile.TemporaryDirectory() as out:
         wall = run_rollout(env=env, episodes=episodes, pictures=False, out=out, **engine_options)
@@ -77,7 +77,7 @@ def _closed_loop(
     """The requests that the loop made, and a hash of each episode's executed actions."""
     clock, pacing = VirtualClock(), Pacing(expected_delay_ns=delay_ms * MILLISECOND_NS)
     simulator.reset(0)
-    link = RecordingLink(engine, simulator.observe().task, clock, pacing.expected_delay_ns)
+    link = RecordingLink(engine, simulator.observe().task, clock, pacing.expected_delay_ns, Layout.of(simulator.spec))
     link.requests, link.session.depth = [], depth
     hashes = [describe(episode)["actions_sha256"] for episode in play(simulator, link, clock, pacing, range(episodes))]
     return link.requests, hashes
@@ -86,13 +86,14 @@ def _closed_loop(
 def _replay(
     engine: Engine,
     stock: TokenPolicy,
+    robot: Layout,
     requests: list[ChunkRequest],
     depths: list[int | None],
     stage: str,
     report: Report,
 ) -> list[dict[str, Any]]:
     """Each request is timed at every depth in turn, so that the machine's noise falls on all alike."""
-    sessions = {depth: engine.open_session(requests[0].observation.task) for depth in depths}
+    sessions = {depth: engine.open_session(requests[0].observation.task, robot) for depth in depths}
     times_ns, tokens, passes = defaultdict(list), dict.fromkeys(depths, 0), dict.fromkeys(depths, 0)
     compared, stock_ns, same = generate_peer.can_generate(stock, requests[0]), list[int](), 0
     if compared:
