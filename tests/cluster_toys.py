@@ -1,12 +1,12 @@
 """Simulators for Ray's workers to trip over. Tests name them as `cluster_toys:NAME`."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
 import numpy as np
 from toys import ShortRail
-
 from vla_envs.conveyor.simulator import Conveyor
 
 ROLE = "TEST_NODE_ROLE"  # in the environment of a node's processes
@@ -23,8 +23,8 @@ class Ambushed(Conveyor):
         if self.ticks == 20 and os.environ.get(ROLE) == "second":
             (self.folder / "trapped").touch()
             time.sleep(600)
-        while os.environ.get(ROLE) == "first" and not (self.folder / "trapped").exists():
-            time.sleep(0.05)
+        if os.environ.get(ROLE) == "first":
+            wait_for(self.folder / "trapped")
         super().send_action(action)
 
 
@@ -40,3 +40,30 @@ class Guided(ShortRail):
             os._exit(1)
         time.sleep(600 if self.seed == 101 else 0)
         return np.array([self.seed, 0.0])
+
+
+class Contagious(Guided):
+    """The seed 11 ends two workers. The first time, it takes along the one that played the seed 10."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        super().__init__()
+
+    def expert_action(self):
+        tries = len(list(self.folder.glob("try*")))
+        if self.seed == 11 and tries < 2:
+            (self.folder / f"try{tries}").touch()
+            if tries == 0:
+                wait_for(self.folder / "other")
+                time.sleep(2)  # for it to finish
+                os.kill(int((self.folder / "other").read_text()), signal.SIGKILL)
+            os._exit(1)
+        if self.seed == 10 and not (self.folder / "other").exists():
+            wait_for(self.folder / "try0")
+            (self.folder / "other").write_text(str(os.getpid()))
+        return super().expert_action()
+
+
+def wait_for(file):
+    while not file.exists():
+        time.sleep(0.05)

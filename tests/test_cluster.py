@@ -5,7 +5,7 @@ import json
 import signal
 import subprocess
 from contextlib import ExitStack, closing, contextmanager, suppress
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 import openai
@@ -112,6 +112,13 @@ def test_an_episode_that_kills_its_workers_is_not_tried_for_ever(cluster, tmp_pa
     assert ([episode["seed"] for episode in report["by_episode"]], report["complete"]) == ([0, 1], False)
 
 
+def test_an_episode_is_not_blamed_for_idle_workers_that_died_with_its_own(cluster, tmp_path):
+    env = "--env", "cluster_toys:Contagious", "--env-option", f"folder={tmp_path}", "--seed", "10", "--episodes", "2"
+    where = "--ray-address", cluster.address, "--out", str(tmp_path / "run")
+    status, said = failure("rollout", "--policy", "expert", "--no-pictures", *env, *where)
+    assert (status, sum("lost on the episode of seed 11" in line for line in said)) == (0, 2)
+
+
 def test_a_private_cluster_keeps_to_loopback_and_leaves_nothing_behind(tmp_path):
     arguments = "--seed", "100", "--episodes", "2", "--workers", "1", "--ray-address", "local", "--out", str(tmp_path)
     with running(*GUIDED, *arguments, **PIPES) as process:
@@ -158,7 +165,10 @@ def referrals(door):
 
 
 def status_of(url, path):
-    with closing(HTTPConnection(url.removeprefix("http://"), timeout=60)) as connection:
+    with (
+        closing(HTTPConnection(url.removeprefix("http://"), timeout=60)) as connection,
+        suppress(HTTPException, ConnectionError),
+    ):
         connection.request("GET", path)
         return connection.getresponse().status
 
@@ -205,8 +215,9 @@ def test_replicas_are_as_closed_as_the_front_door(cluster, door, tmp_path):
     ports = listening(process for node in cluster.nodes if node.poll() is None for process in family(node))
     assert {is_loopback(address.ip) for address in ports} == {True}
     replica = ports["127.0.0.1", referral.port]
-    (http,) = (own.port for own in listening([replica]) if own.ip == "127.0.0.1" and own.port != referral.port)
-    for url in door.ready["http"], f"http://127.0.0.1:{http}":
+    others = (f"http://127.0.0.1:{own.port}" for own in listening([replica]) if own.port != referral.port)
+    (http,) = (url for url in others if status_of(url, "/health"))  # the other is Ray's
+    for url in door.ready["http"], http:
         assert [status_of(url, path) for path in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
 
 

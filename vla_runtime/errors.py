@@ -11,6 +11,10 @@ class EngineError(RuntimeError):
     """The engine stopped, or never answered."""
 
 
+class EngineDied(EngineError):
+    """Its process has ended, and gave no reason."""
+
+
 class DriverError(OSError):
     """A robot's driver failed before the run, or after it. During the run, the robot holds instead."""
 

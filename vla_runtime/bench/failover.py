@@ -27,7 +27,7 @@ RESTART_S = 600
 def measure(
     *, report: Callable[[str, int, int], object], env: str = "conveyor", robots: int = 4, rounds: int = 3, **engine: Any
 ) -> dict[str, Any]:
-    """Two nodes of one core. `resumed_s` runs from the signal to the end of the longest hold of any robot."""
+    """Two nodes of one core. `resumed_s` runs from the signal to the end of the longest hold, if it ended."""
     if robots < 2 or rounds < 1:
         raise InputError("There must be at least 2 robots, so that each replica has one, and 1 round.")
     simulator, rows = prepare_simulator(env, {}, {})(None), []
@@ -48,13 +48,14 @@ def measure(
                     finally:
                         _signal(processes, signal.SIGKILL)
                     hold_s, resumed_s = max(_longest_hold(own, struck) for own in moves)
+                    all_move = min(own[-1] for own in moves) > time.monotonic() - 1
                 began = time.monotonic()
                 cluster.add_node(cores=1, gpus=0)
                 _await(lambda: _replicas(door["http"]) == 2, "Ray did not restart the replica")
                 rows.append(
                     {
                         "node": ending,
-                        "resumed_s": resumed_s,
+                        "resumed_s": resumed_s if all_move else None,
                         "longest_hold_s": hold_s,
                         "replaced_s": time.monotonic() - began,
                     }

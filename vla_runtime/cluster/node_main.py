@@ -50,7 +50,7 @@ def _start(folder: str, head: str | None, cores: int, gpus: int | None) -> Any:
         gcs_address=head,
         temp_dir=folder,
         num_cpus=cores,
-        num_gpus=gpus,
+        num_gpus=0 if sys.platform == "darwin" else gpus,  # or Apple's one GPU would allow one engine
         resources={"TPU": 0},  # about a TPU, Ray would ask Google's metadata address
         object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=False,

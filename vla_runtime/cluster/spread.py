@@ -11,7 +11,7 @@ import ray
 
 from vla_runtime.cluster.placement import Share
 from vla_runtime.cluster.remote import LOSSES, MAX_LOSSES, Files, Warnings, result_of
-from vla_runtime.errors import EngineError
+from vla_runtime.errors import EngineDied, EngineError
 
 PATIENCE_S = 90  # with no worker ready, before the user is told
 Result = TypeVar("Result")
@@ -26,6 +26,9 @@ class Worker(Generic[Result]):
         files.find()
         self._results = work(iter(self._items.popleft, None))
 
+    def is_alive(self) -> bool:
+        return True
+
     def do(self, item: int) -> tuple[Result, list[str]]:
         self._items.append(item)
         return next(self._results), self._warnings.take()
@@ -36,7 +39,7 @@ class Post:
     """A worker, and those that replace it."""
 
     actor: Any = None
-    item: int | None = None  # None while it starts. It gets none until Ray has found it a node
+    item: int | None = None  # it gets none until Ray has found it a node
     failed_starts: int = 0
 
 
@@ -74,24 +77,27 @@ def spread(
             post = calls.pop(call)
             try:
                 answer = result_of(call)
-            except LOSSES as error:
+            except (*LOSSES, EngineDied) as error:
                 ray.kill(post.actor)  # it may only be out of reach
                 if post.item is None:
                     post.failed_starts += 1
                 else:
                     losses[post.item] += 1
                     waiting.appendleft(post.item)
-                when = "while starting" if post.item is None else f"on {noun} {post.item}"
+                when = "without work" if post.item is None else f"on {noun} {post.item}"
                 if (post.failed_starts if post.item is None else losses[post.item]) >= MAX_LOSSES:
                     raise EngineError(
                         f"{MAX_LOSSES} workers died {when}. Their nodes may be short of memory, or lack this package."
                     ) from error
                 log.warning("A worker was lost %s. Another will take over.", when)
                 hire(post)
+                # Idle ones may have gone with it, and no item is to be blamed for that.
+                calls |= {other.actor.is_alive.remote(): other for other in idle}
+                idle.clear()
                 continue
-            post.failed_starts = 0
+            item, post.item, post.failed_starts = post.item, None, 0
             idle.append(post)
-            if post.item is not None:
+            if item is not None:
                 unfinished -= 1
                 warn_once(*answer[1])
                 yield answer[0]

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Self
 
 from vla_runtime.engine.options import EngineOptions
-from vla_runtime.errors import EngineError, InputError
+from vla_runtime.errors import EngineDied, InputError
 
 
 class ChildEngine:
@@ -20,7 +20,7 @@ class ChildEngine:
         """Waits until the policy is loaded."""
         assert self._process.stdout is not None
         if not (line := self._process.stdout.readline()):
-            raise EngineError(f"The engine ended while starting ({self._ending(self._process.wait())}).")
+            raise EngineDied(f"The engine ended while starting ({self._ending(self._process.wait())}).")
         answer = json.loads(line)
         if "refusal" in answer:
             raise InputError(answer["refusal"])
@@ -28,7 +28,7 @@ class ChildEngine:
 
     def check_alive(self) -> None:
         if (code := self._process.poll()) is not None:
-            raise EngineError(f"The engine process died ({self._ending(code)}).")
+            raise EngineDied(f"The engine process died ({self._ending(code)}).")
 
     def __enter__(self) -> Self:
         return self

@@ -140,8 +140,10 @@ class RemoteLink:
                     self.longest_outage_s = max(self.longest_outage_s, time.monotonic() - channel.lost_at)
                     if self.longest_outage_s > self._reconnect_s:
                         raise EngineError(f"{channel.trouble} It did not come back in {self._reconnect_s:g} s.")
+        except EngineError as error:
+            self._failure = error
         except Exception as error:
-            known = isinstance(error, EngineError | InputError | wire.WireError)
+            known = isinstance(error, InputError | wire.WireError)
             self._failure = EngineError(str(error) if known else f"The link failed: {error!r}")
         finally:
             channel.close()
@@ -177,9 +179,11 @@ def served_policies(server: str, keys: str | Path | None = None, insecure: bool 
 
 
 def _await(channel: Channel, answer: Callable[[], Answer | None]) -> Answer:
-    began = time.monotonic()
+    began = connected_at = time.monotonic()
     while (given := answer()) is None:
-        if time.monotonic() - began > (FIRST_SILENCE_S if channel.connected else CONNECT_S):
+        now = time.monotonic()
+        connected_at = now if channel.connected else connected_at  # a referral may come after a long wait
+        if now - began > FIRST_SILENCE_S or now - connected_at > CONNECT_S:
             raise EngineError(f"{channel.trouble} Start one with `vla serve`, or check the address.")
         channel.attend(WATCH_EVERY_MS // 5)
     return given

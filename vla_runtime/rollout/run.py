@@ -70,7 +70,7 @@ def run_rollout(
     """
     _check(task, episodes, seed, clock, latency_ms)
     check_execution(execution)
-    _check_cluster(ray_address, workers, recording=record is not None or rerun is not None)
+    _check_cluster(ray_address, workers, server, recording=record is not None or rerun is not None)
     resolve_depth(speculation)
     options = EngineOptions(
         policy_options=dict(policy_options or {}),
@@ -178,11 +178,13 @@ def _warn(report: dict[str, Any], rate_hz: int) -> None:
         log.warning("The simulator is slower than real time, so the robot held. Use --clock virtual.")
 
 
-def _check_cluster(ray_address: str | None, workers: int | None, recording: bool) -> None:
+def _check_cluster(ray_address: str | None, workers: int | None, server: str | None, recording: bool) -> None:
     if workers is not None and ray_address is None:
         raise InputError("--workers needs --ray-address.")
     if workers is not None and not (isinstance(workers, int) and 1 <= workers <= MAX_WORKERS):
         raise InputError(f"workers must be a whole number from 1 to {MAX_WORKERS}, not {workers}.")
+    if server is not None and ray_address is not None and workers is None:
+        raise InputError("Each worker is one of the server's robots. Say how many with --workers.")
     if recording and ray_address is not None:
         raise InputError("--record and --rerun need every frame in one process, so they cannot go with --ray-address.")
 
