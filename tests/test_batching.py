@@ -8,9 +8,9 @@ from probes import own_loop
 from toys import Rail
 
 from vla_runtime import InputError, run_rollout
+from vla_runtime.clock import VirtualClock
 from vla_runtime.compatibility import Layout, check_robot
 from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec
-from vla_runtime.control.clock import VirtualClock
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.history import History
 from vla_runtime.engine.engine import Engine

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from toys import Clockwork, Rail
 
 from vla_runtime import EngineError, InputError
+from vla_runtime.clock import VirtualClock, ticks_covering, ticks_to_ns
 from vla_runtime.contracts import Axis, RobotSpec
-from vla_runtime.control.clock import VirtualClock, ticks_covering, ticks_to_ns
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.link import Arrival
 from vla_runtime.control.loop import ControlLoop

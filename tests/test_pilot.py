@@ -7,8 +7,8 @@ import pytest
 from toys import Clockwork, Rail
 
 from vla_runtime import EngineError
+from vla_runtime.clock import SECOND_NS, VirtualClock, ticks_to_ns
 from vla_runtime.contracts import Axis, RobotSpec
-from vla_runtime.control.clock import SECOND_NS, VirtualClock, ticks_to_ns
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.link import Arrival
 from vla_runtime.control.safety import Limits

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from vla_runtime.clock import VirtualClock, ticks_to_ns
 from vla_runtime.compatibility import Layout, check_observation, check_robot
 from vla_runtime.contracts import PolicySpec
-from vla_runtime.control.clock import VirtualClock, ticks_to_ns
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.safety import Limits
 from vla_runtime.rollout.episodes import play

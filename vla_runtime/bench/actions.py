@@ -10,9 +10,9 @@ import torch
 
 from vla_runtime.bench import generate_peer
 from vla_runtime.bench.machine import Report
+from vla_runtime.clock import MILLISECOND_NS, VirtualClock
 from vla_runtime.compatibility import Layout, check_robot
 from vla_runtime.contracts import ChunkRequest, Simulator, TokenPolicy
-from vla_runtime.control.clock import MILLISECOND_NS, VirtualClock
 from vla_runtime.control.controller import Pacing
 from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.engine.engine import Engine

@@ -11,9 +11,9 @@ import torch
 from matplotlib.figure import Figure
 
 from vla_runtime.bench.machine import Report
+from vla_runtime.clock import MILLISECOND_NS, VirtualClock
 from vla_runtime.compatibility import Layout, check_robot
 from vla_runtime.contracts import ChunkRequest, Observation, Simulator
-from vla_runtime.control.clock import MILLISECOND_NS, VirtualClock
 from vla_runtime.control.controller import Pacing
 from vla_runtime.engine.engine import Engine
 from vla_runtime.engine.options import EngineOptions

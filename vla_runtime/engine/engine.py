@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
 
+from vla_runtime.clock import SECOND_NS
 from vla_runtime.compatibility import Layout, check_robot, replan_ticks, with_stand_ins
 from vla_runtime.contracts import ActionChunk, AnyPolicy, ChunkRequest, Policy, PolicySpec, TokenPolicy
 from vla_runtime.decode.costs import CostCurve
@@ -15,7 +16,7 @@ from vla_runtime.decode.options import Batching
 from vla_runtime.decode.runner import Runner
 from vla_runtime.decode.speculator import Speculator
 from vla_runtime.engine.call_job import Caller, CallJob
-from vla_runtime.engine.jobs import SECOND_NS, Job
+from vla_runtime.engine.jobs import Job
 from vla_runtime.engine.loading import load_policy
 from vla_runtime.engine.options import EngineOptions
 from vla_runtime.engine.token_job import TokenJob

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from vla_runtime.clock import SECOND_NS
 from vla_runtime.compatibility import check_request
 from vla_runtime.contracts import ActionChunk, AnyPolicy, ChunkRequest, Floats, PolicySpec
 
-SECOND_NS = 10**9
 MAX_BUDGET_NS = 60 * SECOND_NS
 LEAD_TICKS = 2  # a step is sent this long before its tick. A message for each pass would cost more than a small policy
 NEXT_CHUNK_TICKS = 4  # of a chunk, kept for the engine to begin the next

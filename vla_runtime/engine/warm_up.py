@@ -4,10 +4,10 @@ import logging
 
 import numpy as np
 
+from vla_runtime.clock import SECOND_NS
 from vla_runtime.compatibility import blank_observation
 from vla_runtime.contracts import ChunkRequest, Floats
 from vla_runtime.engine.engine import Engine
-from vla_runtime.engine.jobs import SECOND_NS
 from vla_runtime.errors import InputError
 
 TASK = "pick up the object"  # unless the policy has an `example_task`

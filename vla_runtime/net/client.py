@@ -15,6 +15,7 @@ import numpy as np
 import zmq
 
 from vla_runtime.addresses import Address
+from vla_runtime.clock import SECOND_NS
 from vla_runtime.compatibility import Layout, check_robot, check_task
 from vla_runtime.contracts import ActionChunk, ChunkRequest, Image, PolicySpec, RobotSpec
 from vla_runtime.control.link import Arrival
@@ -89,7 +90,7 @@ class RemoteLink:
 
     def expect(self, chunk_ns: int) -> None:
         """Now that the engine is warm and has been timed, a far shorter silence means that it is gone."""
-        self._channel.silence_s = SILENCE_S + 2 * chunk_ns / 1e9
+        self._channel.silence_s = SILENCE_S + 2 * chunk_ns / SECOND_NS
 
     def submit(self, request: ChunkRequest) -> None:
         """Copies the observations, since a camera may reuse its buffer."""

@@ -11,9 +11,9 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from vla_runtime.clock import MILLISECOND_NS, WallClock
 from vla_runtime.compatibility import check_task
 from vla_runtime.contracts import Floats, Image, Observation, RobotSpec
-from vla_runtime.control.clock import MILLISECOND_NS, WallClock
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.delay import check_delay, measure_delay
 from vla_runtime.control.execution import check_execution

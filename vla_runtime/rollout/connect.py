@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from vla_runtime.clock import Clock, VirtualClock, WallClock
 from vla_runtime.collector import frozen_heap
 from vla_runtime.compatibility import Layout
 from vla_runtime.contracts import Simulator
-from vla_runtime.control.clock import Clock, VirtualClock, WallClock
 from vla_runtime.control.delay import measure_delay
 from vla_runtime.control.link import Link
 from vla_runtime.engine.options import EngineOptions

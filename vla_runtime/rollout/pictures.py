@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from vla_runtime.clock import SECOND_NS
 from vla_runtime.contracts import RobotSpec, Simulator
-from vla_runtime.control.clock import SECOND_NS
 from vla_runtime.errors import InputError
 from vla_runtime.rollout.episodes import Episode
 from vla_runtime.rollout.report import UNJUDGED

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from vla_runtime import extras, outputs
+from vla_runtime.clock import MILLISECOND_NS
 from vla_runtime.compatibility import check_task
 from vla_runtime.contracts import Simulator
-from vla_runtime.control.clock import MILLISECOND_NS
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.execution import check_execution
 from vla_runtime.decode.depth import resolve_depth

@@ -15,8 +15,8 @@ from vla_runtime.bench.fleet.chat import Kind, chat
 from vla_runtime.bench.machine import Report
 from vla_runtime.bench.replay import Recording, gather, start_robots, wake
 from vla_runtime.bench.served import served
+from vla_runtime.clock import MILLISECOND_NS, VirtualClock
 from vla_runtime.compatibility import Layout, check_robot
-from vla_runtime.control.clock import MILLISECOND_NS, VirtualClock
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.loop import ControlLoop
 from vla_runtime.engine.engine import Engine
