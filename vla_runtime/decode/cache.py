@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from vla_runtime.decode.blocks import BLOCK_TOKENS, BlockPool
+from vla_runtime.decode.kernels.arena import empty_in_huge_pages
 
 
 class KVCache:
@@ -40,7 +40,9 @@ class KVCache:
 
     def _grown(self, old: Tensor) -> Tensor:
         _, heads, slots, dim = old.shape
+        shape = 1, heads, self.pool.capacity_blocks * BLOCK_TOKENS, dim
+        grown = empty_in_huge_pages(shape, old.dtype) if old.is_cpu else old.new_empty(shape)
         # Zeros, so that the memory is taken now, and does not creep up as finished requests' prefixes fill it.
-        grown = torch.zeros(1, heads, self.pool.capacity_blocks * BLOCK_TOKENS, dim, dtype=old.dtype, device=old.device)
+        grown[:, :, slots:] = 0
         grown[:, :, :slots] = old
         return grown

@@ -6,6 +6,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from vla_runtime.decode.kernels.arena import CACHE_LINE_BYTES
+
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F32, VOID, POINTER = ir.FloatType(), ir.VoidType(), ir.PointerType()
 
@@ -33,6 +35,12 @@ class Body(ir.IRBuilder):  # type: ignore[misc]
     def external(self, name: str, result: Any, *arguments: Any) -> Any:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), arguments)
+
+    def prefetch(self, address: Any, size: int) -> None:
+        """Into the second-level cache. Any address may be given."""
+        for line in range(0, size, CACHE_LINE_BYTES):
+            place = self.inttoptr(self.offset(address, line), POINTER)
+            self.external("llvm.prefetch.p0", VOID, place, I32(0), I32(2), I32(1))
 
     def call_address(self, address: Any, *arguments: Any) -> None:
         """Calls a function of another library."""

@@ -10,6 +10,7 @@ from vla_runtime.decode.kernels.builder import F32, I32, I64, Body
 from vla_runtime.decode.kernels.matmul import threads_for
 
 RUN = 16  # floats handled at a time; the hidden and intermediate sizes are multiples of it
+PREFETCH_TOKENS = 16
 FLOATS, INTS = ir.VectorType(F32, RUN), ir.VectorType(I32, RUN)
 # `places` is int64 [rows, 2]: each row's position, and the address of the int64 cache slots of positions up to it.
 ATTEND_ARGUMENTS = ("qkv", "rows", "places", "turns", "keys", "values", "slots", "window", "end", "out", "threads")
@@ -135,7 +136,11 @@ def _attention_worker(module: Any, sizes: Sizes) -> Any:
         query = b.read(head_type, b.offset(b.offset(qkv, row, 4 * sizes.qkv), head, head_bytes))
 
         def cached(cache: Any, token: Any) -> Any:
-            return b.read(head_type, b.offset(cache, b.add(first_slot, _slot(b, own_slots, token)), head_bytes))
+            def address(place: Any) -> Any:
+                return b.offset(cache, b.add(first_slot, _slot(b, own_slots, place)), head_bytes)
+
+            b.prefetch(address(b.smaller(b.offset(token, PREFETCH_TOKENS), position)), head_bytes)
+            return b.read(head_type, address(token))
 
         best = b.variable(F32(-math.inf))
         with b.loop(start, stop) as token:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from llvmlite import ir
 
 from vla_runtime.decode.kernels import staging
-from vla_runtime.decode.kernels.builder import F32, I8, I16, I32, I64, POINTER, VOID, Body
+from vla_runtime.decode.kernels.builder import F32, I8, I16, I32, I64, Body
 
 Storage = Literal["float32", "bfloat16", "float16", "int8"]
 
@@ -23,7 +23,6 @@ VECTORS = 2  # across a panel
 TILES_AT_ONCE = 6  # more rows than this no longer stay in the cache while the weights stream past
 MIN_PRODUCTS_PER_THREAD = 100_000  # less work than this does not pay for waking a thread
 PREFETCH_BYTES = 4096
-CACHE_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -98,9 +97,7 @@ def _tile(module: Any, layout: Layout, rows: int) -> Any:
         return b.spread(b.read(kind, b.offset(b.offset(x, k, 4 * rows), 4 * row)), layout.lanes)
 
     with b.loop(I64(0), words) as k:
-        for line in range(0, layout.bytes_per_word, CACHE_LINE_BYTES):
-            address = b.inttoptr(b.offset(b.offset(ahead, k, layout.bytes_per_word), line), POINTER)
-            b.external("llvm.prefetch.p0", VOID, address, I32(0), I32(2), I32(1))
+        b.prefetch(b.offset(ahead, k, layout.bytes_per_word), layout.bytes_per_word)
         columns = _load_weights(b, layout, b.offset(weights, k, layout.bytes_per_word))
         for row in range(rows):
             value = staged(word, k, row)
