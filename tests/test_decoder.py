@@ -35,8 +35,8 @@ def decoder(request):
 
 @pytest.fixture(scope="module")
 def twinned(decoder):
-    """Its draft model has the target's own weights in int8: mostly right."""
-    return Decoder(copy.copy(decoder.runner), ModelDrafter(Runner(tiny(), int8=True), 61))
+    """Its draft model has the target's own weights, rounded: mostly right."""
+    return Decoder(copy.copy(decoder.runner), ModelDrafter(Runner(tiny(), rounding="int6"), 61))
 
 
 def spaced(output):

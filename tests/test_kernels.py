@@ -31,7 +31,7 @@ def two_threads():
 
 
 @pytest.mark.parametrize("lanes", sorted({8, LANES}))
-@pytest.mark.parametrize("storage", ["float32", "bfloat16", "float16", "int8"])
+@pytest.mark.parametrize("storage", ["float32", "bfloat16", "float16", "int8", "int6"])
 @given(
     rows=st.integers(0, 30) | st.sampled_from([84, 85, 200]),
     inputs=st.integers(1, 300),
@@ -40,18 +40,18 @@ def two_threads():
 )
 def test_product_equals_torch(lanes, storage, rows, inputs, outputs, biased):
     torch.manual_seed(rows)
-    weight = torch.randn(outputs, inputs).to(torch.float32 if storage == "int8" else getattr(torch, storage))
+    weight = torch.randn(outputs, inputs).to(torch.float32 if "int" in storage else getattr(torch, storage))
     bias, x, residual = torch.randn(outputs) if biased else None, torch.randn(rows, inputs), torch.randn(rows, outputs)
     layer = PackedLinear(weight, bias, Layout(storage, lanes))
-    rounding = weight.abs().max().item() / 253 if storage == "int8" else 0
+    rounding = weight.abs().max().item() * {"int8": 0.51, "int6": 3.01}.get(storage, 0) / 127
     torch.testing.assert_close(layer.weight, weight.float(), atol=rounding, rtol=0)
     expected = torch.nn.functional.linear(x, layer.weight, bias)
-    close = {"atol": 5e-3 if storage == "int8" else 2e-4, "rtol": 1e-4}  # against int8, inputs are rounded to 16 bits
+    close = {"atol": 5e-3 if "int" in storage else 2e-4, "rtol": 1e-4}  # there, inputs are rounded to 16 bits
     torch.testing.assert_close(layer(x[None])[0], expected, **close)
     torch.testing.assert_close(layer.multiply(x, residual), expected + residual, **close)
 
 
-@pytest.mark.parametrize("storage", ["float32", "int8"])
+@pytest.mark.parametrize("storage", ["float32", "int6"])
 def test_a_row_does_not_depend_on_its_neighbours(storage):
     torch.manual_seed(0)
     layer, x = PackedLinear(torch.randn(512, 700), None, Layout(storage, LANES)), torch.randn(100, 700)

@@ -66,7 +66,10 @@ def measure(
     report("checks", 1, 1)
     ways = dict.fromkeys((portable, True))
     int8 = dtype == INT8
-    runners = [Runner(_model(shape, 0.02).bfloat16(), place, precision, portable=own, int8=int8) for own in ways]
+    runners = [
+        Runner(_model(shape, 0.02).bfloat16(), place, precision, portable=own, rounding="int8" if int8 else None)
+        for own in ways
+    ]
     passes = []
     for done, size in enumerate(PASSES, 1):
         passes.append(dict(zip(("sequences", "rows", "context"), size, strict=True)) | _time(runners, *size))

@@ -48,10 +48,10 @@ def context_tokens(config: Any) -> int:
     return int(min(limits))
 
 
-def difference(ours: Tensor, theirs: Tensor, int8: bool = False) -> str | None:
+def difference(ours: Tensor, theirs: Tensor, rounded: bool = False) -> str | None:
     """How far apart two ways of computing the same logits are, unless rounding explains it."""
     share = float((ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-12))
-    return None if share <= (0.1 if ours.dtype != torch.float32 else 0.02 if int8 else 2e-4) else f"{share:.2%}"
+    return None if share <= (0.1 if ours.dtype != torch.float32 else 0.02 if rounded else 2e-4) else f"{share:.2%}"
 
 
 def check_ids(tokens: Collection[int], vocabulary: int) -> None:

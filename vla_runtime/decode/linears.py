@@ -1,8 +1,8 @@
 """Swaps a model's linear layers for the fastest exact ones that this machine has."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.kernels.arena import Arena, empty_in_huge_pages
 
 CHECK_EVERY_OUTPUTS = 13  # coprime with a panel's width, so that every lane is tried
+Rounding = Literal["int8", "int6"] | None  # of the weights, which is lossy
 
 
 class Linear(Protocol):
@@ -61,7 +62,7 @@ class LinearMaker:
     device: torch.device
     dtype: torch.dtype
     lanes: int | None  # None: portable
-    int8: bool = False  # lossy, and only when packed
+    rounding: Rounding = None  # only when packed
     arena: Arena = field(default_factory=Arena)
 
     def make(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
@@ -71,7 +72,7 @@ class LinearMaker:
         from vla_runtime.decode.kernels.matmul import Layout
         from vla_runtime.decode.kernels.packed import PackedLinear, lossless_storage
 
-        layout = Layout("int8" if self.int8 else lossless_storage(weight), self.lanes)
+        layout = Layout(self.rounding or lossless_storage(weight), self.lanes)
         packed = PackedLinear(weight, bias, layout, self.arena)
         # The check of the whole model has these layers on both sides, so each is tried against torch here.
         x = torch.randn(2, weight.shape[1], dtype=torch.float32, generator=torch.Generator().manual_seed(0))
@@ -79,7 +80,7 @@ class LinearMaker:
         sample = weight[some].float()
         expected = F.linear(x, sample, None if bias is None else bias[some].float())
         scale = expected.norm() + sample.norm()  # the second term, in case the few sums cancel
-        if (packed(x)[:, some] - expected).norm() > (0.05 if self.int8 else 1e-4) * scale:
+        if (packed(x)[:, some] - expected).norm() > (0.2 if self.rounding else 1e-4) * scale:
             raise DecodeError("The packed kernel disagrees with torch on this machine. Choose the portable path.")
         return packed
 
@@ -99,4 +100,6 @@ class LinearMaker:
         """One layer at a time, so that the old and the new weights are never both in memory."""
         for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
             old = model.get_submodule(name)
-            model.set_submodule(name, self.make(old.weight.T if isinstance(old, Conv1D) else old.weight, old.bias))
+            # The head feels rounding most.
+            maker = replace(self, rounding="int8") if self.rounding and name == "lm_head" else self
+            model.set_submodule(name, maker.make(old.weight.T if isinstance(old, Conv1D) else old.weight, old.bias))

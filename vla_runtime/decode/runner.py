@@ -17,7 +17,7 @@ from vla_runtime.decode.fused import FusedForward
 from vla_runtime.decode.graphed import OLDEST_TORCH, Capture, CudaCapture, GraphedForward
 from vla_runtime.decode.hooked import HookedForward
 from vla_runtime.decode.limits import check_ids, context_tokens, difference, require_attention_only
-from vla_runtime.decode.linears import LinearMaker, packing_lanes
+from vla_runtime.decode.linears import LinearMaker, Rounding, packing_lanes
 
 CHECK_TOKENS = 7
 PREFILL_ROWS = 504  # a longer prompt goes in pieces, which bounds a pass's memory
@@ -43,7 +43,7 @@ class Runner:
         dtype: torch.dtype | None = None,
         *,
         portable: bool = False,
-        int8: bool = False,
+        rounding: Rounding = None,
         capture: Capture | None = None,  # by default CUDA's own, unless `portable`
     ) -> None:
         config = model.config.get_text_config()
@@ -57,7 +57,7 @@ class Runner:
         self.vocabulary, self.embedding_width = map(int, self.embed.weight.shape)
 
         lanes = None if portable else packing_lanes(self.device, self.dtype)
-        self.maker = maker = LinearMaker(self.device, self.dtype, lanes, int8)
+        self.maker = maker = LinearMaker(self.device, self.dtype, lanes, rounding if lanes else None)
         model.eval().requires_grad_(False)
         fused = FusedForward(model, maker) if FusedForward.supports(model) else None
         maker.convert(model)
@@ -73,8 +73,8 @@ class Runner:
 
     @property
     def path(self) -> str:
-        products = "portable" if self.maker.lanes is None else "packed as int8" if self.maker.int8 else "packed"
-        return f"{self._forward.name}, {products}"
+        products = "portable" if self.maker.lanes is None else "packed"
+        return f"{self._forward.name}, {products}" + (f" as {self.maker.rounding}" if self.maker.rounding else "")
 
     @torch.inference_mode()
     def forward(self, feeds: list[Feed]) -> list[Tensor]:
@@ -151,7 +151,7 @@ class Runner:
         if layers_cached < self.layer_count:
             return f"reaches the attention of only {layers_cached} of its {self.layer_count} layers"
         ours, theirs = torch.cat([first[0][:3], second[1], first[1], second[0]]), torch.cat([plain[0], plain[1, -3:]])
-        share = difference(ours, theirs, int8=self.maker.int8 and self.maker.lanes is not None)
+        share = difference(ours, theirs, rounded=self.maker.rounding is not None)
         return share and f"differs from the model's plain one by {share}"
 
 

@@ -32,11 +32,11 @@ class TextModel:
             small.require_same_tokenizer(checkpoint)
         weights, tower, draft_runner = checkpoint.load_model(precision), None, None
         language = language_half(weights) if checkpoint.tiling else weights
-        runner = Runner(language, place, precision, portable=portable, int8=dtype == INT8)
+        runner = Runner(language, place, precision, portable=portable, rounding="int8" if dtype == INT8 else None)
         if checkpoint.tiling is not None:
             tower = Tower(weights, checkpoint.tiling, runner.maker)
         if small is not None:
             weights = small.load_model(precision)
             weights = language_half(weights) if small.tiling else weights
-            draft_runner = Runner(weights, place, precision, portable=portable, int8=True)
+            draft_runner = Runner(weights, place, precision, portable=portable, rounding="int6")
         return cls(checkpoint, runner, draft_runner, tower)

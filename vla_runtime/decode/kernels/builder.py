@@ -10,6 +10,8 @@ from vla_runtime.decode.kernels.arena import CACHE_LINE_BYTES
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F32, VOID, POINTER = ir.FloatType(), ir.VoidType(), ir.PointerType()
+MIN_PRODUCTS_PER_THREAD = 100_000  # less work than this does not pay for waking a thread
+PATIENT_SPINS = 1000
 
 
 class Body(ir.IRBuilder):  # type: ignore[misc]
@@ -37,10 +39,10 @@ class Body(ir.IRBuilder):  # type: ignore[misc]
         return self.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), arguments)
 
     def prefetch(self, address: Any, size: int) -> None:
-        """Into the second-level cache. Any address may be given."""
+        """Any address may be given."""
         for line in range(0, size, CACHE_LINE_BYTES):
             place = self.inttoptr(self.offset(address, line), POINTER)
-            self.external("llvm.prefetch.p0", VOID, place, I32(0), I32(2), I32(1))
+            self.external("llvm.prefetch.p0", VOID, place, I32(0), I32(3), I32(1))
 
     def call_address(self, address: Any, *arguments: Any) -> None:
         """Calls a function of another library."""
@@ -79,12 +81,35 @@ class Body(ir.IRBuilder):  # type: ignore[misc]
             self.position_at_start(self.block)
             return self.alloca(kind)
 
-    def run_on_threads(self, worker: Any, arguments: list[Any], threads: Any) -> None:
-        """Calls `worker` on each of torch's OpenMP threads. It reads the arguments with `integers`."""
-        job = self.ptrtoint(self._on_stack(ir.ArrayType(I64, len(arguments))), I64)
-        for index, argument in enumerate(arguments):
+    def run_on_team(self, function: Any, arguments: list[Any], products: Any, most_threads: Any) -> None:
+        """Calls `function` on as many of torch's OpenMP threads as `products` pay for. Its last argument is `team`."""
+        member = Body(self.module, f"{function.name}_member", 1)
+        member.call(function, member.integers(member.function.args[0], len(arguments) + 1))
+        member.ret_void()
+        job = self.ptrtoint(self._on_stack(ir.ArrayType(I64, len(arguments) + 1)), I64)
+        team = self.ptrtoint(self.variable(I64(0)), I64)  # counts the arrivals at `wait_for`
+        for index, argument in enumerate([*arguments, team]):
             self.write(argument, self.offset(job, 8 * index))
-        self.external("GOMP_parallel", VOID, worker, job, self.trunc(threads, I32), I32(0))
+        paid_for = self.udiv(products, I64(MIN_PRODUCTS_PER_THREAD))
+        threads = self.select(self.icmp_signed("==", paid_for, I64(0)), I64(1), self.smaller(paid_for, most_threads))
+        self.external("GOMP_parallel", VOID, member.function, job, self.trunc(threads, I32), I32(0))
+
+    def wait_for(self, team: Any) -> None:
+        """Until all its threads are here. OpenMP's own barrier makes a system call, which a small model feels."""
+        size, counter = self.zext(self.external("omp_get_num_threads", I32), I64), self.inttoptr(team, I64.as_pointer())
+        arrived = self.atomic_rmw("add", counter, I64(1), "acq_rel")
+        goal = self.add(self.sub(arrived, self.urem(arrived, size)), size)
+        spins, (check, spin, after) = self.variable(I64(0)), (self.append_basic_block() for _ in range(3))
+        self.branch(check)
+        self.position_at_end(check)
+        self.cbranch(self.icmp_signed("<", self.load_atomic(counter, "acquire", 8), goal), spin, after)
+        self.position_at_end(spin)
+        self.external("llvm.x86.sse2.pause", VOID)
+        self.store(self.add(self.load(spins), I64(1)), spins)
+        with self.if_then(self.icmp_signed(">", self.load(spins), I64(PATIENT_SPINS))):
+            self.external("sched_yield", I32)  # the missing thread may be waiting for this core
+        self.branch(check)
+        self.position_at_end(after)
 
     def integers(self, address: Any, count: int) -> list[Any]:
         return [self.read(I64, self.offset(address, 8 * index)) for index in range(count)]

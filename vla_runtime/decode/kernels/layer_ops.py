@@ -7,13 +7,11 @@ from typing import Any
 from llvmlite import ir
 
 from vla_runtime.decode.kernels.builder import F32, I32, I64, Body
-from vla_runtime.decode.kernels.matmul import threads_for
 
 RUN = 16  # floats handled at a time; the hidden and intermediate sizes are multiples of it
 PREFETCH_TOKENS = 16
 FLOATS, INTS = ir.VectorType(F32, RUN), ir.VectorType(I32, RUN)
 # `places` is int64 [rows, 2]: each row's position, and the address of the int64 cache slots of positions up to it.
-ATTEND_ARGUMENTS = ("qkv", "rows", "places", "turns", "keys", "values", "slots", "window", "end", "out", "threads")
 # `layer` takes the addresses of these two tables of int64, then the layer's keys, values and count of slots.
 PASS = ("x", "rows", "places", "turns", "end", "scratch", "more_scratch", "threads")
 LAYER = ("attention_norm", "mlp_norm", "window")  # then the two `addresses` of qkv, output, gate_up and down
@@ -37,28 +35,46 @@ def layer_module(sizes: Sizes) -> Any:
     module = ir.Module()
     _norm(module, sizes)
     _swiglu(module, sizes)
-    _attend(module, sizes, _attention_worker(module, sizes))
-    _layer(module, sizes)
+    _rotate_and_cache(module, sizes)
+    _attend(module, sizes)
+    _entry(module, sizes, _layer(module))
     return module
 
 
-def _layer(module: Any, sizes: Sizes) -> None:
-    """One call for the whole layer: once the weights have streamed through the cache, Python is slow."""
-    b = Body(module, "layer", 5)
-    one_pass, layer, keys, values, slots = b.function.args
+def _layer(module: Any) -> Any:
+    """What each thread of a team does. Every step takes its own share of the work."""
+    b = Body(module, "layer_share", 7)
+    one_pass, layer, keys, values, slots, staged, team = b.function.args
     attention_norm, mlp_norm, window, *products = b.integers(layer, len(LAYER) + 8)
     qkv, output, gate_up, down = zip(products[::2], products[1::2], strict=True)
-    x, rows, places, turns, end, inner, wide, threads = b.integers(one_pass, len(PASS))
-    norm, attend, swiglu = map(module.get_global, ("norm", "attend", "swiglu"))
-    attending = threads_for(b, b.offset(I64(0), rows, end, 4 * sizes.hidden), threads)
-    b.call(norm, [x, rows, attention_norm, inner])
-    b.call_address(*qkv, inner, rows, I64(0), wide, threads)
-    b.call(attend, [wide, rows, places, turns, keys, values, slots, window, end, inner, attending])
-    b.call_address(*output, inner, rows, x, x, threads)
-    b.call(norm, [x, rows, mlp_norm, inner])
-    b.call_address(*gate_up, inner, rows, I64(0), wide, threads)
-    b.call(swiglu, [wide, rows, inner])
-    b.call_address(*down, inner, rows, x, x, threads)
+    x, rows, places, turns, end, inner, wide, _ = b.integers(one_pass, len(PASS))
+
+    def step(name: str, *arguments: Any) -> None:
+        b.call(module.get_global(name), arguments)
+        b.wait_for(team)
+
+    step("norm", x, rows, attention_norm, inner)
+    b.call_address(*qkv, inner, rows, I64(0), wide, staged, team)
+    step("rotate_and_cache", wide, rows, places, keys, values, slots, turns)
+    step("attend", wide, rows, places, keys, values, slots, window, end, inner)
+    b.call_address(*output, inner, rows, x, x, staged, team)
+    step("norm", x, rows, mlp_norm, inner)
+    b.call_address(*gate_up, inner, rows, I64(0), wide, staged, team)
+    step("swiglu", wide, rows, inner)
+    b.call_address(*down, inner, rows, x, x, staged, team)
+    b.ret_void()
+    return b.function
+
+
+def _entry(module: Any, sizes: Sizes, layer: Any) -> None:
+    """One call for the whole layer: once the weights have streamed through the cache, Python is slow."""
+    b = Body(module, "layer", 5)
+    _, rows, _, _, end, *_, threads = b.integers(b.function.args[0], len(PASS))
+    widest = max(sizes.hidden, sizes.intermediate, sizes.heads * sizes.head_dim)
+    staged = b.allocate(b.mul(rows, I64(widest + RUN)))
+    products = b.offset(I64(0), rows, b.offset(end, sizes.intermediate), sizes.hidden)  # in a typical step
+    b.run_on_team(layer, [*b.function.args, staged], products, threads)
+    b.free(staged)
     b.ret_void()
 
 
@@ -67,7 +83,7 @@ def _norm(module: Any, sizes: Sizes) -> None:
     b = Body(module, "norm", 4)
     x, rows, weight, out = b.function.args
     row_bytes = I64(4 * sizes.hidden)
-    with b.loop(I64(0), b.mul(rows, row_bytes), row_bytes) as row:
+    with b.loop(*(b.mul(bound, row_bytes) for bound in b.own_share(rows)), row_bytes) as row:
         squares = b.variable(FLOATS(None))
         with b.loop(I64(0), row_bytes, I64(4 * RUN)) as at:
             value = b.read(FLOATS, b.add(x, b.add(row, at)))
@@ -85,7 +101,7 @@ def _swiglu(module: Any, sizes: Sizes) -> None:
     b = Body(module, "swiglu", 3)
     gate_up, rows, out = b.function.args
     half_bytes = 4 * sizes.intermediate
-    with b.loop(I64(0), rows) as row, b.loop(I64(0), I64(half_bytes), I64(4 * RUN)) as at:
+    with b.loop(*b.own_share(rows)) as row, b.loop(I64(0), I64(half_bytes), I64(4 * RUN)) as at:
         source = b.offset(b.add(gate_up, at), row, 2 * half_bytes)
         gate, up = b.read(FLOATS, source), b.read(FLOATS, b.offset(source, half_bytes))
         silu = b.fdiv(gate, b.fadd(_all(1), _exp(b, b.fneg(gate))))
@@ -93,14 +109,14 @@ def _swiglu(module: Any, sizes: Sizes) -> None:
     b.ret_void()
 
 
-def _attend(module: Any, sizes: Sizes, worker: Any) -> None:
-    """Rotates queries and keys in place, caches keys and values, then attends. Caches are [kv_heads, slots, dim]."""
-    b = Body(module, "attend", len(ATTEND_ARGUMENTS))
-    qkv, rows, places, turns, keys, values, slots, *_, threads = b.function.args
+def _rotate_and_cache(module: Any, sizes: Sizes) -> None:
+    """Rotates queries and keys in place, and caches keys and values. Caches are [kv_heads, slots, dim]."""
+    b = Body(module, "rotate_and_cache", 7)
+    qkv, rows, places, keys, values, slots, turns = b.function.args
     dim, head_bytes = sizes.head_dim, 4 * sizes.head_dim
     head_type = ir.VectorType(F32, dim)
     swap_halves = ir.VectorType(I32, dim)([(i + dim // 2) % dim for i in range(dim)])
-    with b.loop(I64(0), rows) as row:
+    with b.loop(*b.own_share(rows)) as row:
         position, own_slots = _place(b, places, row)
         own, turn = b.offset(qkv, row, 4 * sizes.qkv), b.offset(turns, position, 2 * head_bytes)
         cos, signed_sin = b.read(head_type, turn), b.read(head_type, b.offset(turn, head_bytes))
@@ -115,16 +131,13 @@ def _attend(module: Any, sizes: Sizes, worker: Any) -> None:
             for cache, first_head in ((keys, sizes.heads), (values, sizes.heads + sizes.kv_heads)):
                 value = b.read(head_type, b.offset(own, b.offset(head, first_head), head_bytes))
                 b.write(value, b.offset(cache, slot, head_bytes))
-    b.run_on_threads(worker, list(b.function.args), threads)
     b.ret_void()
 
 
-def _attention_worker(module: Any, sizes: Sizes) -> Any:
+def _attend(module: Any, sizes: Sizes) -> None:
     """Each row reads its own slots where they lie, up to its own position: no gather and no mask."""
-    b = Body(module, "attention_worker", 1)
-    qkv, rows, places, _, keys, values, slots, window, end, out, _ = b.integers(
-        b.function.args[0], len(ATTEND_ARGUMENTS)
-    )
+    b = Body(module, "attend", 9)
+    qkv, rows, places, keys, values, slots, window, end, out = b.function.args
     dim, head_bytes = sizes.head_dim, 4 * sizes.head_dim
     head_type, scores = ir.VectorType(F32, dim), b.allocate(b.offset(end, RUN))
     with b.loop(*b.own_share(b.mul(rows, I64(sizes.heads)))) as item:
@@ -160,7 +173,6 @@ def _attention_worker(module: Any, sizes: Sizes) -> Any:
         b.write(result, b.offset(out, b.offset(head, row, sizes.heads), head_bytes))
     b.free(scores)
     b.ret_void()
-    return b.function
 
 
 def _place(b: Body, places: Any, row: Any) -> tuple[Any, Any]:

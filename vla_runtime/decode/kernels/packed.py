@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from vla_runtime.decode.kernels.arena import Arena
 from vla_runtime.decode.kernels.compile import Library
-from vla_runtime.decode.kernels.matmul import Layout, Storage, matmul_module
+from vla_runtime.decode.kernels.matmul import FOURTH_SHIFTS, Layout, Storage, matmul_module
 from vla_runtime.decode.kernels.staging import RUN
 
 
@@ -28,7 +28,7 @@ def lossless_storage(weight: Tensor) -> Storage:
 
 
 class PackedLinear(nn.Module):
-    """Takes and returns fp32. int8 storage is lossy, with one scale for each output."""
+    """Takes and returns fp32. Integer storage is lossy, with one scale for each output."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, layout: Layout, arena: Arena | None = None) -> None:
         super().__init__()
@@ -46,10 +46,13 @@ class PackedLinear(nn.Module):
             weight = nn.functional.pad(weight, paddings)
         if layout.is_integer:
             self._scale = weight.abs().amax(dim=1).float().clamp(min=1e-12) / 127
-            weight = (weight / self._scale[:, None]).round_()
-        self._panels = _pack(weight.to(getattr(torch, layout.storage)), layout, arena or Arena())
+            weight = weight / self._scale[:, None]
+            weight = (weight.round_() if layout.storage == "int8" else _in_six_bits(weight)).to(torch.int8)
+        else:
+            weight = weight.to(getattr(torch, layout.storage))
+        self._panels = _pack(weight, layout, arena or Arena())
         self.weight_bytes = self._panels.nbytes
-        panels, words = self._panels.shape[:2]
+        panels, words = len(self._panels), self._panels[0].nbytes // layout.bytes_per_word
         product = (
             self.in_features,
             words,
@@ -58,12 +61,16 @@ class PackedLinear(nn.Module):
             *(t.data_ptr() for t in (self._scale, self._bias)),
         )
         self._product = torch.tensor(product, dtype=torch.int64, device="cpu")
-        self.addresses = library.address("matmul"), self._product.data_ptr()  # with which another kernel may call it
+        self.addresses = library.address("share"), self._product.data_ptr()  # with which another kernel may call it
 
     @property
     def weight(self) -> Tensor:
         """Unpacked anew each time. A few stock models look at their layers' weights."""
         rows = self._panels.permute((0, 2, 1, 3) if self.layout.is_integer else (0, 3, 2, 1)).reshape(self._outputs, -1)
+        if self.layout.storage == "int6":
+            words, shifts = rows.unflatten(1, (-1, 3, 2)), torch.tensor(FOURTH_SHIFTS, dtype=torch.int8)[:, None]
+            fourth = ((words & 3) << shifts).sum(2, keepdim=True, dtype=torch.int8)
+            rows = torch.cat([words, fourth], dim=2).flatten(1)
         return torch.mul(rows, self._scale[:, None])[: self.out_features, : self.in_features]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -83,10 +90,19 @@ class PackedLinear(nn.Module):
         return out if residual is None else out.add_(residual)
 
 
+def _in_six_bits(weight: Tensor) -> Tensor:
+    """[outputs, 8 n] -> [outputs, 6 n]. The kernel leaves the borrowed bits in, so each byte is rounded around them."""
+    words = weight.unflatten(1, (-1, 4, 2))
+    fourth = (words[:, :, 3:] / 4).round_().clamp_(-32, 31).mul_(4).to(torch.int8)
+    borrowed = (fourth >> torch.tensor(FOURTH_SHIFTS, dtype=torch.int8)[:, None]) & 3
+    return (words[:, :, :3] - borrowed).div_(4).round_().clamp_(-32, 31).mul_(4).add_(borrowed).flatten(1)
+
+
 def _pack(weight: Tensor, layout: Layout, arena: Arena) -> Tensor:
     """[outputs, inputs] -> [panels, words, width / halves, halves]; for int8, [panels, words, width, 2 inputs]"""
     if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)  # or the layers already packed and freed would stay resident
+    dtype = weight.dtype
     if layout.is_integer:
         weight = weight.contiguous().view(torch.int16)
     halves = 2 if layout.storage == "bfloat16" else 1  # interleaved, as the kernel unpacks them
@@ -94,4 +110,4 @@ def _pack(weight: Tensor, layout: Layout, arena: Arena) -> Tensor:
     packed = arena.take(weight.nbytes).view(weight.dtype).view(panels.shape)
     for half in range(halves):  # apart, since torch is slow to copy an innermost run of two
         packed[..., half] = panels[..., half]
-    return packed.view(getattr(torch, layout.storage))
+    return packed.view(dtype)

@@ -1,6 +1,6 @@
 """Lays a product's rows out for its tiles: [words, rows] for each tile, since rows would compete for cache sets.
 
-A word is one fp32 input or, against int8 weights, two int16 inputs. Those rows end with one more word: their step.
+A word is one fp32 input or, against integer weights, two int16 inputs. Those rows end with one more word: their step.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from vla_runtime.decode.kernels.builder import F32, I16, I32, I64, POINTER, Body
 
 RUN = 16  # inputs rounded at a time
 FLOATS, INTS = ir.VectorType(F32, RUN), ir.VectorType(I32, RUN)
-MOST_IN_ALL = 1.6e7  # a row's absolute values, summed: times 127 that fits an int32, with room for their rounding
+MOST_IN_ALL = 1.6e7  # a row's absolute values, summed: times 128 that fits an int32, with room for their rounding
 
 
 def stage_floats(b: Body, source: Any, inputs: Any, target: Any, word_stride: Any) -> None:
