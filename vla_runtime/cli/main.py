@@ -23,12 +23,16 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}\nSee `{self.prog} --help`.\n")
 
 
-def main(argv: list[str] | None = None) -> int:
+def make_parser() -> Parser:
     parser = Parser(prog="vla", description="Run vision-language-action policies in real time.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (rollout, compare, generate, serve, robot, inspect, keys, train, bench):
         command.register(commands)
-    options = vars(parser.parse_args(argv))
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    options = vars(make_parser().parse_args(argv))
     run, show, as_json = options.pop("run"), options.pop("show"), options.pop("json")
 
     logging.basicConfig(format="warning: %(message)s")
