@@ -144,7 +144,7 @@ def save(folder, episodes, in_one_file=False):
 
 
 def replayed(folder, **options):
-    rows = recorded.measure(report=lambda *_: None, dataset=folder, **options)["replay"]
+    rows = recorded.measure(on_progress=lambda *_: None, dataset=folder, **options)["replay"]
     return {(row["codec"], row["drafter"]): row["tokens_per_pass"] for row in rows}
 
 

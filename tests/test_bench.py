@@ -142,7 +142,7 @@ def test_int8_weights_are_near_but_not_exact(model):
 
 
 def test_bench_device():
-    result = device.measure(shape="tiny", device="cpu", report=lambda *_: None)
+    result = device.measure(shape="tiny", device="cpu", on_progress=lambda *_: None)
     assert [row["speculated_equals_plain"] for row in result["exactness"]] == [1]
     assert min(row["ms"] for row in result["passes"]) > 0 < result["limit"]["tokens_per_second"]
 

@@ -75,6 +75,8 @@ def test_compiled_code_is_kept_and_a_damaged_or_shared_file_is_not_run(tmp_path,
     assert cached("b", lambda: b"other") == b"other"
     file.write_bytes(file.read_bytes()[:-1])
     assert [cached("a", lambda: b"third"), cached("a", lambda: b"fourth")] == [b"third", b"third"]
+    next(other for other in file.parent.iterdir() if other != file).replace(file)
+    assert cached("a", lambda: b"its own") == b"its own"
     file.chmod(0o666)
     assert cached("a", lambda: b"fifth") == b"fifth"
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))  # nothing can be written below a file

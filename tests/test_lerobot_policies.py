@@ -439,7 +439,7 @@ def test_the_benchmarks_direct_call_is_lerobots(cases, name):
 
 def test_the_benchmark_times_one_robot_and_several(cases):
     result = calls.measure(
-        policy=str(cases("blind act").folder), robots=3, device="cpu", rounds=2, report=lambda *_: None
+        policy=str(cases("blind act").folder), robots=3, device="cpu", rounds=2, on_progress=lambda *_: None
     )
     assert [row["robots"] for row in result["calls"]] == [1, 3]
     assert all(row["ratio_p25"] <= row["ratio"] <= row["ratio_p75"] for row in result["calls"])

@@ -40,14 +40,14 @@ def test_an_interrupted_run_resumes_and_its_checkpoint_runs(tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        train(out, seed=0, effort=0.002, device="cpu", report=interrupt)
+        train(out, seed=0, effort=0.002, device="cpu", on_progress=interrupt)
     with pytest.raises(InputError, match="another seed"):
-        train(out, seed=1, effort=0.002, device="cpu", report=interrupt)
-    train(out, seed=0, effort=0.002, device="cpu", report=lambda stage, *_: stages.append(stage))
+        train(out, seed=1, effort=0.002, device="cpu", on_progress=interrupt)
+    train(out, seed=0, effort=0.002, device="cpu", on_progress=lambda stage, *_: stages.append(stage))
     assert set(stages) == {"decoder"}
     assert sorted(path.name for path in out.iterdir()) == ["model.safetensors", "vla_policy.json"]
     with pytest.raises(InputError, match="not empty"):
-        train(out, seed=0, effort=0.002, device="cpu", report=interrupt)
+        train(out, seed=0, effort=0.002, device="cpu", on_progress=interrupt)
 
     words = load(out).config.words
     task = " ".join(next(word for word in kind if word in words) for kind in (COLOURS, BINS))
@@ -152,10 +152,10 @@ def test_training_on_a_dataset_resumes_without_reading_it_again(two_cameras, tmp
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        train_on_dataset(out, two_cameras, **settings, report=interrupt)
+        train_on_dataset(out, two_cameras, **settings, on_progress=interrupt)
     with pytest.raises(InputError, match="another seed, effort or dataset"):
-        train_on_dataset(out, str(shutil.copytree(two_cameras, tmp_path / "other")), **settings, report=interrupt)
-    train_on_dataset(out, two_cameras, **settings, report=lambda *report: reports.append(report))
+        train_on_dataset(out, str(shutil.copytree(two_cameras, tmp_path / "other")), **settings, on_progress=interrupt)
+    train_on_dataset(out, two_cameras, **settings, on_progress=lambda *report: reports.append(report))
     assert reports[0] == ("locator", 3, 4)
     assert sorted(path.name for path in out.iterdir()) == ["model.safetensors", "vla_policy.json"]
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from vla_runtime.bench import generate_peer
-from vla_runtime.bench.machine import Report
 from vla_runtime.clock import MILLISECOND_NS, VirtualClock
 from vla_runtime.compatibility import Layout, check_robot
 from vla_runtime.contracts import ChunkRequest, Simulator, TokenPolicy
@@ -18,6 +17,7 @@ from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.engine.engine import Engine
 from vla_runtime.engine.options import EngineOptions
 from vla_runtime.errors import InputError
+from vla_runtime.progress import OnProgress
 from vla_runtime.rollout.episodes import make_simulator, play
 from vla_runtime.rollout.report import describe, percentiles_ms
 from vla_runtime.rollout.run import run_rollout
@@ -37,7 +37,7 @@ class RecordingLink(VirtualLink):
 
 def measure(
     *,
-    report: Report,
+    on_progress: OnProgress,
     env: str = "conveyor",
     episodes: int = 20,
     depths: tuple[int, ...] = (4, 8, 12, 24, 48),
@@ -58,7 +58,7 @@ def measure(
         _, speculated = _closed_loop(engine, simulator, None, delay_ms, episodes)
         same = sum(a == b for a, b in zip(plain, speculated, strict=True))
         exactness.append({"delay_ms": delay_ms, "episodes": episodes, "identical_to_plain": same})
-        rows = _replay(timed, stock, Layout.of(simulator.spec), requests, tried, f"{delay_ms} ms", report)
+        rows = _replay(timed, stock, Layout.of(simulator.spec), requests, tried, f"{delay_ms} ms", on_progress)
         latency += [{"delay_ms": delay_ms, **row} for row in rows]
     with tempfile.TemporaryDirectory() as out:
         wall = run_rollout(env=env, episodes=episodes, pictures=False, out=out, **engine_options)
@@ -90,7 +90,7 @@ def _replay(
     requests: list[ChunkRequest],
     depths: list[int | None],
     stage: str,
-    report: Report,
+    on_progress: OnProgress,
 ) -> list[dict[str, Any]]:
     """Each request is timed at every depth in turn, so that the machine's noise falls on all alike."""
     sessions = {depth: engine.open_session(requests[0].observation.task, robot) for depth in depths}
@@ -113,7 +113,7 @@ def _replay(
             actions = generate_peer.generate(stock, request)[len(request.prefix) :]
             stock_ns.append(time.perf_counter_ns() - started_ns)
             same += np.array_equal(actions, np.concatenate([piece.actions for piece in pieces]))
-        report(f"chunks at {stage}", index + 1, len(requests))
+        on_progress(f"chunks at {stage}", index + 1, len(requests))
     return [
         {
             "depth": "auto" if depth is None else depth,

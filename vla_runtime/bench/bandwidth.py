@@ -1,4 +1,4 @@
-"""The machine's limit on plain decoding: each token reads every weight once."""
+"""The machine's limit on plain decoding: each token reads every weight once. And how near a draft model gets."""
 
 import time
 from collections.abc import Callable
@@ -7,15 +7,15 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from vla_runtime.decode.batch import Feed
-from vla_runtime.decode.blocks import BlockTable
+from vla_runtime.decode.acceptance import Guess
+from vla_runtime.decode.draft_model import ModelDrafter
 from vla_runtime.decode.kernels.arena import Arena
 from vla_runtime.decode.runner import Runner
-from vla_runtime.decode.sampling import Sampling, choose, fetch
+from vla_runtime.decode.sequence import Sequence
 
 READ_BYTES = 2**30  # far beyond any cache
 READINGS = 6
-STEPS, STEP_CONTEXT = 100, 100
+STEPS, STEP_CONTEXT = 300, 100
 
 
 def decoding_limit(runner: Runner) -> dict[str, float]:
@@ -27,15 +27,15 @@ def decoding_limit(runner: Runner) -> dict[str, float]:
     }
 
 
-def step_ms(runner: Runner) -> float:
-    """The median pass of one row, with its greedy choice, after a short prompt."""
-    table, context, seconds = BlockTable(), min(STEP_CONTEXT, runner.context_tokens - 1), []
-    runner.forward([Feed(table, [0] * context, 1)])
+def draft_step_ms(runner: Runner) -> float:
+    """The median time to draft a token after a short prompt: the pass, the choice and its probability."""
+    drafter, seconds = ModelDrafter(runner, runner.vocabulary), []
+    sequence = Sequence(prompt=[0] * min(STEP_CONTEXT, runner.context_tokens - 1), max_tokens=1)
     for _ in range(STEPS):
-        table.length, started = context, time.perf_counter()
-        fetch({0: choose(runner.forward([Feed(table, [1], 1)])[0], Sampling(), [0], None)})
+        started = time.perf_counter()
+        drafter.extend({sequence: Guess("")})
         seconds.append(time.perf_counter() - started)
-    runner.cache.pool.release(table)
+    drafter.release(sequence)
     return 1000 * median(seconds)
 
 

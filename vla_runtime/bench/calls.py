@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from vla_runtime.bench.machine import Report
 from vla_runtime.compatibility import with_stand_ins
 from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec
 from vla_runtime.engine.engine import Engine
 from vla_runtime.engine.options import MAX_ROBOTS, EngineOptions
 from vla_runtime.engine.warm_up import TASK
 from vla_runtime.errors import InputError
+from vla_runtime.progress import OnProgress
 
 WARM_ROUNDS = 2
 MAX_ROUNDS = 100_000
 
 
-def measure(*, report: Report, robots: int = 8, rounds: int = 50, **engine_options: Any) -> dict[str, Any]:
+def measure(*, on_progress: OnProgress, robots: int = 8, rounds: int = 50, **engine_options: Any) -> dict[str, Any]:
     """Each ratio is the median over rounds that time both sides in turn, from the same uint8 frames."""
     if not (0 < robots <= MAX_ROBOTS and 0 < rounds <= MAX_ROUNDS):
         raise InputError(f"Give 1 to {MAX_ROBOTS} robots and 1 to {MAX_ROUNDS} rounds, not {robots} and {rounds}.")
@@ -50,7 +50,7 @@ def measure(*, report: Report, robots: int = 8, rounds: int = 50, **engine_optio
             order = (directly, served) if index % 2 else (served, directly)  # the second finds warmer caches
             took_ns = {side: _timed_ns(side, requests) for side in order}
             pairs_ns.append((took_ns[directly], took_ns[served]))
-            report(f"{count} at once", index + 1, WARM_ROUNDS + rounds)
+            on_progress(f"{count} at once", index + 1, WARM_ROUNDS + rounds)
         direct_ns, engine_ns = np.array(pairs_ns[WARM_ROUNDS:]).T
         low, ratio, high = np.percentile(engine_ns / direct_ns, (25, 50, 75)).tolist()
         times = {"direct_ms": float(median(direct_ns)) / 1e6, "engine_ms": float(median(engine_ns)) / 1e6}

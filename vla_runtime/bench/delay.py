@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from vla_runtime.bench.machine import Report
 from vla_runtime.clock import MILLISECOND_NS, VirtualClock
 from vla_runtime.compatibility import Layout, check_robot
 from vla_runtime.contracts import ChunkRequest, Observation, Simulator
@@ -18,6 +17,7 @@ from vla_runtime.control.controller import Pacing
 from vla_runtime.engine.engine import Engine
 from vla_runtime.engine.options import EngineOptions
 from vla_runtime.errors import InputError
+from vla_runtime.progress import OnProgress
 from vla_runtime.rollout.episodes import Episode, make_simulator, play
 from vla_runtime.rollout.report import summarise
 from vla_runtime.rollout.run import MAX_LATENCY_MS
@@ -55,7 +55,7 @@ class SpoilingLink(VirtualLink):
 
 def measure(
     *,
-    report: Report,
+    on_progress: OnProgress,
     env: str = "conveyor",
     episodes: int = 200,
     delays_ms: tuple[int, ...] = (0, 100, 200, 300, 400),
@@ -72,7 +72,7 @@ def measure(
         results = pool.map(partial(_play, EngineOptions(**engine_options), env), tasks)
         for done, ((point, _), counts) in enumerate(zip(tasks, results, strict=True), 1):
             totals[point].update(counts)
-            report("episode groups", done, len(tasks))
+            on_progress("episode groups", done, len(tasks))
     rates = {point: counts["successes"] / episodes for point, counts in totals.items()}
     return {
         "seeds": f"{seeds[0]} to {seeds[-1]}",

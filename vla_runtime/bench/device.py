@@ -10,7 +10,6 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from vla_runtime.bench.bandwidth import decoding_limit
-from vla_runtime.bench.machine import Report
 from vla_runtime.decode.acceptance import Guess
 from vla_runtime.decode.batch import Feed
 from vla_runtime.decode.blocks import BLOCK_TOKENS, BlockTable
@@ -20,6 +19,7 @@ from vla_runtime.decode.runner import PREFILL_ROWS, Runner
 from vla_runtime.decode.sampling import Sampling
 from vla_runtime.decode.sequence import Sequence
 from vla_runtime.errors import EngineError
+from vla_runtime.progress import OnProgress
 
 SIZES = (
     "vocab_size",
@@ -56,14 +56,14 @@ class Knowing:
 
 
 def measure(
-    *, report: Report, shape: str = "135m", device: str = "auto", dtype: str = "auto", portable: bool = False
+    *, on_progress: OnProgress, shape: str = "135m", device: str = "auto", dtype: str = "auto", portable: bool = False
 ) -> dict[str, Any]:
     place = resolve_device(device)
     precision = resolve_dtype(dtype, place)
     exactness = [_exactness(place, own, portable) for own in dict.fromkeys((torch.float32, precision))]
     if not all(exactness[0][name] == 1 for name in ("plain_equals_transformers", "speculated_equals_plain")):
         raise EngineError(f"Decoding is not exact on this device: {exactness[0]}. Try --portable, and tell us.")
-    report("checks", 1, 1)
+    on_progress("checks", 1, 1)
     ways = dict.fromkeys((portable, True))
     int8 = dtype == INT8
     runners = [
@@ -73,7 +73,7 @@ def measure(
     passes = []
     for done, size in enumerate(PASSES, 1):
         passes.append(dict(zip(("sequences", "rows", "context"), size, strict=True)) | _time(runners, *size))
-        report("passes", done, len(PASSES))
+        on_progress("passes", done, len(PASSES))
     paths = {"path": runners[0].path, "portable_path": runners[-1].path}
     return {"shape": shape, **paths, "exactness": exactness, "passes": passes, "limit": decoding_limit(runners[0])}
 

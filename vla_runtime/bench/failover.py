@@ -16,6 +16,7 @@ from vla_runtime.bench.served import request, served
 from vla_runtime.cluster.private import PrivateCluster
 from vla_runtime.contracts import Observation, RobotSpec
 from vla_runtime.errors import EngineError, InputError
+from vla_runtime.progress import OnProgress
 from vla_runtime.robot.client import PolicyClient
 from vla_runtime.rollout.simulators import prepare_simulator
 
@@ -25,7 +26,7 @@ RESTART_S = 600
 
 
 def measure(
-    *, report: Callable[[str, int, int], object], env: str = "conveyor", robots: int = 4, rounds: int = 3, **engine: Any
+    *, on_progress: OnProgress, env: str = "conveyor", robots: int = 4, rounds: int = 3, **engine: Any
 ) -> dict[str, Any]:
     """Two nodes of one core. `resumed_s` runs from the signal to the end of the longest hold, if it ended."""
     if robots < 2 or rounds < 1:
@@ -60,7 +61,7 @@ def measure(
                         "replaced_s": time.monotonic() - began,
                     }
                 )
-                report("failures", done, len(ENDINGS) * rounds)
+                on_progress("failures", done, len(ENDINGS) * rounds)
     return {"robots": robots, "failures": rows}
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from vla_runtime.bench import batched_peer
 from vla_runtime.bench.contest import Ask, Contestant, contest
-from vla_runtime.bench.machine import Report
 from vla_runtime.bench.prompts import CHAT, EASY, HARD, read_spec_bench
 from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.decode.options import Batching
 from vla_runtime.errors import InputError
+from vla_runtime.progress import OnProgress
 from vla_runtime.text.model import DEFAULT_MODEL, TextModel
 from vla_runtime.text.settings import Settings
 from vla_runtime.workers import worker_pool
@@ -24,7 +24,7 @@ PEER_REQUESTS, PEER_ROUNDS = 16, 2
 
 def measure(
     *,
-    report: Report,
+    on_progress: OnProgress,
     model: str = DEFAULT_MODEL,
     draft: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     spec_bench: str | None = None,
@@ -54,13 +54,13 @@ def measure(
         rows = contest(contestants, list(islice(asks, max(requests, 2 * load))), load)
         runs += [{"prompts": prompts, **row} for row in rows]
         verdicts.append({"prompts": prompts, "concurrent": load, **_verdict(rows)})
-        report("loads", done, len(rounds))
+        on_progress("loads", done, len(rounds))
     figures = {"model": model, "draft": draft, "spec_bench": spec_bench, "max_tokens": max_tokens, "runs": runs}
     auto = next(contestant for contestant in contestants if contestant.name == AUTO)
     return (
         figures
         | {"planner": verdicts}
-        | (_against_transformers(auto, chat, greedy, model, device, report) if peer else {})
+        | (_against_transformers(auto, chat, greedy, model, device, on_progress) if peer else {})
     )
 
 
@@ -95,7 +95,7 @@ def _verdict(rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _against_transformers(
-    ours: Contestant, asks: Iterator[Ask], settings: Settings, model: str, device: str, report: Report
+    ours: Contestant, asks: Iterator[Ask], settings: Settings, model: str, device: str, on_progress: OnProgress
 ) -> dict[str, Any]:
     """All requests arrive at once and have the same limit, which suits a padded batch best."""
     totals: dict[str, list[float]] = defaultdict(lambda: [0, 0])  # tokens, seconds
@@ -112,7 +112,7 @@ def _against_transformers(
                 timed[f"transformers, {dtype}, {mode}"] = worker.submit(batched_peer.time_batch, *arguments).result()
             for name, figures in timed.items():
                 totals[name] = [total + figure for total, figure in zip(totals[name], figures, strict=True)]
-            report("rounds against transformers", done, PEER_ROUNDS)
+            on_progress("rounds against transformers", done, PEER_ROUNDS)
     speeds = {name: tokens / seconds for name, (tokens, seconds) in totals.items()}
     rows = [{"runtime": name, "tokens_per_second": speed} for name, speed in speeds.items()]
     return {"batch_of_16": rows, "auto_over_best_transformers": speeds.pop("vla-runtime") / max(speeds.values())}

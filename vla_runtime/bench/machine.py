@@ -3,14 +3,11 @@
 import platform
 import re
 import sys
-from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from vla_runtime.workers import usable_cores
-
-Report = Callable[[str, int, int], None]  # stage, done, total
 
 
 def describe_machine() -> dict[str, Any]:

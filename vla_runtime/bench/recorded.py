@@ -12,7 +12,6 @@ from typing import Any, cast
 import numpy as np
 
 from vla_runtime import plugins
-from vla_runtime.bench.machine import Report
 from vla_runtime.bench.recorded_actions import read_episodes
 from vla_runtime.contracts import ActionCodec, Floats
 from vla_runtime.decode import trees
@@ -23,6 +22,7 @@ from vla_runtime.decode.lookup import LookupDrafter
 from vla_runtime.decode.sequence import Drafter, Sequence
 from vla_runtime.engine.action_drafter import drafter_for
 from vla_runtime.errors import InputError
+from vla_runtime.progress import OnProgress
 
 CHUNK_STEPS = 16
 FOLDS = 5  # a codec that is fitted never sees the fifth of the episodes that it spells
@@ -48,7 +48,7 @@ class SimpleDrafter:
 
 def measure(
     *,
-    report: Report,
+    on_progress: OnProgress,
     dataset: str,
     episodes: int = 20,
     depths: abc.Sequence[int] = (12,),
@@ -59,7 +59,7 @@ def measure(
     recorded = [actions for actions in read_episodes(dataset, episodes) if len(actions) >= CHUNK_STEPS]
     if not recorded:
         raise InputError(f"{dataset} has no episode of {CHUNK_STEPS} frames or more among its first {episodes}.")
-    rows = [row for name in dict.fromkeys(codecs) for row in _rows(name, recorded, tried, fast_tokenizer, report)]
+    rows = [row for name in dict.fromkeys(codecs) for row in _rows(name, recorded, tried, fast_tokenizer, on_progress)]
     return {
         "dataset": dataset,
         "episodes": len(recorded),
@@ -102,7 +102,7 @@ def replay(codec: ActionCodec, target: list[int], drafter: Drafter, depth: int) 
 
 
 def _rows(
-    name: str, recorded: list[Floats], depths: list[int], fast_tokenizer: str | None, report: Report
+    name: str, recorded: list[Floats], depths: list[int], fast_tokenizer: str | None, on_progress: OnProgress
 ) -> list[dict[str, Any]]:
     everything, folds = np.concatenate(recorded), min(FOLDS, len(recorded))
     shape = everything.min(axis=0), everything.max(axis=0), CHUNK_STEPS
@@ -123,7 +123,7 @@ def _rows(
                     drafter = TreeDrafter(cast(trees.Branching, drafter), learnt[depth, label])
                 sequence = replay(codec, target, drafter, depth)
                 counts[depth, label].update(tokens=sequence.chosen_tokens, passes=sequence.passes)
-        report(name, done, len(chunks))
+        on_progress(name, done, len(chunks))
     return [
         {
             "codec": name,

@@ -9,15 +9,15 @@ from typing import Any
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from vla_runtime.bench.machine import Report
 from vla_runtime.bench.prompts import CHAT
 from vla_runtime.bench.served import request, served, streamed_chat
+from vla_runtime.progress import OnProgress
 
 CLIENTS, STAGES = 16, 10
 
 
 def measure(
-    *, report: Report, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", requests: int = 1000, **options: Any
+    *, on_progress: OnProgress, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", requests: int = 1000, **options: Any
 ) -> dict[str, Any]:
     stages = []
     with served(model=model, http="127.0.0.1:0", **options) as server, ThreadPoolExecutor(CLIENTS) as clients:
@@ -28,7 +28,7 @@ def measure(
             time.sleep(0.5)  # for the last disconnect to arrive
             resident_mb = psutil.Process(server["pid"]).memory_info().rss / 1e6
             stages.append({"requests": numbers.stop, "resident_mb": round(resident_mb), **_metrics(address)})
-            report("stages", stage + 1, STAGES)
+            on_progress("stages", stage + 1, STAGES)
     return {"model": model, "stages": stages}
 
 

@@ -7,10 +7,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from vla_runtime.bench.machine import Report
 from vla_runtime.bench.prompts import CHAT, HARD, read_spec_bench
 from vla_runtime.bench.text_contenders import OURS, TRANSFORMERS, Contender, Timed
 from vla_runtime.decode.depth import resolve_depth
+from vla_runtime.progress import OnProgress
 from vla_runtime.workers import worker_pool
 
 Run = tuple[Contender, str]  # and its mode
@@ -19,7 +19,7 @@ TOGETHER = "together"  # the group of the requests that arrive at once
 
 def measure(
     *,
-    report: Report,
+    on_progress: OnProgress,
     model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     draft: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     max_tokens: int = 64,
@@ -58,7 +58,7 @@ def measure(
             for who, mode in runs[done % len(runs) :] + runs[: done % len(runs)]:
                 if group != TOGETHER or who.runtime != TRANSFORMERS:
                     results[who, mode].append(timed(who, mode, texts, max_tokens))
-            report("prompts", done + 1, len(tasks))
+            on_progress("prompts", done + 1, len(tasks))
         limit = workers[ours].submit(ours.limits).result()
         draft_step = workers[ours].submit(ours.draft_step).result()
         alone = [prompt for _, prompt in asked[:prompts]]

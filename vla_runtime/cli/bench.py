@@ -9,8 +9,8 @@ from typing import Any, TextIO
 from vla_runtime import extras, outputs
 from vla_runtime.cli import options as shared
 from vla_runtime.cli.options import Options, Result
-from vla_runtime.cli.progress import progress
 from vla_runtime.errors import InputError
+from vla_runtime.progress import progress
 
 FORMAT_VERSION = 1
 REPLAY_OPTIONS = ("codecs", "fast_tokenizer")
@@ -121,8 +121,8 @@ def run(name: str, needs: tuple[str, ...], options: Options, stream: TextIO | No
     from vla_runtime.bench.machine import describe_machine
 
     benchmark = importlib.import_module(f"vla_runtime.bench.{module}")
-    with progress(live=False) as report:
-        figures = benchmark.measure(**options, report=report)
+    with progress(live=False) as on_progress:
+        figures = benchmark.measure(**options, on_progress=on_progress)
     folder = outputs.make_folder(out, f"bench-{name}")
     result = {
         "format_version": FORMAT_VERSION,

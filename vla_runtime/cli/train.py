@@ -7,8 +7,8 @@ from typing import Any, TextIO
 from vla_runtime import extras, outputs, plugins
 from vla_runtime.cli import options as shared
 from vla_runtime.cli.options import Options, Result
-from vla_runtime.cli.progress import progress
 from vla_runtime.errors import InputError
+from vla_runtime.progress import progress
 
 
 def register(commands: Any) -> None:
@@ -35,9 +35,9 @@ def run(options: Options, stream: TextIO | None) -> Result:
     device = str(resolve_device(options.get("device", "auto")))
     folder, started = outputs.make_folder(options.get("out"), "train"), time.monotonic()
     try:
-        with progress() as report:
+        with progress() as on_progress:
             trainer = plugins.find("trainer", "dataset" if dataset else "reference")
-            trainer(folder, *dataset, seed=seed, effort=effort, device=device, report=report)
+            trainer(folder, *dataset, seed=seed, effort=effort, device=device, on_progress=on_progress)
     except KeyboardInterrupt as error:
         error.add_note(f"To carry on from the last save, run the same command with --out {folder}")
         raise

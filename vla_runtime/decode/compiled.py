@@ -1,4 +1,4 @@
-"""The fused pass with no torch call inside a layer: each layer is one kernel that works on fixed buffers."""
+"""The fused pass with no torch call inside a layer: each layer is one kernel."""
 
 import ctypes
 from functools import cache
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from vla_runtime.decode.batch import Batch
-from vla_runtime.decode.cache import KVCache
 from vla_runtime.decode.fused import FusedForward
+from vla_runtime.decode.kernels.builder import RUN
 from vla_runtime.decode.kernels.compile import Library
-from vla_runtime.decode.kernels.layer_ops import PASS, RUN, Sizes, layer_module
+from vla_runtime.decode.kernels.layer_ops import PASS, Sizes, layer_module
 from vla_runtime.decode.kernels.packed import PackedLinear
 
 LONG_PROMPT_ROWS = 84  # past this, torch's attention is the faster
@@ -78,36 +78,37 @@ class CompiledForward:
             ],
             np.int64,
         )
-        widest = max(self._sizes.hidden, self._sizes.qkv, 2 * self._sizes.intermediate)
-        self._buffers = torch.empty(2, LONG_PROMPT_ROWS, widest, dtype=torch.float32)
+        self._widest = max(self._sizes.hidden, self._sizes.qkv, 2 * self._sizes.intermediate)
         self._head_shaped = torch.empty(1, fused.kv_heads, 0, head_dim, dtype=torch.float32)
 
     def __call__(self, embeddings: Tensor, batch: Batch) -> Tensor:
         rows, fused, end = embeddings.shape[0], self._fused, batch.end_position
         if not batch.is_plain or max(map(len, batch.ranges)) > max(LONG_PROMPT_ROWS, 8 * len(batch.ranges)):
             return fused(embeddings, batch)
-        if rows > self._buffers.shape[1]:
-            self._buffers = self._buffers.new_empty(2, 2 * rows, self._buffers.shape[2])
         if embeddings.shape[1] != self._sizes.hidden:
             raise ValueError(f"embeddings of width {embeddings.shape[1]} do not fit a model of {self._sizes.hidden}")
         stream = embeddings.clone(memory_format=torch.contiguous_format)
-        x, scratch, turns = stream.data_ptr(), self._buffers.data_ptr(), fused.turn_table(end, stream).data_ptr()
-        places, _kept_alive = _places(batch)
-        more_scratch, threads = scratch + 4 * self._buffers.stride(0), torch.get_num_threads()
-        one_pass = (ctypes.c_int64 * len(PASS))(x, rows, places.ctypes.data, turns, end, scratch, more_scratch, threads)
-        for layer in self._layers_with_cache(batch.cache):
+        # The kernel gets only addresses, so these names keep their memory alive, also through a pause.
+        scratch, turns = stream.new_empty(2, rows, self._widest), fused.turn_table(end, stream)
+        places, _slots = _places(batch)
+        x, inner, threads = stream.data_ptr(), scratch.data_ptr(), torch.get_num_threads()
+        one_pass = (ctypes.c_int64 * len(PASS))(
+            x, rows, places.ctypes.data, turns.data_ptr(), end, inner, inner + scratch.nbytes // 2, threads
+        )
+        for layer in self._layers_with_cache(batch):
             batch.pause()
             self._layer(ctypes.addressof(one_pass), *layer)
         self._norm(x, rows, fused.final_norm.data_ptr(), x)
         return fused.head.multiply(stream if batch.logit_rows is None else stream.index_select(0, batch.logit_rows))
 
-    def _layers_with_cache(self, cache: KVCache) -> list[tuple[int, ...]]:
+    def _layers_with_cache(self, batch: Batch) -> list[tuple[int, ...]]:
         """For each layer, the addresses of its weights' table, its keys and its values, and its count of slots."""
-        known: dict[object, list[tuple[int, ...]]] = cache.while_unmoved()
+        known: dict[object, list[tuple[int, ...]]] = batch.cache.while_unmoved()
         if self not in known:
-            stored = (cache.layer(index, self._head_shaped, self._head_shaped) for index in range(len(self._layers)))
-            known[self] = [
-                (layer.ctypes.data, keys.data_ptr(), values.data_ptr(), keys.shape[2])
-                for layer, (keys, values) in zip(self._layers, stored, strict=True)
-            ]
+            layers: list[tuple[int, ...]] = []
+            for index, layer in enumerate(self._layers):
+                batch.pause()  # growing a cache takes long
+                keys, values = batch.cache.layer(index, self._head_shaped, self._head_shaped)
+                layers.append((layer.ctypes.data, keys.data_ptr(), values.data_ptr(), keys.shape[2]))
+            known[self] = layers
         return known[self]

@@ -13,6 +13,7 @@ from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.kernels.arena import Arena, empty_in_huge_pages
 
 CHECK_EVERY_OUTPUTS = 13  # coprime with a panel's width, so that every lane is tried
+CHECK_TOLERANCES = {None: 1e-4, "int8": 0.05, "int6": 0.15}
 Rounding = Literal["int8", "int6"] | None  # of the weights, which is lossy
 
 
@@ -80,7 +81,7 @@ class LinearMaker:
         sample = weight[some].float()
         expected = F.linear(x, sample, None if bias is None else bias[some].float())
         scale = expected.norm() + sample.norm()  # the second term, in case the few sums cancel
-        if (packed(x)[:, some] - expected).norm() > (0.2 if self.rounding else 1e-4) * scale:
+        if (packed(x)[:, some] - expected).norm() > CHECK_TOLERANCES[self.rounding] * scale:
             raise DecodeError("The packed kernel disagrees with torch on this machine. Choose the portable path.")
         return packed
 
@@ -89,8 +90,9 @@ class LinearMaker:
         parts = [getattr(parent, name) for name in names]
         bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
         weights = [part.weight for part in parts]
-        room = empty_in_huge_pages((sum(map(len, weights)), weights[0].shape[1]), weights[0].dtype)
-        joined, start = self.make(torch.cat(weights, out=room if weights[0].is_cpu else None), bias), 0
+        shape = sum(map(len, weights)), weights[0].shape[1]
+        room = empty_in_huge_pages(shape, weights[0].dtype) if weights[0].is_cpu else None
+        joined, start = self.make(torch.cat(weights, out=room), bias), 0
         for name, part in zip(names, parts, strict=True):
             setattr(parent, name, Columns(joined, start, start + part.out_features))
             start += part.out_features
@@ -100,6 +102,6 @@ class LinearMaker:
         """One layer at a time, so that the old and the new weights are never both in memory."""
         for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
             old = model.get_submodule(name)
-            # The head feels rounding most.
-            maker = replace(self, rounding="int8") if self.rounding and name == "lm_head" else self
+            is_head = self.rounding == "int6" and old is model.get_output_embeddings()
+            maker = replace(self, rounding="int8") if is_head else self  # a drafter's head feels rounding most
             model.set_submodule(name, maker.make(old.weight.T if isinstance(old, Conv1D) else old.weight, old.bias))

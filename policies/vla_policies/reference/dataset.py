@@ -17,12 +17,13 @@ from torch import Tensor
 from vla_policies.lerobot.layout import camera_name, value_names
 from vla_policies.lerobot.saved import ACTION, SCENE, STATE
 from vla_policies.reference.config import ReferenceConfig, split_words
-from vla_policies.reference.fitting import Examples, Report
+from vla_policies.reference.fitting import Examples
 from vla_policies.reference.losses import FORESIGHT_CHUNKS
 from vla_policies.reference.network import shrink
 from vla_runtime.checkpoints import read_json
 from vla_runtime.compatibility import names_of_scene
 from vla_runtime.errors import InputError, first_line
+from vla_runtime.progress import OnProgress
 
 STEPS = FORESIGHT_CHUNKS * ReferenceConfig.chunk_steps
 LONGEST_SIDE, KEYPOINTS = 128, 8
@@ -46,7 +47,7 @@ def locate(dataset: str) -> Path | str:
     return folder.resolve()
 
 
-def read(source: Path | str, most_frames: int, report: Report) -> tuple[ReferenceConfig, Examples]:
+def read(source: Path | str, most_frames: int, on_progress: OnProgress) -> tuple[ReferenceConfig, Examples]:
     """Frames spread evenly over the dataset, each with the next STEPS actions as `labels`, in units of bins."""
     with _reading(source):
         dataset = _open(source)
@@ -75,7 +76,7 @@ def read(source: Path | str, most_frames: int, report: Report) -> tuple[Referenc
                 for camera, key in enumerate(cameras.values()):
                     frames[f"images.{camera}"][row] = shrink(_picture(item[key]), views[camera])
                 tasks.append(item["task"])
-        report("frames", len(tasks), count)
+        on_progress("frames", len(tasks), count)
     for name, what in (("labels", "an action"), ("state", "a state")):
         if not (finite := frames[name].isfinite().flatten(1).all(dim=1)).all():
             index = indices[int(finite.int().argmin())]

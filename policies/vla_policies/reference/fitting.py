@@ -1,6 +1,5 @@
 """The optimiser's loop, which saves as it goes."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -8,15 +7,17 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from vla_policies.reference.muon import Muon
+from vla_runtime.progress import OnProgress
 
-Report = Callable[[str, int, int], None]  # stage, done, total
 Examples = dict[str, Tensor]
 
 BATCH = 64
 SAVE_EVERY_STEPS = 250
 
 
-def fit(stage: str, loss: nn.Module, examples: Examples, steps: int, lr: float, save: Path, report: Report) -> None:
+def fit(
+    stage: str, loss: nn.Module, examples: Examples, steps: int, lr: float, save: Path, on_progress: OnProgress
+) -> None:
     """Muon for the inner matrices, AdamW at `lr` for the rest. A resumed run builds up its momenta anew."""
     named = dict(loss.named_parameters())
     matrices = {name: p for name, p in named.items() if p.ndim == 2 and (".layers." in name or "fuse." in name)}
@@ -42,7 +43,7 @@ def fit(stage: str, loss: nn.Module, examples: Examples, steps: int, lr: float, 
             optimiser.zero_grad()
         if (step + 1) % SAVE_EVERY_STEPS == 0 or step + 1 == steps:
             save_tensors({**loss.state_dict(), "step": torch.tensor(step + 1)}, save)
-        report(stage, step + 1, steps)
+        on_progress(stage, step + 1, steps)
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from vla_policies.reference import dataset as datasets
 from vla_policies.reference.config import ReferenceConfig
-from vla_policies.reference.fitting import BATCH, Examples, Report, fit, save_tensors
+from vla_policies.reference.fitting import BATCH, Examples, fit, save_tensors
 from vla_policies.reference.losses import (
     LEAST_KEYPOINT_STD,
     ChunkLoss,
@@ -25,6 +25,7 @@ from vla_policies.reference.losses import (
 from vla_policies.reference.network import Locator, ReferenceNetwork
 from vla_policies.tensors import WEIGHTS
 from vla_runtime.errors import InputError
+from vla_runtime.progress import OnProgress
 
 # In the work folder.
 FRAMES_FILE, LOCATOR_FILE, EXAMPLES_FILE = "frames.safetensors", "locator.safetensors", "examples.safetensors"
@@ -53,22 +54,26 @@ class DatasetRecipe(Recipe):
     frames: int = 100_000  # at most
 
 
-def train(out: Path, *, seed: int, effort: float, device: str, report: Report) -> None:
+def train(out: Path, *, seed: int, effort: float, device: str, on_progress: OnProgress) -> None:
     """Writes a checkpoint to `out`. Run again with the same arguments, it carries on from its last save."""
     recipe = ConveyorRecipe(seed).scaled(effort)
     work = _work_folder(out, asdict(recipe))
-    _train(out, work, recipe, lambda: _prepare_conveyor(recipe, work, device, report), ChunkLoss, device, report)
+    _train(
+        out, work, recipe, lambda: _prepare_conveyor(recipe, work, device, on_progress), ChunkLoss, device, on_progress
+    )
 
 
-def train_on_dataset(out: Path, dataset: str, *, seed: int, effort: float, device: str, report: Report) -> None:
+def train_on_dataset(
+    out: Path, dataset: str, *, seed: int, effort: float, device: str, on_progress: OnProgress
+) -> None:
     """As `train`, on a LeRobotDataset: its folder, or its Hugging Face id."""
     recipe, source = DatasetRecipe(seed).scaled(effort), datasets.locate(dataset)
     work = _work_folder(out, {"dataset": str(source), **asdict(recipe)})
 
     def prepare() -> None:
-        _prepare_dataset(source, recipe, work, device, report)
+        _prepare_dataset(source, recipe, work, device, on_progress)
 
-    _train(out, work, recipe, prepare, DisturbedChunkLoss, device, report)
+    _train(out, work, recipe, prepare, DisturbedChunkLoss, device, on_progress)
 
 
 @contextmanager
@@ -89,7 +94,7 @@ def _train(
     prepare: Callable[[], None],
     loss_type: type[ChunkLoss],
     device: str,
-    report: Report,
+    on_progress: OnProgress,
 ) -> None:
     torch.manual_seed(recipe.seed)
     if not (work / EXAMPLES_FILE).exists():
@@ -100,7 +105,7 @@ def _train(
     network.locator.load_state_dict(load_file(work / LOCATOR_FILE))
     loss = loss_type(network, config).to(device)
     examples = load_file(work / EXAMPLES_FILE)
-    fit("decoder", loss, examples, recipe.decoder_steps, 3e-3, work / "decoder.safetensors", report)
+    fit("decoder", loss, examples, recipe.decoder_steps, 3e-3, work / "decoder.safetensors", on_progress)
     loss.write_tables()
     config.save(out)
     save_tensors(network.state_dict(), out / WEIGHTS)
@@ -123,7 +128,7 @@ def _work_folder(out: Path, settings: dict[str, Any]) -> Path:
     return work
 
 
-def _prepare_conveyor(recipe: ConveyorRecipe, work: Path, device: str, report: Report) -> None:
+def _prepare_conveyor(recipe: ConveyorRecipe, work: Path, device: str, on_progress: OnProgress) -> None:
     # Imported here, since training on a dataset needs no simulator.
     from vla_policies.reference.examples import FIRST_SEED, SEEDS_PER_TASK, as_arrays, collect, describe
 
@@ -132,35 +137,45 @@ def _prepare_conveyor(recipe: ConveyorRecipe, work: Path, device: str, report: R
     episodes = []
     for done, group in enumerate(collect(seeds[: recipe.locator_episodes]), 1):
         episodes += group
-        report("demonstrations", min(done * SEEDS_PER_TASK, recipe.locator_episodes), recipe.locator_episodes)
+        on_progress("demonstrations", min(done * SEEDS_PER_TASK, recipe.locator_episodes), recipe.locator_episodes)
     config = describe(episodes)
     first = {name: torch.from_numpy(array) for name, array in as_arrays(episodes, config).items()}
     del episodes
 
     locator = Locator(config).to(device)
-    fit("locator", LocatorLoss(locator), first, recipe.locator_steps, 1e-2, work / "locator-fit.safetensors", report)
+    fit(
+        "locator",
+        LocatorLoss(locator),
+        first,
+        recipe.locator_steps,
+        1e-2,
+        work / "locator-fit.safetensors",
+        on_progress,
+    )
     parts = [_located(locator, first)]
     del first
     for done, group in enumerate(collect(seeds[recipe.locator_episodes :]), 1):
         # A very short run may not have met every word yet.
         if group := [episode for episode in group if config.knows(episode.observations[0].task)]:
             parts.append(_located(locator, {name: torch.from_numpy(a) for name, a in as_arrays(group, config).items()}))
-        report("more demonstrations", min(done * SEEDS_PER_TASK, recipe.more_episodes), recipe.more_episodes)
+        on_progress("more demonstrations", min(done * SEEDS_PER_TASK, recipe.more_episodes), recipe.more_episodes)
     _save_prepared(work, config, locator, {name: torch.cat([part[name] for part in parts]) for name in parts[0]})
 
 
-def _prepare_dataset(source: Path | str, recipe: DatasetRecipe, work: Path, device: str, report: Report) -> None:
+def _prepare_dataset(
+    source: Path | str, recipe: DatasetRecipe, work: Path, device: str, on_progress: OnProgress
+) -> None:
     if (work / FRAMES_FILE).exists():
         config, frames = ReferenceConfig.load(work), load_file(work / FRAMES_FILE)
     else:
-        config, frames = datasets.read(source, recipe.frames, report)
+        config, frames = datasets.read(source, recipe.frames, on_progress)
         config.save(work)
         save_tensors(frames, work / FRAMES_FILE)
     torch.manual_seed(recipe.seed)
     locator = Locator(config).to(device)
     if config.cameras:
         loss = ForesightLoss(locator, config).to(device)
-        fit("locator", loss, frames, recipe.locator_steps, 3e-3, work / "locator-fit.safetensors", report)
+        fit("locator", loss, frames, recipe.locator_steps, 3e-3, work / "locator-fit.safetensors", on_progress)
     examples = _located(locator, frames)
     examples |= {name: examples[name][:, : config.chunk_steps] for name in ("labels", "counted")}
     if config.cameras:

@@ -12,7 +12,6 @@ import psutil
 
 from vla_runtime.bench.fleet import modelled, overhead
 from vla_runtime.bench.fleet.chat import Kind, chat
-from vla_runtime.bench.machine import Report
 from vla_runtime.bench.replay import Recording, gather, start_robots, wake
 from vla_runtime.bench.served import served
 from vla_runtime.clock import MILLISECOND_NS, VirtualClock
@@ -22,6 +21,7 @@ from vla_runtime.control.loop import ControlLoop
 from vla_runtime.engine.engine import Engine
 from vla_runtime.engine.options import MAX_ROBOTS, EngineOptions
 from vla_runtime.errors import InputError
+from vla_runtime.progress import OnProgress
 from vla_runtime.rollout.episodes import make_simulator
 from vla_runtime.rollout.virtual_link import VirtualLink
 from vla_runtime.text.model import DEFAULT_VISION_MODEL
@@ -37,7 +37,7 @@ RECORDED_EPISODES, RECORDED_DELAY_NS = 6, 100 * MILLISECOND_NS
 
 def measure(
     *,
-    report: Report,
+    on_progress: OnProgress,
     parts: Sequence[str] = ("capacity", "text", "modelled", "overhead", "client"),
     env: str = "conveyor",
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -53,7 +53,7 @@ def measure(
     serving = engine_options | {"policy": options.policy, "max_robots": MAX_ROBOTS}
     serving |= {"bind": "127.0.0.1:0", "http": "127.0.0.1:0"}
     if "capacity" in parts:
-        figures |= _capacity(recording, serving, sorted(set(robots or COUNTS)), seconds, report)
+        figures |= _capacity(recording, serving, sorted(set(robots or COUNTS)), seconds, on_progress)
     texts: list[tuple[str, str, tuple[Kind, ...]]] = [
         ("text", model, ("chat", "long prompts", "16 sampled")),
         ("images", DEFAULT_VISION_MODEL, ("images",)),
@@ -62,15 +62,15 @@ def measure(
         if part in parts:
             rows = _beside_text(recording, serving | {"model": ref}, kinds, 2 * seconds)
             figures["beside_text"] = [*figures.get("beside_text", ()), *rows]
-            report(part, 1, 1)
+            on_progress(part, 1, 1)
     if "modelled" in parts:
-        figures["modelled"] = _modelled(recording, options, seconds / 3, report)
+        figures["modelled"] = _modelled(recording, options, seconds / 3, on_progress)
     if "overhead" in parts:
         figures["overhead"] = overhead.round_trips(seconds)
     if "client" in parts:
         figures["client"] = overhead.client_import()
     if "endurance" in parts:
-        figures |= _endurance(recording, serving | {"model": model}, 60 * minutes, report)
+        figures |= _endurance(recording, serving | {"model": model}, 60 * minutes, on_progress)
     return figures
 
 
@@ -99,7 +99,7 @@ def _robot_processes(count: int) -> Iterator[tuple[Executor, set[int]]]:
 
 
 def _capacity(
-    recording: Recording, serving: dict[str, Any], counts: list[int], seconds: float, report: Report
+    recording: Recording, serving: dict[str, Any], counts: list[int], seconds: float, on_progress: OnProgress
 ) -> dict[str, Any]:
     """The two engines take turns, each until its robots starve hopelessly."""
     rows: list[dict[str, Any]] = []
@@ -114,7 +114,7 @@ def _capacity(
                         )
                         if rows[-1]["starved_tick_rate"] > HOPELESS:
                             del going[mode]
-            report("fleet sizes", done, len(counts))
+            on_progress("fleet sizes", done, len(counts))
     good = {
         mode: [row["robots"] for row in rows if row["mode"] == mode and row["starved_tick_rate"] < GOOD]
         for mode in (OURS, BASELINE)
@@ -142,7 +142,9 @@ def _beside_text(
     return rows
 
 
-def _modelled(recording: Recording, options: EngineOptions, seconds: float, report: Report) -> list[dict[str, Any]]:
+def _modelled(
+    recording: Recording, options: EngineOptions, seconds: float, on_progress: OnProgress
+) -> list[dict[str, Any]]:
     rows = []
     for done, costs in enumerate(COST_MODELS, 1):
         urgent, in_order = Engine.load(options), Engine.load(options)
@@ -153,11 +155,13 @@ def _modelled(recording: Recording, options: EngineOptions, seconds: float, repo
         rows.append(
             {"robots": MODELLED_ROBOTS, **vars(costs), "starved_by_urgency": shares[0], "starved_in_order": shares[1]}
         )
-        report("modelled fleets", done, len(COST_MODELS))
+        on_progress("modelled fleets", done, len(COST_MODELS))
     return rows
 
 
-def _endurance(recording: Recording, serving: dict[str, Any], seconds: float, report: Report) -> dict[str, Any]:
+def _endurance(
+    recording: Recording, serving: dict[str, Any], seconds: float, on_progress: OnProgress
+) -> dict[str, Any]:
     samples = []
     with served(**serving) as server, _robot_processes(ENDURING_ROBOTS) as (pool, pids), ThreadPoolExecutor(1) as user:
         robots, begin_at = start_robots(pool, recording, server["bind"], ENDURING_ROBOTS, seconds)
@@ -166,7 +170,7 @@ def _endurance(recording: Recording, serving: dict[str, Any], seconds: float, re
             time.sleep(max(begin_at + seconds * done / 10 - time.monotonic(), 0))
             engine_mb, *robots_mb = (psutil.Process(pid).memory_info().rss / 1e6 for pid in (server["pid"], *pids))
             samples.append({"minutes": seconds * done / 600, "engine_mb": engine_mb, "robot_mb": max(robots_mb)})
-            report("endurance", done, 10)
+            on_progress("endurance", done, 10)
         return {"memory": samples, "endurance": gather(robots) | text.result()}
 
 

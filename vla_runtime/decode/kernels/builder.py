@@ -10,6 +10,8 @@ from vla_runtime.decode.kernels.arena import CACHE_LINE_BYTES
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F32, VOID, POINTER = ir.FloatType(), ir.VoidType(), ir.PointerType()
+RUN = 16  # floats handled at a time, outside the products
+FLOATS, INTS = ir.VectorType(F32, RUN), ir.VectorType(I32, RUN)
 MIN_PRODUCTS_PER_THREAD = 100_000  # less work than this does not pay for waking a thread
 PATIENT_SPINS = 1000
 

@@ -6,11 +6,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from vla_runtime.decode.kernels.builder import F32, I32, I64, Body
+from vla_runtime.decode.kernels.builder import F32, FLOATS, I32, I64, INTS, RUN, Body
 
-RUN = 16  # floats handled at a time; the hidden and intermediate sizes are multiples of it
 PREFETCH_TOKENS = 16
-FLOATS, INTS = ir.VectorType(F32, RUN), ir.VectorType(I32, RUN)
 # `places` is int64 [rows, 2]: each row's position, and the address of the int64 cache slots of positions up to it.
 # `layer` takes the addresses of these two tables of int64, then the layer's keys, values and count of slots.
 PASS = ("x", "rows", "places", "turns", "end", "scratch", "more_scratch", "threads")
@@ -19,7 +17,7 @@ LAYER = ("attention_norm", "mlp_norm", "window")  # then the two `addresses` of 
 
 @dataclass(frozen=True)
 class Sizes:
-    hidden: int
+    hidden: int  # it and `intermediate` are multiples of RUN
     intermediate: int
     heads: int
     kv_heads: int

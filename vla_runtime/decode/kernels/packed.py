@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from vla_runtime.decode.kernels.arena import Arena
+from vla_runtime.decode.kernels.builder import RUN
 from vla_runtime.decode.kernels.compile import Library
 from vla_runtime.decode.kernels.matmul import FOURTH_SHIFTS, Layout, Storage, matmul_module
-from vla_runtime.decode.kernels.staging import RUN
 
 
 @cache
@@ -99,7 +99,7 @@ def _in_six_bits(weight: Tensor) -> Tensor:
 
 
 def _pack(weight: Tensor, layout: Layout, arena: Arena) -> Tensor:
-    """[outputs, inputs] -> [panels, words, width / halves, halves]; for int8, [panels, words, width, 2 inputs]"""
+    """[outputs, inputs] -> [panels, words, width / halves, halves]; for integers, [panels, words, width, 2 inputs]"""
     if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)  # or the layers already packed and freed would stay resident
     dtype = weight.dtype

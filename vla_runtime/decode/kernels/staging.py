@@ -7,10 +7,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from vla_runtime.decode.kernels.builder import F32, I16, I32, I64, POINTER, Body
+from vla_runtime.decode.kernels.builder import F32, FLOATS, I16, I32, I64, INTS, POINTER, RUN, Body
 
-RUN = 16  # inputs rounded at a time
-FLOATS, INTS = ir.VectorType(F32, RUN), ir.VectorType(I32, RUN)
 MOST_IN_ALL = 1.6e7  # a row's absolute values, summed: times 128 that fits an int32, with room for their rounding
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 DIGEST_BYTES = 32
+OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 def cached(name: str, make: Callable[[], bytes]) -> bytes:
@@ -17,16 +18,20 @@ def cached(name: str, make: Callable[[], bytes]) -> bytes:
     if not folder.is_absolute():  # there is no home
         return make()
     path = folder / hashlib.sha256(name.encode()).hexdigest()
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        status, digest, code = os.fstat(file.fileno()), file.read(DIGEST_BYTES), file.read()
-        is_own = status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-        if is_own and hashlib.sha256(code).digest() == digest:
-            return code
+    with (
+        contextlib.suppress(OSError),
+        os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file,
+    ):
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & OTHERS_WRITE:
+            digest, code = file.read(DIGEST_BYTES), file.read()
+            if hashlib.sha256(name.encode() + code).digest() == digest:
+                return code
     code = make()
     with contextlib.suppress(OSError):  # a read-only home costs only time
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=folder) as written:
-            written.write(hashlib.sha256(code).digest() + code)
+            written.write(hashlib.sha256(name.encode() + code).digest() + code)
             written.flush()
             Path(written.name).replace(path)
     return code

@@ -4,10 +4,12 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+OnProgress = Callable[[str, int, int], None]  # stage, done, total
+
 
 @contextmanager
-def progress(live: bool = True) -> Iterator[Callable[[str, int, int], None]]:
-    """Yields report(stage, done, total). Without `live` nothing is drawn between reports, so no thread competes."""
+def progress(live: bool = True) -> Iterator[OnProgress]:
+    """Without `live` nothing is drawn between calls, so no thread competes."""
     if not sys.stderr.isatty():
         yield _print_line
         return
@@ -20,12 +22,12 @@ def progress(live: bool = True) -> Iterator[Callable[[str, int, int], None]]:
     ) as display:
         stages: dict[str, bars.TaskID] = {}
 
-        def report(stage: str, done: int, total: int) -> None:
+        def on_progress(stage: str, done: int, total: int) -> None:
             if stage not in stages:
                 stages[stage] = display.add_task(stage, total=total)
             display.update(stages[stage], completed=done, refresh=not live)
 
-        yield report
+        yield on_progress
 
 
 def _print_line(stage: str, done: int, total: int) -> None:
