@@ -93,10 +93,11 @@ class ModelDrafter:
         logits, grammar = logits.float(), sequence.grammar
         if logits.shape[1] != self.target_vocabulary:
             logits = F.pad(logits, (0, self.target_vocabulary - logits.shape[1]), value=-1e30)
-        token = torch.as_tensor(
-            sequence.choices(logits, [grammar(sequence.output + draft)] if grammar else None, [draft])
-        )
-        return torch.cat([token, (1000 * logits[0].softmax(0)[token]).long()])
+        token = sequence.choices(logits, [grammar(sequence.output + draft)] if grammar else None, [draft])
+        chances = logits.softmax(1)
+        if isinstance(token, list):  # already on the host, where each further call to torch shows
+            return [*token, int(1000 * chance) if (chance := chances.numpy().item(token[0])) > 0 else 0]  # or NaN
+        return torch.cat([token, (1000 * chances[0, token]).long()])
 
     def _add_token(self, sequence: Sequence, guess: Guess, token: int, permille: int) -> bool:
         """Also adds those that the grammar then fixes. Says whether another could follow."""
