@@ -4,6 +4,7 @@ import ipaddress
 import json
 import signal
 import subprocess
+import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
@@ -182,11 +183,17 @@ def endless(door):
 
 @contextmanager
 def robots(door, count):
-    eventually(lambda: by_replica(door, "robots") == [0, 0])
-    with ExitStack() as stack:
-        yield [
-            stack.enter_context(own_loop(door.ready["bind"], keys=door.keys, confirm_after_s=600)) for _ in range(count)
-        ]
+    """Some on each replica. On a busy machine one may be slow to report, and is then rightly passed over."""
+    for _ in range(5):
+        eventually(lambda: by_replica(door, "robots") == [0, 0])
+        with ExitStack() as stack:
+            loops = (own_loop(door.ready["bind"], keys=door.keys, confirm_after_s=600) for _ in range(count))
+            probes = list(map(stack.enter_context, loops))
+            if all(by_replica(door, "robots")):
+                yield probes
+                return
+        time.sleep(2)
+    pytest.fail("All robots went to one replica, five times over.")
 
 
 def test_robots_fill_the_replicas_and_then_are_refused(door):

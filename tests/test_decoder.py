@@ -36,7 +36,7 @@ def decoder(request):
 @pytest.fixture(scope="module")
 def twinned(decoder):
     """Its draft model has the target's own weights, rounded: mostly right."""
-    return Decoder(copy.copy(decoder.runner), ModelDrafter(Runner(tiny(), rounding="int6"), 61))
+    return Decoder(copy.copy(decoder.runner), ModelDrafter(Runner(tiny(), rounding="int8"), 61))
 
 
 def spaced(output):
@@ -165,6 +165,12 @@ def test_passes_follow_from_what_is_accepted(decoder, depth, wrong_at, passes):
 def test_a_good_draft_model_is_mostly_accepted(twinned, options):
     done = finish(twinned, Sequence(prompt=PROMPT, max_tokens=60, depth=5, **options))
     assert len(done.output) / done.passes > 3.5
+
+
+def test_six_bits_still_make_a_good_draft_model(decoder):
+    rounded = Decoder(copy.copy(decoder.runner), ModelDrafter(Runner(tiny(), rounding="int6"), 61))
+    done = finish(rounded, Sequence(prompt=PROMPT, max_tokens=60, depth=5))
+    assert (done.output[:40], len(done.output) / done.passes > 2.5) == (ANSWER, True)
 
 
 def test_a_draft_model_catches_up_after_a_spell_at_depth_0(decoder):

@@ -198,4 +198,6 @@ def test_robots_served_inside_a_pass_of_text_change_neither(engine, recording, t
         while text.jobs:
             text.step()
         outputs.append(job.token_ids)
-    assert (outputs[0], len(chunks), len(pauses)) == (outputs[1], 1, 6 * (model.runner.layer_count + 1))
+    layers = model.runner.layer_count
+    making_cache = layers if "compiled" in model.runner.path else 0
+    assert (outputs[0], len(chunks), len(pauses)) == (outputs[1], 1, 6 * (layers + 1) + making_cache)

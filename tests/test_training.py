@@ -190,7 +190,7 @@ def state_only(root, action=1.0):
 
 
 def test_a_dataset_with_no_camera_trains_after_a_wrong_one_was_named(tmp_path):
-    out, settings = tmp_path / "policy", {"seed": 0, "effort": 1e-4, "device": "cpu", "report": lambda *_: None}
+    out, settings = tmp_path / "policy", {"seed": 0, "effort": 1e-4, "device": "cpu", "on_progress": lambda *_: None}
     with pytest.raises(InputError, match="an action that is not finite"):
         train_on_dataset(out, state_only(tmp_path / "spoilt", np.nan), **settings)
     train_on_dataset(out, state_only(tmp_path / "set"), **settings)

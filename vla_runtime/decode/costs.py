@@ -12,7 +12,7 @@ KNOTS = np.array([*range(1, 17), 18, 20, 24, 28, 32, 40, 48, 64, 96, 128, 256, 5
 NOISE = 0.15  # of one timing, as a share of it
 DRIFT = 0.05  # of the whole machine's speed, in each pass
 RESHAPING = 0.001  # of each parameter alone, in each pass
-OBSERVE_EVERY_S = 0.01  # of passes: learning from each one would slow a tiny model down
+OBSERVE_EVERY_S = 0.025  # of passes: learning from each one would slow a small model down
 TABLE_ROWS = 512
 
 
