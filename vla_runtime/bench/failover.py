@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import Any
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from vla_runtime.bench.served import request, served
 from vla_runtime.cluster.private import PrivateCluster
@@ -42,13 +43,13 @@ def measure(
                 victim = psutil.Process(cluster.nodes[-1].pid)
                 processes = [victim, *victim.children(recursive=True)]
                 with _fleet(door["bind"], simulator.spec, simulator.observe(), robots) as moves:
-                    struck = time.monotonic()
+                    robots_by_replica, struck = _robots_by_replica(door["http"]), time.monotonic()
                     try:
                         _signal(processes, ENDINGS[ending])
                         time.sleep(WATCHING_S)
                     finally:
                         _signal(processes, signal.SIGKILL)
-                    hold_s, resumed_s = max(_longest_hold(own, struck) for own in moves)
+                    hold_s, resumed_s = max(_longest_hold(own, struck, simulator.spec.rate_hz) for own in moves)
                     all_move = min(own[-1] for own in moves) > time.monotonic() - 1
                 began = time.monotonic()
                 cluster.add_node(cores=1, gpus=0)
@@ -56,6 +57,7 @@ def measure(
                 rows.append(
                     {
                         "node": ending,
+                        "robots_by_replica": robots_by_replica,
                         "resumed_s": resumed_s if all_move else None,
                         "longest_hold_s": hold_s,
                         "replaced_s": time.monotonic() - began,
@@ -89,10 +91,11 @@ def _fleet(server: str, robot: RobotSpec, seen: Observation, count: int) -> Iter
             thread.join(WATCHING_S)
 
 
-def _longest_hold(moves: list[float], struck: float) -> tuple[float, float]:
-    """The longest time between two actions, and when it ended. One tick, if the robot never held."""
+def _longest_hold(moves: list[float], struck: float, rate_hz: int) -> tuple[float, float]:
+    """The longest time between two actions, and when it ended. Zeros, if the robot missed no tick."""
     gaps = pairwise([struck, *(at for at in moves if at > struck), time.monotonic()])
-    return max((ended - began, ended - struck) for began, ended in gaps)
+    holds = ((ended - began, ended - struck) for began, ended in gaps if ended - began > 1.5 / rate_hz)
+    return max(holds, default=(0.0, 0.0))
 
 
 def _signal(processes: list[psutil.Process], ending: int) -> None:
@@ -104,6 +107,13 @@ def _signal(processes: list[psutil.Process], ending: int) -> None:
 def _replicas(http: str) -> int:
     with contextlib.closing(request(http, "/health")) as sent:
         return int(json.load(sent.getresponse()).get("replicas", 0))
+
+
+def _robots_by_replica(http: str) -> dict[str, int]:
+    with contextlib.closing(request(http, "/metrics")) as sent:
+        families = text_string_to_metric_families(sent.getresponse().read().decode())
+    samples = (sample for family in families for sample in family.samples if sample.name == "vla_robots")
+    return {sample.labels["replica"]: int(sample.value) for sample in samples}
 
 
 def _await(condition: Callable[[], bool], failure: str) -> None:
