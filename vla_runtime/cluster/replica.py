@@ -99,7 +99,8 @@ class Replica:
         self._probe.attend(0)
         if self._probe.catalogue is None:
             return None
-        host, key = None if self._beside_door else self._node, self._keys and self._keys.public.decode()
+        host = None if self._beside_door else self._node
+        key = None if self._keys is None else self._keys.public.decode()
         return Status(
             http=ready["http"],
             api_key=self._api_key,

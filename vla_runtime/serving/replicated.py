@@ -47,14 +47,14 @@ def serve_replicas(
             run_engine=partial(run_engine, replace(settings, api_key=None), sharers=sharers),
             files=Files.named_in(*map(asdict, served)),
             door_node=driver.own_node(),
-            door=server and bind,
-            robots_keys=keys and keys.trusted,
+            door=None if server is None else bind,
+            robots_keys=None if keys is None else keys.trusted,
         )
         roster.start(orders, count, share)
         if on_ready is not None:
             robots = {"bind": server and server.endpoint, "policies": list(settings.policies)}
             on_ready(robots | {"http": url, "models": list(settings.models), "replicas": count})
-        door = server and Door(server.socket, roster)
+        door = None if server is None else Door(server.socket, roster)
         while True:
             roster.update()
             if door is None:

@@ -81,7 +81,8 @@ def _norm(module: Any, sizes: Sizes) -> None:
     b = Body(module, "norm", 4)
     x, rows, weight, out = b.function.args
     row_bytes = I64(4 * sizes.hidden)
-    with b.loop(*(b.mul(bound, row_bytes) for bound in b.own_share(rows)), row_bytes) as row:
+    start, stop = (b.mul(bound, row_bytes) for bound in b.own_share(rows))
+    with b.loop(start, stop, row_bytes) as row:
         squares = b.variable(FLOATS(None))
         with b.loop(I64(0), row_bytes, I64(4 * RUN)) as at:
             value = b.read(FLOATS, b.add(x, b.add(row, at)))

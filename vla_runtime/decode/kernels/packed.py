@@ -92,7 +92,7 @@ class PackedLinear(nn.Module):
 
 def _in_six_bits(weight: Tensor) -> Tensor:
     """[outputs, 8 n] -> [outputs, 6 n]. The kernel leaves the borrowed bits in, so each byte is rounded around them."""
-    words = weight.unflatten(1, (-1, 4, 2))
+    words: Tensor = weight.unflatten(1, (-1, 4, 2))
     fourth = (words[:, :, 3:] / 4).round_().clamp_(-32, 31).mul_(4).to(torch.int8)
     borrowed = (fourth >> torch.tensor(FOURTH_SHIFTS, dtype=torch.int8)[:, None]) & 3
     return (words[:, :, :3] - borrowed).div_(4).round_().clamp_(-32, 31).mul_(4).add_(borrowed).flatten(1)
