@@ -60,7 +60,7 @@ def measure(
                     results[who, mode].append(timed(who, mode, texts, max_tokens))
             on_progress("prompts", done + 1, len(tasks))
         limit = workers[ours].submit(ours.limits).result()
-        draft_step = workers[ours].submit(ours.draft_step).result()
+        draft_step = workers[ours].submit(ours.draft_step, limit["bandwidth_gb_per_s"]).result()
         alone = [prompt for _, prompt in asked[:prompts]]
         lossy = (
             {"int8_quality": workers[ours].submit(ours.quality, alone, max_tokens).result()} if dtype == "int8" else {}

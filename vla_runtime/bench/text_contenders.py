@@ -67,12 +67,12 @@ class Contender:
 
         return decoding_limit(_model(self).runner)
 
-    def draft_step(self) -> dict[str, float] | None:
-        from vla_runtime.bench.bandwidth import decoding_limit, draft_step_ms
+    def draft_step(self, bandwidth_gb_per_s: float) -> dict[str, float] | None:
+        from vla_runtime.bench.bandwidth import draft_step_ms
 
         if (small := _model(self).draft_runner) is None:
             return None
-        return {"ms": draft_step_ms(small), "reading_its_weights_ms": 1000 / decoding_limit(small)["tokens_per_second"]}
+        return {"ms": draft_step_ms(small), "reading_its_weights_ms": small.weight_bytes / bandwidth_gb_per_s / 1e6}
 
     def quality(self, prompts: list[str], max_tokens: int) -> dict[str, float]:
         """Against the exact weights, at each token of their own answers."""

@@ -19,8 +19,8 @@ from vla_runtime.decode.kernels.builder import F32, I8, I16, I32, I64, Body
 
 Storage = Literal["float32", "bfloat16", "float16", "int8", "int6"]
 
-# `matmul` takes the address of these int64s, then x, rows, a residual (or 0, for the bias), out and threads.
-# A team that is already running calls `share`, with room to stage the rows and then itself in place of threads.
+# Both entries take the address of these int64s first. `matmul` starts a team of threads. One that is already running
+# calls `share`, which can add a residual in place of the bias.
 PRODUCT = ("inputs", "words", "weights", "panels", "scale", "bias")
 VECTORS = 2  # across a panel
 TILES_AT_ONCE = 6  # more rows than this no longer stay in the cache while the weights stream past
@@ -170,11 +170,11 @@ def _share(module: Any, layout: Layout, tiles: list[Any]) -> Any:
 
 
 def _entry(module: Any, layout: Layout, share: Any) -> None:
-    b = Body(module, "matmul", 6)
-    product, x, rows, residual, out, threads = b.function.args
+    b = Body(module, "matmul", 5)
+    product, x, rows, out, threads = b.function.args
     inputs, words, _, panels, *_ = b.integers(product, len(PRODUCT))
     staged = b.allocate(b.mul(b.smaller(rows, I64(TILES_AT_ONCE * layout.tile_rows)), b.offset(words, 1)))
     products = b.offset(I64(0), rows, inputs, panels, layout.width)
-    b.run_on_team(share, [product, x, rows, residual, out, staged], products, threads)
+    b.run_on_team(share, [product, x, rows, I64(0), out, staged], products, threads)
     b.free(staged)
     b.ret_void()

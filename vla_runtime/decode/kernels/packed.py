@@ -84,7 +84,7 @@ class PackedLinear(nn.Module):
             raise TypeError(f"expected float32 [rows, {inputs}] on the CPU, got {x.dtype} {list(x.shape)}")
         x, out = x.contiguous(), x.new_empty((rows, outputs))
         if rows:
-            self._matmul(self.addresses[1], x.data_ptr(), rows, 0, out.data_ptr(), torch.get_num_threads())
+            self._matmul(self.addresses[1], x.data_ptr(), rows, out.data_ptr(), torch.get_num_threads())
         if self.padded:
             out = out[:, : self.out_features].contiguous()
         return out if residual is None else out.add_(residual)
