@@ -8,15 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vla_runtime.decode.errors import DecodeError
-    from vla_runtime.errors import DriverError, EngineError, InputError
-    from vla_runtime.inspection import inspect_policy
+    from vla_runtime.common.inspection import inspect_policy
+    from vla_runtime.errors import DecodeError, DriverError, EngineError, InputError
     from vla_runtime.robot.client import PolicyClient
     from vla_runtime.robot.conformance import check_driver
     from vla_runtime.robot.run import run_robot
     from vla_runtime.rollout.compare import compare_runs
     from vla_runtime.rollout.run import run_rollout
-    from vla_runtime.serving.run import serve
+    from vla_runtime.server.run import serve
     from vla_runtime.text.generator import Completion, TextGenerator
 
 __all__ = [
@@ -37,7 +36,7 @@ __all__ = [
 
 _HOMES = {
     "Completion": "text.generator",
-    "DecodeError": "decode.errors",
+    "DecodeError": "errors",
     "DriverError": "errors",
     "EngineError": "errors",
     "InputError": "errors",
@@ -45,10 +44,10 @@ _HOMES = {
     "TextGenerator": "text.generator",
     "check_driver": "robot.conformance",
     "compare_runs": "rollout.compare",
-    "inspect_policy": "inspection",
+    "inspect_policy": "common.inspection",
     "run_robot": "robot.run",
     "run_rollout": "rollout.run",
-    "serve": "serving.run",
+    "serve": "server.run",
 }
 
 
@@ -56,5 +55,5 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if _HOMES[name].startswith("text."):
-        import_module("vla_runtime.extras").require("engine")
+        import_module("vla_runtime.common.extras").require("engine")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

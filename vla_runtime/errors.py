@@ -7,6 +7,14 @@ class InputError(ValueError):
     """A name, option or file that cannot be used."""
 
 
+class DecodeError(ValueError):
+    """A model, prompt or setting that cannot be used."""
+
+
+class PromptTooLong(DecodeError):
+    """The prompt leaves no room for an answer in the context, or in the KV cache."""
+
+
 class EngineError(RuntimeError):
     """The engine stopped, or never answered."""
 

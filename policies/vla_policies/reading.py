@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vla_policies.tensors import weight_files
-from vla_runtime import hub
+from vla_runtime.common import hub
 from vla_runtime.contracts import Floats
 from vla_runtime.errors import InputError, one_line
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_runtime.checkpoints import MissingWeights, read_json
+from vla_runtime.common.checkpoints import MissingWeights, read_json
 from vla_runtime.contracts import Floats
 from vla_runtime.errors import InputError
 

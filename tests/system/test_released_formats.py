@@ -24,12 +24,12 @@ from vla_policies.reference.dataset import read as read_for_training
 from vla_runtime import TextGenerator, compare_runs, inspect_policy, run_rollout
 from vla_runtime.contracts import Axis, Observation, RobotSpec
 from vla_runtime.control.trace import Frame, TickRecord
-from vla_runtime.net.keys import Keys, make_keys
-from vla_runtime.net.wire import decode, encode
+from vla_runtime.protocol.keys import Keys, make_keys
+from vla_runtime.protocol.wire import decode, encode
 from vla_runtime.recording.dataset import DatasetSink
 from vla_runtime.recording.messages import Opening
 from vla_runtime.robot.config import make_config as read_robot_config
-from vla_runtime.serving.config import make_config as read_serve_config
+from vla_runtime.server.config import make_config as read_serve_config
 
 RELEASED = Path(__file__).parents[1] / "support" / "released"
 MESSAGES = ("ask", "bye", "catalogue", "chunk", "hello", "inquiry", "ping", "pong", "referral", "refusal", "welcome")

@@ -9,15 +9,14 @@ import numpy as np
 import torch
 
 from vla_runtime.bench import generate_peer
-from vla_runtime.clock import MILLISECOND_NS, VirtualClock
-from vla_runtime.compatibility import Layout, check_robot
+from vla_runtime.common.clock import MILLISECOND_NS, VirtualClock
+from vla_runtime.common.compatibility import Layout, check_robot
+from vla_runtime.common.progress import OnProgress
+from vla_runtime.config import EngineOptions, resolve_depth
 from vla_runtime.contracts import ChunkRequest, Simulator, TokenPolicy
 from vla_runtime.control.controller import Pacing
-from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.engine.engine import Engine
-from vla_runtime.engine.options import EngineOptions
 from vla_runtime.errors import InputError
-from vla_runtime.progress import OnProgress
 from vla_runtime.rollout.episodes import make_simulator, play
 from vla_runtime.rollout.report import describe, percentiles_ms
 from vla_runtime.rollout.run import run_rollout

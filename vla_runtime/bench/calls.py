@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from vla_runtime.compatibility import with_stand_ins
+from vla_runtime.common.compatibility import with_stand_ins
+from vla_runtime.common.progress import OnProgress
+from vla_runtime.config import MAX_ROBOTS, EngineOptions
 from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec
 from vla_runtime.engine.engine import Engine
-from vla_runtime.engine.options import MAX_ROBOTS, EngineOptions
 from vla_runtime.engine.warm_up import TASK
 from vla_runtime.errors import InputError
-from vla_runtime.progress import OnProgress
 
 WARM_ROUNDS = 2
 MAX_ROUNDS = 100_000

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from vla_runtime.collector import frozen_heap
+from vla_runtime.common.collector import frozen_heap
+from vla_runtime.config import Batching
 from vla_runtime.decode.acceptance import Guess
 from vla_runtime.decode.batch import Feed
 from vla_runtime.decode.lookup import LookupDrafter
-from vla_runtime.decode.options import Batching
 from vla_runtime.decode.runner import Runner
 from vla_runtime.decode.sequence import Sequence
 from vla_runtime.text.engine import TextEngine

@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from vla_runtime.clock import MILLISECOND_NS, VirtualClock
-from vla_runtime.compatibility import Layout, check_robot
+from vla_runtime.common.clock import MILLISECOND_NS, VirtualClock
+from vla_runtime.common.compatibility import Layout, check_robot
+from vla_runtime.common.progress import OnProgress
+from vla_runtime.common.workers import worker_pool
+from vla_runtime.config import EngineOptions
 from vla_runtime.contracts import ChunkRequest, Observation, Simulator
 from vla_runtime.control.controller import Pacing
 from vla_runtime.engine.engine import Engine
-from vla_runtime.engine.options import EngineOptions
 from vla_runtime.errors import InputError
-from vla_runtime.progress import OnProgress
 from vla_runtime.rollout.episodes import Episode, make_simulator, play
 from vla_runtime.rollout.report import summarise
 from vla_runtime.rollout.run import MAX_LATENCY_MS
 from vla_runtime.rollout.virtual_link import VirtualLink
-from vla_runtime.workers import worker_pool
 
 MODES = {"async with prefix": Pacing(), "async": Pacing(prefix=False), "sync": Pacing(execution="sync")}
 SPOILT_INPUTS = ("image blanked", "instruction swapped")

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from vla_runtime.bench.bandwidth import decoding_limit
+from vla_runtime.common.progress import OnProgress
 from vla_runtime.decode.acceptance import Guess
 from vla_runtime.decode.batch import Feed
 from vla_runtime.decode.blocks import BLOCK_TOKENS, BlockTable
@@ -19,7 +20,6 @@ from vla_runtime.decode.runner import PREFILL_ROWS, Runner
 from vla_runtime.decode.sampling import Sampling
 from vla_runtime.decode.sequence import Sequence
 from vla_runtime.errors import EngineError
-from vla_runtime.progress import OnProgress
 
 SIZES = (
     "vocab_size",

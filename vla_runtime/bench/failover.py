@@ -15,9 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from vla_runtime.bench.served import request, served
 from vla_runtime.cluster.private import PrivateCluster
+from vla_runtime.common.progress import OnProgress
 from vla_runtime.contracts import Observation, RobotSpec
 from vla_runtime.errors import EngineError, InputError
-from vla_runtime.progress import OnProgress
 from vla_runtime.robot.client import PolicyClient
 from vla_runtime.rollout.simulators import prepare_simulator
 

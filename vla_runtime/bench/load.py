@@ -10,13 +10,12 @@ from typing import Any
 from vla_runtime.bench import batched_peer
 from vla_runtime.bench.contest import Ask, Contestant, contest
 from vla_runtime.bench.prompts import CHAT, EASY, HARD, read_spec_bench
-from vla_runtime.decode.depth import resolve_depth
-from vla_runtime.decode.options import Batching
+from vla_runtime.common.progress import OnProgress
+from vla_runtime.common.workers import worker_pool
+from vla_runtime.config import Batching, resolve_depth
 from vla_runtime.errors import InputError
-from vla_runtime.progress import OnProgress
 from vla_runtime.text.model import DEFAULT_MODEL, TextModel
 from vla_runtime.text.settings import Settings
-from vla_runtime.workers import worker_pool
 
 AUTO, USELESS = "auto", "auto, useless drafters"
 PEER_REQUESTS, PEER_ROUNDS = 16, 2

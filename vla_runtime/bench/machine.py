@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from vla_runtime.workers import usable_cores
+from vla_runtime.common.workers import usable_cores
 
 
 def describe_machine() -> dict[str, Any]:

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from itertools import zip_longest
 
-from vla_runtime.encoding import read_text
+from vla_runtime.common.encoding import read_text
 from vla_runtime.errors import InputError
 
 MAX_FILE_BYTES = 64 * 2**20

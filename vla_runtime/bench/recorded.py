@@ -11,18 +11,18 @@ from typing import Any, cast
 
 import numpy as np
 
-from vla_runtime import plugins
 from vla_runtime.bench.recorded_actions import read_episodes
+from vla_runtime.common import plugins
+from vla_runtime.common.progress import OnProgress
+from vla_runtime.config import resolve_depth
 from vla_runtime.contracts import ActionCodec, Floats
 from vla_runtime.decode import trees
 from vla_runtime.decode.acceptance import Acceptance, Guess
-from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.decode.draft import usable
 from vla_runtime.decode.lookup import LookupDrafter
 from vla_runtime.decode.sequence import Drafter, Sequence
 from vla_runtime.engine.action_drafter import drafter_for
 from vla_runtime.errors import InputError
-from vla_runtime.progress import OnProgress
 
 CHUNK_STEPS = 16
 FOLDS = 5  # a codec that is fitted never sees the fifth of the episodes that it spells

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from vla_runtime.bench.prompts import CHAT
 from vla_runtime.bench.served import request, served, streamed_chat
-from vla_runtime.progress import OnProgress
+from vla_runtime.common.progress import OnProgress
 
 CLIENTS, STAGES = 16, 10
 

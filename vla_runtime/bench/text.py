@@ -9,9 +9,9 @@ from typing import Any
 
 from vla_runtime.bench.prompts import CHAT, HARD, read_spec_bench
 from vla_runtime.bench.text_contenders import OURS, TRANSFORMERS, Contender, Timed
-from vla_runtime.decode.depth import resolve_depth
-from vla_runtime.progress import OnProgress
-from vla_runtime.workers import worker_pool
+from vla_runtime.common.progress import OnProgress
+from vla_runtime.common.workers import worker_pool
+from vla_runtime.config import resolve_depth
 
 Run = tuple[Contender, str]  # and its mode
 TOGETHER = "together"  # the group of the requests that arrive at once

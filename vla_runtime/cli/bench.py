@@ -6,11 +6,11 @@ import json
 from functools import partial
 from typing import Any, TextIO
 
-from vla_runtime import extras, outputs
 from vla_runtime.cli import options as shared
 from vla_runtime.cli.options import Options, Result
+from vla_runtime.common import extras, outputs
+from vla_runtime.common.progress import progress
 from vla_runtime.errors import InputError
-from vla_runtime.progress import progress
 
 FORMAT_VERSION = 1
 REPLAY_OPTIONS = ("codecs", "fast_tokenizer")

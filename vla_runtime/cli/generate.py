@@ -4,9 +4,9 @@ import sys
 from dataclasses import asdict
 from typing import Any, TextIO
 
-from vla_runtime import extras
 from vla_runtime.cli import options as shared
 from vla_runtime.cli.options import Options, Result
+from vla_runtime.common import extras
 from vla_runtime.errors import InputError
 
 

@@ -17,7 +17,7 @@ def register(commands: Any) -> None:
 
 
 def run(options: Options, stream: TextIO | None) -> Result:
-    from vla_runtime.inspection import inspect_policy
+    from vla_runtime.common.inspection import inspect_policy
 
     return inspect_policy(options["policy"], **options.get("policy_options", {}))
 

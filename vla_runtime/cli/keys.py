@@ -14,7 +14,7 @@ def register(commands: Any) -> None:
 
 
 def run(options: Options, stream: TextIO | None) -> Result:
-    from vla_runtime.net.keys import ENGINE, make_keys
+    from vla_runtime.protocol.keys import ENGINE, make_keys
 
     folders = {name: str(folder) for name, folder in make_keys(options["folder"], options["robots"]).items()}
     return {"engine": folders.pop(ENGINE), "robots": folders}

@@ -11,8 +11,7 @@ import sys
 from typing import Any, NoReturn
 
 from vla_runtime.cli import bench, compare, generate, inspect, keys, robot, rollout, serve, train
-from vla_runtime.decode.errors import DecodeError
-from vla_runtime.errors import EngineError, InputError
+from vla_runtime.errors import DecodeError, EngineError, InputError
 
 
 class Parser(argparse.ArgumentParser):

@@ -39,7 +39,7 @@ def register(commands: Any) -> None:
 
 
 def run(options: Options, stream: TextIO | None) -> None:
-    from vla_runtime.serving.run import serve
+    from vla_runtime.server.run import serve
 
     def announce(ready: Result) -> None:
         if stream is None:

@@ -4,11 +4,11 @@ import shlex
 import time
 from typing import Any, TextIO
 
-from vla_runtime import extras, outputs, plugins
 from vla_runtime.cli import options as shared
 from vla_runtime.cli.options import Options, Result
+from vla_runtime.common import extras, outputs, plugins
+from vla_runtime.common.progress import progress
 from vla_runtime.errors import InputError
-from vla_runtime.progress import progress
 
 
 def register(commands: Any) -> None:

@@ -12,9 +12,9 @@ import ray
 from ray._private import ray_constants
 from ray._private.authentication_test_utils import reset_auth_token_state
 
-from vla_runtime.addresses import Address
 from vla_runtime.cluster.placement import Node
 from vla_runtime.cluster.private import PrivateCluster
+from vla_runtime.common.addresses import Address
 from vla_runtime.errors import InputError, one_line
 
 LOCAL = "local"

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
+from vla_runtime.common.workers import usable_cores
 from vla_runtime.errors import EngineError
-from vla_runtime.workers import usable_cores
 
 MAX_TEMPORARY_PATH = 24  # characters. Ray puts sockets deep inside it, and a socket's path may have about 105
 SETTINGS = {

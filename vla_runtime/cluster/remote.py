@@ -10,8 +10,7 @@ from typing import Any
 
 import ray
 
-from vla_runtime.decode.errors import DecodeError
-from vla_runtime.errors import EngineError, InputError
+from vla_runtime.errors import DecodeError, EngineError, InputError
 
 # The process or its node has gone, through no fault of the work that it was given.
 LOSSES = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.ObjectLostError)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import ray
 import zmq
 
-from vla_runtime.addresses import Address
 from vla_runtime.cluster.remote import Files, Warnings
+from vla_runtime.common.addresses import Address
 from vla_runtime.contracts import PolicySpec
 from vla_runtime.errors import InputError
-from vla_runtime.net import wire
-from vla_runtime.net.channel import NUDGE_S, Channel
-from vla_runtime.net.keys import ENGINE, Keys
+from vla_runtime.protocol import wire
+from vla_runtime.protocol.channel import NUDGE_S, Channel
+from vla_runtime.protocol.keys import ENGINE, Keys
 
 if TYPE_CHECKING:
     from vla_runtime.engine.fleet import Fleet

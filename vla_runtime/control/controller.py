@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from vla_runtime.clock import Clock, ticks_covering, ticks_to_ns
-from vla_runtime.compatibility import replan_ticks
+from vla_runtime.common.clock import Clock, ticks_covering, ticks_to_ns
+from vla_runtime.common.compatibility import replan_ticks
 from vla_runtime.contracts import ChunkRequest, Floats, Observation, RobotSpec
 from vla_runtime.control.history import History
 from vla_runtime.control.link import Arrival, Link

@@ -8,7 +8,7 @@ from itertools import count
 
 import numpy as np
 
-from vla_runtime.clock import MILLISECOND_NS, SECOND_NS, ticks_covering
+from vla_runtime.common.clock import MILLISECOND_NS, SECOND_NS, ticks_covering
 from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec
 from vla_runtime.control.link import Link
 from vla_runtime.errors import EngineError, InputError

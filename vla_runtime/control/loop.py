@@ -1,6 +1,6 @@
 """One episode of a simulator: a command for every tick, whatever the engine is doing."""
 
-from vla_runtime.clock import Clock
+from vla_runtime.common.clock import Clock
 from vla_runtime.contracts import Robot
 from vla_runtime.control.controller import Controller, Pacing
 from vla_runtime.control.link import Link

@@ -14,7 +14,7 @@ from vla_runtime.decode.blocks import BLOCK_TOKENS, BlockTable
 from vla_runtime.decode.cache import KVCache
 from vla_runtime.decode.costs import Load
 from vla_runtime.decode.devices import sent
-from vla_runtime.decode.errors import DecodeError
+from vla_runtime.errors import DecodeError
 
 Slots = slice | Tensor  # a run of slots is read in place; scattered ones are gathered
 

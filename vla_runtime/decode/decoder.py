@@ -6,21 +6,21 @@ from numbers import Integral
 
 from torch import Tensor
 
+from vla_runtime.config import Batching
 from vla_runtime.decode.acceptance import Guess
 from vla_runtime.decode.batch import Feed, load_of
 from vla_runtime.decode.blocks import BLOCK_TOKENS
 from vla_runtime.decode.costs import CostCurve, Load
 from vla_runtime.decode.draft import Draft, usable
 from vla_runtime.decode.draft_model import ModelDrafter
-from vla_runtime.decode.errors import DecodeError, PromptTooLong
 from vla_runtime.decode.limits import check_ids
-from vla_runtime.decode.options import Batching
 from vla_runtime.decode.runner import PREFILL_ROWS, Runner
 from vla_runtime.decode.sampling import NO_TOKEN, Choices, fetch, logprobs_of
 from vla_runtime.decode.scheduler import SHORT_ROWS, Scheduler, share_rows
 from vla_runtime.decode.sequence import Sequence
 from vla_runtime.decode.speculator import Speculator
 from vla_runtime.decode.stats import Stats
+from vla_runtime.errors import DecodeError, PromptTooLong
 
 STALL_PASSES = 3  # a step with a piece of a prompt in it may take as long as this many without
 UNNOTICED_S = 0.01  # or this long

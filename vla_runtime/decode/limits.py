@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vla_runtime.decode.errors import DecodeError
+from vla_runtime.errors import DecodeError
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # These hand their sliding window to the attention function. Others may apply it through their mask alone.

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.kernels.arena import Arena, empty_in_huge_pages
+from vla_runtime.errors import DecodeError
 
 CHECK_EVERY_OUTPUTS = 13  # coprime with a panel's width, so that every lane is tried
 CHECK_TOLERANCES = {None: 1e-4, "int8": 0.05, "int6": 0.15}

@@ -9,8 +9,8 @@ import torch
 
 from vla_runtime.decode.blocks import BLOCK_TOKENS, BlockPool
 from vla_runtime.decode.cache import KVCache
-from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.runner import Runner
+from vla_runtime.errors import DecodeError
 
 MEGABYTE = 2**20
 START_BYTES = 256 * MEGABYTE  # finished requests' prefixes are kept in this much, or in what load has grown it to

@@ -12,12 +12,12 @@ from vla_runtime.decode.batch import Batch, Feed
 from vla_runtime.decode.blocks import BlockTable
 from vla_runtime.decode.cache import KVCache
 from vla_runtime.decode.costs import CostCurve
-from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.fused import FusedForward
 from vla_runtime.decode.graphed import OLDEST_TORCH, Capture, CudaCapture, GraphedForward
 from vla_runtime.decode.hooked import HookedForward
 from vla_runtime.decode.limits import check_ids, context_tokens, difference, require_attention_only
 from vla_runtime.decode.linears import LinearMaker, Rounding, packing_lanes
+from vla_runtime.errors import DecodeError
 
 CHECK_TOKENS = 7
 PREFILL_ROWS = 504  # a longer prompt goes in pieces, which bounds a pass's memory

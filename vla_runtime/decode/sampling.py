@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from vla_runtime.decode.devices import sent
-from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.limits import check_ids
+from vla_runtime.errors import DecodeError
 
 NO_TOKEN = -1  # chosen where the logits are not finite
 Choices = list[int] | Tensor  # a tensor is still on its device

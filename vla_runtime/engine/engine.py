@@ -5,20 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
 
-from vla_runtime.clock import SECOND_NS
-from vla_runtime.compatibility import Layout, check_robot, replan_ticks, with_stand_ins
+from vla_runtime.common.clock import SECOND_NS
+from vla_runtime.common.compatibility import Layout, check_robot, replan_ticks, with_stand_ins
+from vla_runtime.config import Batching, EngineOptions, resolve_depth
 from vla_runtime.contracts import ActionChunk, AnyPolicy, ChunkRequest, Policy, PolicySpec, TokenPolicy
 from vla_runtime.decode.costs import CostCurve
 from vla_runtime.decode.decoder import Decoder
-from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.decode.devices import INT8, resolve_device, resolve_dtype
-from vla_runtime.decode.options import Batching
 from vla_runtime.decode.runner import Runner
 from vla_runtime.decode.speculator import Speculator
 from vla_runtime.engine.call_job import Caller, CallJob
 from vla_runtime.engine.jobs import Job
 from vla_runtime.engine.loading import load_policy
-from vla_runtime.engine.options import EngineOptions
 from vla_runtime.engine.token_job import TokenJob
 from vla_runtime.errors import InputError
 

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from vla_runtime.clock import SECOND_NS
-from vla_runtime.compatibility import Layout, check_robot, replan_ticks, with_stand_ins
+from vla_runtime.common.clock import SECOND_NS
+from vla_runtime.common.compatibility import Layout, check_robot, replan_ticks, with_stand_ins
+from vla_runtime.config import MAX_ROBOTS
 from vla_runtime.contracts import ActionChunk, ChunkRequest
 from vla_runtime.engine.engine import Engine, Session
-from vla_runtime.engine.options import MAX_ROBOTS
 from vla_runtime.engine.warm_up import warm_up
 from vla_runtime.errors import InputError
 

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from vla_runtime.clock import SECOND_NS
-from vla_runtime.compatibility import check_request
+from vla_runtime.common.clock import SECOND_NS
+from vla_runtime.common.compatibility import check_request
 from vla_runtime.contracts import ActionChunk, AnyPolicy, ChunkRequest, Floats, PolicySpec
 
 MAX_BUDGET_NS = 60 * SECOND_NS

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vla_runtime import checkpoints, plugins
+from vla_runtime.common import checkpoints, plugins
 from vla_runtime.contracts import AnyPolicy, BatchPolicy, Policy, TokenPolicy
 from vla_runtime.errors import InputError
 

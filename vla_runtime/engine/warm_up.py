@@ -4,8 +4,8 @@ import logging
 
 import numpy as np
 
-from vla_runtime.clock import SECOND_NS
-from vla_runtime.compatibility import blank_observation
+from vla_runtime.common.clock import SECOND_NS
+from vla_runtime.common.compatibility import blank_observation
 from vla_runtime.contracts import ChunkRequest, Floats
 from vla_runtime.engine.engine import Engine
 from vla_runtime.errors import InputError

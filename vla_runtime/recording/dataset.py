@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from vla_runtime.clock import MILLISECOND_NS
-from vla_runtime.compatibility import ENVIRONMENT_STATE
+from vla_runtime.common.clock import MILLISECOND_NS
+from vla_runtime.common.compatibility import ENVIRONMENT_STATE
 from vla_runtime.control.trace import Frame
 from vla_runtime.recording.messages import Opening
 

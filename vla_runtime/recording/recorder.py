@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from vla_runtime import extras, outputs
+from vla_runtime.common import extras, outputs
 from vla_runtime.contracts import RobotSpec
 from vla_runtime.control.trace import Frame
 from vla_runtime.errors import InputError

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from vla_runtime.clock import MILLISECOND_NS
+from vla_runtime.common.clock import MILLISECOND_NS
 from vla_runtime.control.trace import Frame
-from vla_runtime.net.frames import to_jpeg
+from vla_runtime.protocol.frames import to_jpeg
 from vla_runtime.recording.messages import LIVE, Opening
 
 

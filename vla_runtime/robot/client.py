@@ -11,15 +11,15 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vla_runtime.clock import MILLISECOND_NS, WallClock
-from vla_runtime.compatibility import check_task
+from vla_runtime.common.clock import MILLISECOND_NS, WallClock
+from vla_runtime.common.compatibility import check_task
 from vla_runtime.contracts import Floats, Image, Observation, RobotSpec
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.delay import check_delay, measure_delay
 from vla_runtime.control.execution import check_execution
 from vla_runtime.errors import InputError
-from vla_runtime.net.client import RemoteLink
-from vla_runtime.net.frames import Frames
+from vla_runtime.protocol.client import RemoteLink
+from vla_runtime.protocol.frames import Frames
 from vla_runtime.robot.limits import check_reading, with_limits
 from vla_runtime.robot.pilot import CONFIRM_AFTER_S, Observe, Pilot
 

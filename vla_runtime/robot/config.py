@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from vla_runtime import tables
+from vla_runtime.common import tables
 from vla_runtime.errors import InputError
-from vla_runtime.net.frames import Frames
+from vla_runtime.protocol.frames import Frames
 from vla_runtime.robot.limits import AxisConfig
 from vla_runtime.robot.pilot import CONFIRM_AFTER_S
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vla_runtime import extras, plugins
+from vla_runtime.common import extras, plugins
+from vla_runtime.common.tables import check_keys
 from vla_runtime.contracts import Driver, Floats, Observation, RobotSpec
 from vla_runtime.errors import DriverError, InputError, named
-from vla_runtime.tables import check_keys
 
 LEROBOT = "lerobot"  # the entry point that takes every type which has none of its own
 

@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from vla_runtime.compatibility import check_observation
+from vla_runtime.common.compatibility import check_observation
+from vla_runtime.common.tables import check_keys
 from vla_runtime.contracts import Axis, Observation, RobotSpec
 from vla_runtime.control.safety import STAYING, Limits
 from vla_runtime.errors import InputError
-from vla_runtime.tables import check_keys
 
 MAX_HARDWARE_RATE_HZ = 1000
 SWEEP_S = {"position": 1.0, "gripper": 0.2}  # with no max_step given, crossing its range takes an axis this long

@@ -7,8 +7,8 @@ from dataclasses import replace
 from statistics import median_low
 from typing import Any
 
-from vla_runtime.clock import MILLISECOND_NS, SECOND_NS, Clock, ticks_to_ns
-from vla_runtime.compatibility import check_task
+from vla_runtime.common.clock import MILLISECOND_NS, SECOND_NS, Clock, ticks_to_ns
+from vla_runtime.common.compatibility import check_task
 from vla_runtime.contracts import Floats, Observation, RobotSpec
 from vla_runtime.control.controller import DELAYS_REMEMBERED, Controller, Pacing
 from vla_runtime.control.delay import delay_problem

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_runtime.collector import frozen_heap
+from vla_runtime.common.collector import frozen_heap
 from vla_runtime.contracts import Driver, Floats, RobotSpec
 from vla_runtime.control.safety import Limits
 from vla_runtime.errors import InputError

@@ -5,18 +5,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from vla_runtime.clock import Clock, VirtualClock, WallClock
-from vla_runtime.collector import frozen_heap
-from vla_runtime.compatibility import Layout
+from vla_runtime.common.clock import Clock, VirtualClock, WallClock
+from vla_runtime.common.collector import frozen_heap
+from vla_runtime.common.compatibility import Layout
+from vla_runtime.config import EngineOptions
 from vla_runtime.contracts import Simulator
 from vla_runtime.control.delay import measure_delay
 from vla_runtime.control.link import Link
-from vla_runtime.engine.options import EngineOptions
 from vla_runtime.errors import InputError
-from vla_runtime.net.child import ChildEngine
-from vla_runtime.net.client import RemoteLink, served_policies
+from vla_runtime.protocol.client import RemoteLink, served_policies
 from vla_runtime.rollout.expert_link import ExpertLink
 from vla_runtime.rollout.simulators import Fit
+from vla_runtime.server.child import ChildEngine
 
 CHILD_RECONNECT_S = 1  # nobody will start it again
 

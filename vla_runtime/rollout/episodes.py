@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from vla_runtime.clock import MILLISECOND_NS, Clock
+from vla_runtime.common.clock import MILLISECOND_NS, Clock
 from vla_runtime.contracts import PolicySpec, Simulator
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.link import Link

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from vla_runtime.clock import SECOND_NS
+from vla_runtime.common.clock import SECOND_NS
 from vla_runtime.contracts import RobotSpec, Simulator
 from vla_runtime.errors import InputError
 from vla_runtime.rollout.episodes import Episode

@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vla_runtime.config import EngineOptions
 from vla_runtime.contracts import PolicySpec, Simulator
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.delay import check_delay
 from vla_runtime.control.trace import Frame
-from vla_runtime.engine.options import EngineOptions
 from vla_runtime.rollout import connect
 from vla_runtime.rollout.episodes import Episode, play
 from vla_runtime.rollout.simulators import Fit, prepare_simulator

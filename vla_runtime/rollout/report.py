@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_runtime.clock import MILLISECOND_NS
+from vla_runtime.common.clock import MILLISECOND_NS
 from vla_runtime.control.trace import Trace
 from vla_runtime.rollout.episodes import Episode
 from vla_runtime.rollout.proportions import interval

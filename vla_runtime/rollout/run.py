@@ -9,16 +9,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
-from vla_runtime import extras, outputs
-from vla_runtime.clock import MILLISECOND_NS
-from vla_runtime.compatibility import check_task
+from vla_runtime.common import extras, outputs
+from vla_runtime.common.clock import MILLISECOND_NS
+from vla_runtime.common.compatibility import check_task
+from vla_runtime.config import EngineOptions, resolve_depth
 from vla_runtime.contracts import Simulator
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.execution import check_execution
-from vla_runtime.decode.depth import resolve_depth
-from vla_runtime.engine.options import EngineOptions
 from vla_runtime.errors import EngineError, InputError
-from vla_runtime.net.frames import Frames
+from vla_runtime.protocol.frames import Frames
 from vla_runtime.recording.recorder import Recorder
 from vla_runtime.rollout.episodes import Episode
 from vla_runtime.rollout.plan import Plan, Stage

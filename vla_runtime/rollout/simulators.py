@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from vla_runtime import plugins
+from vla_runtime.common import plugins
 from vla_runtime.contracts import PolicySpec, Simulator
 from vla_runtime.errors import InputError
 

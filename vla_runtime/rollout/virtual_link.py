@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from vla_runtime.clock import Clock
-from vla_runtime.compatibility import Layout
+from vla_runtime.common.clock import Clock
+from vla_runtime.common.compatibility import Layout
 from vla_runtime.contracts import ChunkRequest
 from vla_runtime.control.link import Arrival
 from vla_runtime.engine.engine import Engine

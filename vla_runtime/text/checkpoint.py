@@ -10,11 +10,10 @@ from typing import Any
 import torch
 import transformers
 
-from vla_runtime import hub
-from vla_runtime.decode.errors import DecodeError
+from vla_runtime.common import hub
 from vla_runtime.decode.limits import require_attention_only
 from vla_runtime.decode.weights import read_safetensors
-from vla_runtime.errors import first_line
+from vla_runtime.errors import DecodeError, first_line
 from vla_runtime.text.vision import FAMILIES, Tiling
 
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]

@@ -6,13 +6,12 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from vla_runtime.config import Batching, resolve_depth
 from vla_runtime.decode.costs import Load
 from vla_runtime.decode.decoder import Decoder
-from vla_runtime.decode.depth import resolve_depth
 from vla_runtime.decode.draft_model import ModelDrafter
 from vla_runtime.decode.lookup import LookupDrafter
 from vla_runtime.decode.memory import with_budget
-from vla_runtime.decode.options import Batching
 from vla_runtime.decode.sequence import Sequence
 from vla_runtime.text.detokenizer import Detokenizer, TokenBytes
 from vla_runtime.text.job import Delta, TextJob

@@ -7,8 +7,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeAlias, Unpack
 
-from vla_runtime.decode.errors import DecodeError
-from vla_runtime.decode.options import Batching
+from vla_runtime.config import Batching
+from vla_runtime.errors import DecodeError
 from vla_runtime.text.engine import TextEngine
 from vla_runtime.text.job import Delta, TextJob, Token
 from vla_runtime.text.model import DEFAULT_MODEL, TextModel

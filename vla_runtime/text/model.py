@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from vla_runtime.decode.devices import INT8, resolve_device, resolve_dtype
-from vla_runtime.decode.errors import DecodeError
 from vla_runtime.decode.runner import Runner
+from vla_runtime.errors import DecodeError
 from vla_runtime.text.checkpoint import Checkpoint
 from vla_runtime.text.vision import Tower, language_half
 

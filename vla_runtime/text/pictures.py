@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 from PIL import Image, ImageOps
 
-from vla_runtime.decode.errors import DecodeError
+from vla_runtime.errors import DecodeError
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 MAX_IMAGE_BYTES = 10 * 2**20

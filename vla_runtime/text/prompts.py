@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vla_runtime.decode.errors import DecodeError, PromptTooLong
-from vla_runtime.encoding import is_utf8
+from vla_runtime.common.encoding import is_utf8
+from vla_runtime.errors import DecodeError, PromptTooLong
 from vla_runtime.text.pictures import MAX_IMAGES, Picture
 from vla_runtime.text.vision import MARKERS, Tiling
 

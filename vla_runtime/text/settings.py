@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from vla_runtime.decode.depth import resolve_depth
-from vla_runtime.decode.errors import DecodeError
+from vla_runtime.config import resolve_depth
 from vla_runtime.decode.sampling import Sampling
+from vla_runtime.errors import DecodeError
 
 MAX_STOPS = 16
 MAX_STOP_CHARACTERS = 256

@@ -13,9 +13,9 @@ import numpy as np
 from vla_envs.gym.known import pusht_mode, size_options
 from vla_envs.gym.packages import free_renderers, require
 from vla_envs.gym.traits import Env, Maker, Traits, explained
-from vla_runtime import extras, tables
+from vla_runtime.common import extras, tables
+from vla_runtime.common.encoding import read_text
 from vla_runtime.contracts import Axis, Floats, PolicySpec
-from vla_runtime.encoding import read_text
 from vla_runtime.errors import InputError
 
 PREFIX = "lerobot/"

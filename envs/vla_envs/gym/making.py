@@ -16,8 +16,8 @@ from vla_envs.gym.axes import flat_box
 from vla_envs.gym.packages import choose_gl, require
 from vla_envs.gym.simulator import GymSimulator
 from vla_envs.gym.traits import Maker, Settings, Traits, explained
-from vla_runtime import plugins, tables
-from vla_runtime.compatibility import MAX_RATE_HZ
+from vla_runtime.common import plugins, tables
+from vla_runtime.common.compatibility import MAX_RATE_HZ
 from vla_runtime.contracts import PolicySpec, Simulator
 from vla_runtime.errors import InputError
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vla_envs.gym.observations import INFO, RENDER, WHOLE, Selection, Table, is_numbers, is_picture, listing
-from vla_runtime.compatibility import ENVIRONMENT_STATE
+from vla_runtime.common.compatibility import ENVIRONMENT_STATE
 from vla_runtime.contracts import PolicySpec
 from vla_runtime.errors import InputError
 

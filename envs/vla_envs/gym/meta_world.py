@@ -17,7 +17,7 @@ from vla_envs.gym.known import size_options
 from vla_envs.gym.mapping import SCENE
 from vla_envs.gym.packages import free_renderers, require
 from vla_envs.gym.traits import Env, Maker, Traits
-from vla_runtime import tables
+from vla_runtime.common import tables
 from vla_runtime.contracts import Axis, Floats, Image, PolicySpec
 from vla_runtime.errors import InputError
 

@@ -6,7 +6,7 @@ import sys
 from ctypes.util import find_library
 from importlib.util import find_spec
 
-from vla_runtime import extras
+from vla_runtime.common import extras
 from vla_runtime.errors import InputError
 
 # Each of these pins a MuJoCo of its own, so none can be an extra beside the others.

@@ -14,7 +14,7 @@ from vla_envs.gym.axes import adopted, declared_axes, with_kinds
 from vla_envs.gym.mapping import SCENE, STATE, match, vectors_read
 from vla_envs.gym.observations import INFO, RENDER, Selection, as_rgb, flatten, is_numbers, is_picture
 from vla_envs.gym.traits import Env, Settings, Traits, explained
-from vla_runtime.compatibility import STAND_IN_RATE_HZ, names_of_scene
+from vla_runtime.common.compatibility import STAND_IN_RATE_HZ, names_of_scene
 from vla_runtime.contracts import Floats, Image, Observation, PolicySpec, RobotSpec
 from vla_runtime.control.safety import STAYING
 from vla_runtime.errors import InputError

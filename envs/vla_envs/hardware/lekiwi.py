@@ -8,10 +8,10 @@ import time
 import numpy as np
 import zmq
 
-from vla_runtime.addresses import Address
+from vla_runtime.common.addresses import Address
 from vla_runtime.contracts import Axis, Floats, Observation, RobotSpec
 from vla_runtime.errors import DriverError
-from vla_runtime.net.frames import from_jpeg
+from vla_runtime.protocol.frames import from_jpeg
 
 JOINTS = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll")
 # The calibration is on the host, so the ranges come from the configuration.

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from vla_runtime.common.tables import check_keys
 from vla_runtime.contracts import Axis, Floats, Observation, RobotSpec
 from vla_runtime.errors import InputError, one_line
-from vla_runtime.tables import check_keys
 
 TORQUE_OPTION = "disable_torque_on_disconnect"
 SPANS = {"range_m100_100": (-100.0, 100.0), "range_0_100": (0.0, 100.0)}  # by LeRobot's normalisation

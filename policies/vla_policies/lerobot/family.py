@@ -9,8 +9,8 @@ from vla_policies.lerobot.options import Options
 from vla_policies.lerobot.references import BACKBONE_KEYS
 from vla_policies.lerobot.saved import ACTION, FLOW_TYPES
 from vla_policies.lerobot.tuning import BATCHED_TYPES, DENOISING_KEYS, WATCHING_TYPES, Tuning
-from vla_runtime import extras, tables
-from vla_runtime.checkpoints import MANIFEST, Description, read_json
+from vla_runtime.common import extras, tables
+from vla_runtime.common.checkpoints import MANIFEST, Description, read_json
 from vla_runtime.contracts import BatchPolicy
 from vla_runtime.errors import InputError
 

@@ -9,8 +9,8 @@ from typing import Any
 from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.saved import ACTION, MAX_SIZE, PADDING_TYPES, SCENE, STATE, Saved
 from vla_policies.lerobot.statistics import Statistics, trained_state_width
-from vla_runtime.checkpoints import read_json
-from vla_runtime.compatibility import MAX_RATE_HZ, names_of_scene
+from vla_runtime.common.checkpoints import read_json
+from vla_runtime.common.compatibility import MAX_RATE_HZ, names_of_scene
 from vla_runtime.contracts import PolicySpec
 from vla_runtime.errors import InputError
 

@@ -9,7 +9,7 @@ from typing import Any
 from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.saved import Saved, name_of
 from vla_policies.tensors import inside
-from vla_runtime import hub
+from vla_runtime.common import hub
 from vla_runtime.errors import InputError
 
 BACKBONE_KEYS = ("vlm_model_name", "vision_encoder_name", "text_encoder_name")

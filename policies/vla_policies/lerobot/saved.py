@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from vla_policies.tensors import AGAIN
-from vla_runtime.checkpoints import read_json
+from vla_runtime.common.checkpoints import read_json
 from vla_runtime.errors import InputError
 
 STATE, SCENE, ACTION = "observation.state", "observation.environment_state", "action"

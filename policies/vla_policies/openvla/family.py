@@ -10,8 +10,8 @@ import numpy as np
 
 from vla_policies.codecs.bins import OpenVlaCodec
 from vla_policies.reading import MAX_BINS, bounds, count, reading, weight_problems
-from vla_runtime import extras, tables
-from vla_runtime.checkpoints import Description, read_json
+from vla_runtime.common import extras, tables
+from vla_runtime.common.checkpoints import Description, read_json
 from vla_runtime.contracts import Floats, PolicySpec, TokenPolicy
 from vla_runtime.errors import InputError
 

@@ -10,8 +10,8 @@ from vla_policies.openvla.eyes import Eyes
 from vla_policies.reading import reading
 from vla_policies.tasks import check_plain
 from vla_policies.weights import build, read_weights, take
-from vla_runtime.checkpoints import read_json
-from vla_runtime.compatibility import blank_observation
+from vla_runtime.common.checkpoints import read_json
+from vla_runtime.common.compatibility import blank_observation
 from vla_runtime.contracts import ActionCodec, Observation, PolicySpec, Prompt
 
 QUESTION = "In: What action should the robot take to {}?\nOut:"

@@ -11,8 +11,8 @@ from vla_policies.lerobot.scale import check_pipelines
 from vla_policies.reading import reading
 from vla_policies.tensors import inside
 from vla_policies.vlm.recipe import SPECULATION
-from vla_runtime import extras, tables
-from vla_runtime.checkpoints import Description, read_json
+from vla_runtime.common import extras, tables
+from vla_runtime.common.checkpoints import Description, read_json
 from vla_runtime.contracts import TokenPolicy
 
 CODEC_STEP = "action_tokenizer_processor"  # only training runs it

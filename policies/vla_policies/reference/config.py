@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vla_policies.codecs.bins import BinCodec
-from vla_runtime.checkpoints import MANIFEST
+from vla_runtime.common.checkpoints import MANIFEST
 from vla_runtime.contracts import Floats, PolicySpec
 from vla_runtime.errors import InputError
 

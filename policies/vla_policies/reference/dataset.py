@@ -20,10 +20,10 @@ from vla_policies.reference.config import ReferenceConfig, split_words
 from vla_policies.reference.fitting import Examples
 from vla_policies.reference.losses import FORESIGHT_CHUNKS
 from vla_policies.reference.network import shrink
-from vla_runtime.checkpoints import read_json
-from vla_runtime.compatibility import names_of_scene
+from vla_runtime.common.checkpoints import read_json
+from vla_runtime.common.compatibility import names_of_scene
+from vla_runtime.common.progress import OnProgress
 from vla_runtime.errors import InputError, first_line
-from vla_runtime.progress import OnProgress
 
 STEPS = FORESIGHT_CHUNKS * ReferenceConfig.chunk_steps
 LONGEST_SIDE, KEYPOINTS = 128, 8

@@ -7,7 +7,7 @@ from vla_envs.conveyor.demonstrations import Demonstration, demonstrate
 from vla_envs.conveyor.simulator import SPEC, Conveyor
 
 from vla_policies.reference.config import ReferenceConfig, split_words
-from vla_runtime.workers import worker_pool
+from vla_runtime.common.workers import worker_pool
 
 FIRST_SEED = 1_000_000  # smaller seeds are never trained on
 SEEDS_PER_TASK = 20

@@ -5,7 +5,7 @@ from typing import Any
 
 from vla_policies.reading import weight_problems
 from vla_policies.reference.config import ReferenceConfig
-from vla_runtime.checkpoints import MANIFEST, Description, read_json
+from vla_runtime.common.checkpoints import MANIFEST, Description, read_json
 from vla_runtime.contracts import TokenPolicy
 
 SHIPPED_CHECKPOINT = Path(__file__).parent / "checkpoint"

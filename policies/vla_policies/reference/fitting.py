@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from vla_policies.reference.muon import Muon
-from vla_runtime.progress import OnProgress
+from vla_runtime.common.progress import OnProgress
 
 Examples = dict[str, Tensor]
 

@@ -24,8 +24,8 @@ from vla_policies.reference.losses import (
 )
 from vla_policies.reference.network import Locator, ReferenceNetwork
 from vla_policies.tensors import WEIGHTS
+from vla_runtime.common.progress import OnProgress
 from vla_runtime.errors import InputError
-from vla_runtime.progress import OnProgress
 
 # In the work folder.
 FRAMES_FILE, LOCATOR_FILE, EXAMPLES_FILE = "frames.safetensors", "locator.safetensors", "examples.safetensors"

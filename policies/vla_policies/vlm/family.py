@@ -6,8 +6,8 @@ from typing import Any
 
 from vla_policies.vlm import manifest, smol, vla0
 from vla_policies.vlm.recipe import SPECULATION, Recipe
-from vla_runtime import extras
-from vla_runtime.checkpoints import Description
+from vla_runtime.common import extras
+from vla_runtime.common.checkpoints import Description
 from vla_runtime.contracts import TokenPolicy
 
 FORMATS = (manifest, smol, vla0)  # a manifest has the last word on its folder, so it is asked first

@@ -20,9 +20,9 @@ from vla_policies.vlm.recipe import (
     integer_codec,
     single_token,
 )
-from vla_runtime import tables
-from vla_runtime.checkpoints import MANIFEST, read_json
-from vla_runtime.compatibility import MAX_RATE_HZ
+from vla_runtime.common import tables
+from vla_runtime.common.checkpoints import MANIFEST, read_json
+from vla_runtime.common.compatibility import MAX_RATE_HZ
 from vla_runtime.contracts import ActionCodec, Floats, PolicySpec
 from vla_runtime.errors import InputError
 

@@ -13,8 +13,8 @@ from vla_policies.reading import reading, small_files
 from vla_policies.tasks import check_plain
 from vla_policies.vlm.recipe import Framing, Recipe, check_model_type
 from vla_policies.weights import build, read_weights, take
-from vla_runtime.checkpoints import read_json
-from vla_runtime.compatibility import blank_observation
+from vla_runtime.common.checkpoints import read_json
+from vla_runtime.common.compatibility import blank_observation
 from vla_runtime.contracts import Floats, Image, Observation, Prompt
 from vla_runtime.text.vision import language_half
 

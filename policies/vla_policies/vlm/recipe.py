@@ -7,7 +7,7 @@ from typing import Any
 
 from vla_policies.codecs.grid import Grid
 from vla_policies.codecs.integers import IntegerCodec
-from vla_runtime.compatibility import MAX_CAMERA_SIDE
+from vla_runtime.common.compatibility import MAX_CAMERA_SIDE
 from vla_runtime.contracts import ActionCodec, Floats, PolicySpec
 from vla_runtime.errors import InputError
 

@@ -14,8 +14,8 @@ from vla_policies.lerobot.saved import ACTION, STATE
 from vla_policies.lerobot.scale import Scale, check_pipelines
 from vla_policies.reading import MAX_BINS, count, reading
 from vla_policies.vlm.recipe import Framing, Recipe, Wording, integer_codec, single_token
-from vla_runtime import tables
-from vla_runtime.checkpoints import read_json
+from vla_runtime.common import tables
+from vla_runtime.common.checkpoints import read_json
 from vla_runtime.contracts import ActionCodec, Floats
 
 EDGE = 1 + 1e-6  # the bins reach this far, so that a value at its limit is inside

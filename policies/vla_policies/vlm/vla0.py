@@ -11,8 +11,8 @@ from typing import Any
 from vla_policies.codecs.grid import Grid
 from vla_policies.reading import MAX_BINS, bounds, count, reading, weight_problems
 from vla_policies.vlm.recipe import Framing, Recipe, Wording, integer_codec
-from vla_runtime import extras, tables
-from vla_runtime.checkpoints import read_json
+from vla_runtime.common import extras, tables
+from vla_runtime.common.checkpoints import read_json
 from vla_runtime.contracts import PolicySpec
 from vla_runtime.errors import InputError
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from vla_runtime.bench.prompts import CHAT
 from vla_runtime.bench.served import streamed_chat
-from vla_runtime.net.frames import to_jpeg
+from vla_runtime.protocol.frames import to_jpeg
 
 Kind = Literal["chat", "long prompts", "16 sampled", "images"]
 LONG_PROMPT_CHARACTERS = 4000

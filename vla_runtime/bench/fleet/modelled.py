@@ -7,8 +7,8 @@ from random import Random
 from typing import Any
 
 from vla_runtime.bench.replay import Recording
-from vla_runtime.clock import MILLISECOND_NS, SECOND_NS, VirtualClock
-from vla_runtime.compatibility import Layout
+from vla_runtime.common.clock import MILLISECOND_NS, SECOND_NS, VirtualClock
+from vla_runtime.common.compatibility import Layout
 from vla_runtime.contracts import ChunkRequest
 from vla_runtime.control.controller import Controller, Pacing
 from vla_runtime.control.link import Arrival

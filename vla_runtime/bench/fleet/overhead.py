@@ -12,7 +12,7 @@ import numpy as np
 
 from vla_runtime.bench.served import served
 from vla_runtime.contracts import Axis, ChunkRequest, Floats, Observation, PolicySpec, RobotSpec
-from vla_runtime.net.client import RemoteLink
+from vla_runtime.protocol.client import RemoteLink
 from vla_runtime.rollout.report import percentiles_ms
 
 NAMES = tuple(f"joint_{number}" for number in range(7))

@@ -14,18 +14,18 @@ from vla_runtime.bench.fleet import modelled, overhead
 from vla_runtime.bench.fleet.chat import Kind, chat
 from vla_runtime.bench.replay import Recording, gather, start_robots, wake
 from vla_runtime.bench.served import served
-from vla_runtime.clock import MILLISECOND_NS, VirtualClock
-from vla_runtime.compatibility import Layout, check_robot
+from vla_runtime.common.clock import MILLISECOND_NS, VirtualClock
+from vla_runtime.common.compatibility import Layout, check_robot
+from vla_runtime.common.progress import OnProgress
+from vla_runtime.common.workers import worker_pool
+from vla_runtime.config import MAX_ROBOTS, EngineOptions
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.loop import ControlLoop
 from vla_runtime.engine.engine import Engine
-from vla_runtime.engine.options import MAX_ROBOTS, EngineOptions
 from vla_runtime.errors import InputError
-from vla_runtime.progress import OnProgress
 from vla_runtime.rollout.episodes import make_simulator
 from vla_runtime.rollout.virtual_link import VirtualLink
 from vla_runtime.text.model import DEFAULT_VISION_MODEL
-from vla_runtime.workers import worker_pool
 
 OURS, BASELINE = "speculation and batching", "both off"
 COUNTS = (2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 28, 32, 40, 48, 64)

@@ -1,0 +1,139 @@
+"""Each family runs exactly, or is refused by name."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from tiny_models import Scripted, byte_tokenizer, finish, greedy, tiny
+from transformers import AutoModelForCausalLM
+
+from vla_runtime.decode.batch import Feed
+from vla_runtime.decode.blocks import BlockTable
+from vla_runtime.decode.decoder import Decoder
+from vla_runtime.decode.fused import FusedForward
+from vla_runtime.decode.limits import PASS_THEIR_WINDOW
+from vla_runtime.decode.runner import Runner
+from vla_runtime.decode.sequence import Sequence
+from vla_runtime.decode.weights import read_safetensors
+from vla_runtime.errors import DecodeError
+from vla_runtime.text.checkpoint import Checkpoint
+
+WINDOW = {"sliding_window": 9}
+MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
+EXPERTS = {"num_experts_per_tok": 2}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "initializer_range": 0.4},
+    "mistral": WINDOW,
+    "qwen2": MIXED | {"use_sliding_window": True},
+    "qwen3": MIXED | {"use_sliding_window": True},
+    "ministral": MIXED,
+    "mixtral": WINDOW | EXPERTS | {"num_local_experts": 4},
+    "qwen3_moe": WINDOW | EXPERTS | {"use_sliding_window": True, "num_experts": 4, "moe_intermediate_size": 16},
+    "phi3": WINDOW,
+    "starcoder2": WINDOW,
+    "gemma2": MIXED | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    "gemma3_text": MIXED,
+    "gpt_oss": MIXED | EXPERTS | {"num_local_experts": 4},
+    "olmo3": MIXED,
+    "cohere2": MIXED,
+    "gpt2": {},
+    "gpt_neox": {},
+}
+PROMPTS = [[5, 9, 2, 44, 17, 3, 3, 60, 21, 8, 30, 1], [7]]
+
+
+def test_every_family_trusted_with_its_window_is_tested_past_it():
+    assert all("sliding_window" in FAMILIES[family] for family in PASS_THEIR_WINDOW)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_ragged_speculation_equals_generate(family, portable):
+    model = tiny(family, **FAMILIES[family])
+    answers = [greedy(model, prompt, 30) for prompt in PROMPTS]
+    assert len(set(answers[0] + answers[1])) > 5
+    runner = Runner(model, portable=portable)
+    packed = runner.path.endswith("packed")
+    plain_layers = "compiled" if packed else "fused"  # the others have output biases or normalised queries
+    expected = {"mistral": plain_layers, "qwen2": plain_layers, "llama": "fused", "qwen3": "fused"}
+    assert runner.path.startswith(expected.get(family, "hooked"))
+    sequences = [
+        Sequence(prompt=prompt, max_tokens=30, drafter=Scripted(answer, wrong_at={2, 3, 11, 20}), depth=depth)
+        for prompt, answer, depth in zip(PROMPTS, answers, (12, 3), strict=True)
+    ]
+    finish(Decoder(runner), *sequences)
+    assert [sequence.output for sequence in sequences] == answers
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("bloom", {}), ("gptj", {"rotary_dim": 4}), ("mamba", {})],
+)
+def test_a_model_that_we_cannot_run_is_refused_by_name(family, changes):
+    with pytest.raises(DecodeError, match=f"{family} models are not supported"):
+        Runner(tiny(family, **changes))
+
+
+def test_a_wrong_fused_pass_falls_back_to_the_stock_layers(monkeypatch, caplog):
+    model = tiny()
+    answer = greedy(model, PROMPTS[0], 10)
+    monkeypatch.setattr(FusedForward, "_norm", lambda self, x, weight: x * weight)
+    runner = Runner(model, portable=True)
+    assert runner.path.startswith("hooked")
+    assert "differs from the model's plain one" in caplog.text
+    assert finish(Decoder(runner), Sequence(prompt=PROMPTS[0], max_tokens=10)).output == answer
+
+
+def test_the_context_ends_where_a_cached_pass_would_go_wrong():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    assert Runner(tiny("phi3", rope_parameters=rope, original_max_position_embeddings=24)).context_tokens == 24
+    assert Runner(tiny("phimoe", num_local_experts=4, sliding_window=20)).context_tokens == 20
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_bfloat16_runs_on_the_portable_path(family):
+    runner = Runner(tiny(family, initializer_range=0.1), dtype=torch.bfloat16)
+    assert runner.path.endswith("portable")
+    assert len(finish(Decoder(runner), Sequence(prompt=[1, 2], max_tokens=5)).output) == 5
+
+
+def test_a_token_reads_only_the_experts_that_it_is_sent_to():
+    one, two = (Runner(tiny("mixtral", num_local_experts=4, num_experts_per_tok=n), portable=True) for n in (1, 2))
+    assert two.weight_bytes - one.weight_bytes == 2 * 3 * 64 * 128 * 4  # layers, matrices, their size, fp32
+
+
+def test_weights_of_any_size_are_read_whole_and_outlive_their_file(tmp_path):
+    saved = {"large": torch.randn(1031, 1021).bfloat16(), "scalar": torch.tensor(3), "empty": torch.zeros(0, 4)}
+    save_file(saved, file := tmp_path / "model.safetensors")
+    read = read_safetensors([file])
+    file.write_bytes(b"")
+    torch.testing.assert_close(read, saved, rtol=0, atol=0)
+
+
+def test_nan_weights_are_refused():
+    model = tiny()
+    model.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(DecodeError, match="NaN"):
+        Runner(model)
+
+
+def test_layers_of_different_sizes_stay_off_the_compiled_path():
+    model = tiny()
+    model.model.layers[1].mlp = tiny(intermediate_size=512).model.layers[1].mlp
+    answer, runner = greedy(model, PROMPTS[0], 10), Runner(model)
+    assert runner.path.startswith("fused")
+    assert finish(Decoder(runner), Sequence(prompt=PROMPTS[0], max_tokens=10)).output == answer
+
+
+def test_a_pass_beyond_the_context_is_refused():
+    with pytest.raises(DecodeError, match="past the model's context"):
+        Runner(tiny(max_position_embeddings=64)).forward([Feed(BlockTable(), [1] * 80, 1)])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_bfloat16_checkpoint_gives_the_logits_of_transformers_in_fp32(tmp_path, family):
+    tiny(family, hidden_size=96).bfloat16().save_pretrained(tmp_path)  # the root of 96 is not a bfloat16
+    byte_tokenizer().save_pretrained(tmp_path)
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="eager")
+    runner = Runner(Checkpoint(str(tmp_path)).load_model(torch.float32), dtype=torch.float32)
+    (ours,), theirs = runner.forward([Feed(BlockTable(), PROMPTS[0], 12)]), stock(torch.tensor(PROMPTS[:1])).logits[0]
+    assert (ours - theirs).norm() < 2e-5 * theirs.norm()

@@ -1,0 +1,284 @@
+"""A real Ray cluster of two nodes on loopback. It is a private one, so it reports nothing and asks no cloud."""
+
+import ipaddress
+import json
+import signal
+import subprocess
+import time
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+from cluster_toys import ROLE
+from peers import peer
+from probes import SPEC, own_loop
+from processes import ANY_PORTS, ENVIRONMENT, eventually, metric, running, serving
+from tiny_models import save_text_model
+
+from vla_runtime import EngineError, InputError, PolicyClient, run_rollout
+from vla_runtime.cluster.private import PrivateCluster
+from vla_runtime.protocol import wire
+from vla_runtime.protocol.keys import Keys, make_keys
+
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+GUIDED = "rollout", "--policy", "expert", "--env", "cluster_toys:Guided", "--no-pictures"
+
+
+def add_node(cluster, role):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
+        patch.setenv(ROLE, role)
+        return cluster.add_node(cores=1, gpus=0)
+
+
+def family(process):
+    return [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+
+
+def send(ending, processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(ending)
+
+
+def listening(processes):
+    """Each address, with its process."""
+    found = {}
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found |= {own.laddr: process for own in process.net_connections() if own.status == psutil.CONN_LISTEN}
+    return found
+
+
+def is_loopback(host):
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Its last node is the one to kill, and a test that does so adds another."""
+    with PrivateCluster() as cluster, pytest.MonkeyPatch.context() as patch:
+        add_node(cluster, "first")
+        add_node(cluster, "second")
+        for name, value in cluster.environment.items():
+            patch.setitem(ENVIRONMENT, name, value)
+        yield cluster
+
+
+def failure(*arguments):
+    with running(*arguments, **PIPES) as process:
+        _, said = process.communicate(timeout=300)
+        return process.returncode, said.splitlines()
+
+
+def test_a_rollout_that_loses_a_node_equals_a_single_process(cluster, tmp_path):
+    options = "--clock", "virtual", "--latency-ms", "100", "--episodes", "3", "--seed", "7", "--json"
+    env = "--env", "cluster_toys:Ambushed", "--env-option", f"folder={tmp_path}"
+    where = "--ray-address", cluster.address, "--out", str(tmp_path / "spread")
+    with running("rollout", *options, *env, *where, **PIPES) as process:
+        eventually(lambda: (tmp_path / "trapped").exists() or process.poll() is not None, 300)
+        send(signal.SIGKILL, family(cluster.nodes[-1]))
+        printed, said = process.communicate(timeout=300)
+    add_node(cluster, "third")
+    assert process.returncode == 0, said
+    assert "A worker was lost on the episode of seed" in said
+    assert said.count("\nepisode ") + said.startswith("episode ") == 3
+
+    alone = run_rollout(
+        env="cluster_toys:Ambushed",
+        env_options={"folder": str(tmp_path)},
+        **{"clock": "virtual", "latency_ms": 100.0, "episodes": 3, "seed": 7, "pictures": False},
+        out=tmp_path / "alone",
+    )
+    assert json.loads(printed) | {"out": ""} == alone | {"out": ""}
+    assert [episode["seed"] for episode in alone["by_episode"]] == [7, 8, 9]
+    assert (tmp_path / "spread/rollout.gif").stat().st_size > 0
+
+
+def test_a_mistake_on_a_worker_is_the_usual_line(cluster, tmp_path):
+    mistake = "rollout", "--policy", "expert", "--env", "toys:Rail", "--out", str(tmp_path / "run")
+    said = ["error: This simulator has no scripted expert. Choose another --policy."]
+    assert failure(*mistake, "--ray-address", cluster.address) == (2, said)
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_episode_that_kills_its_workers_is_not_tried_for_ever(cluster, tmp_path):
+    status, said = failure(*GUIDED, "--workers", "1", "--ray-address", cluster.address, "--out", str(tmp_path))
+    assert (status, said[-2].partition(". ")[0]) == (1, "error: 3 workers died on the episode of seed 2")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert ([episode["seed"] for episode in report["by_episode"]], report["complete"]) == ([0, 1], False)
+
+
+def test_an_episode_is_not_blamed_for_idle_workers_that_died_with_its_own(cluster, tmp_path):
+    env = "--env", "cluster_toys:Contagious", "--env-option", f"folder={tmp_path}", "--seed", "10", "--episodes", "2"
+    where = "--ray-address", cluster.address, "--out", str(tmp_path / "run")
+    status, said = failure("rollout", "--policy", "expert", "--no-pictures", *env, *where)
+    assert (status, sum("lost on the episode of seed 11" in line for line in said)) == (0, 2)
+
+
+def test_a_private_cluster_keeps_to_loopback_and_leaves_nothing_behind(tmp_path):
+    arguments = "--seed", "100", "--episodes", "2", "--workers", "1", "--ray-address", "local", "--out", str(tmp_path)
+    with running(*GUIDED, *arguments, **PIPES) as process:
+        assert process.stderr.readline().startswith("episode 1:")
+        started = family(process)
+        commands = [" ".join(own.cmdline()) for own in started]
+        folder = Path(started[1].environ()["RAY_TMPDIR"])
+        assert folder.is_dir() and any("gcs_server" in command for command in commands)
+        assert not any("dashboard.py" in command for command in commands)  # which asks the clouds
+        assert {is_loopback(address.ip) for address in listening(started)} == {True}
+        process.terminate()
+        assert process.wait(120) == 130
+    assert [own for own in started if own.is_running() and own.status() != psutil.STATUS_ZOMBIE] == []
+    assert not folder.exists()
+    assert json.loads((tmp_path / "report.json").read_text())["episodes"] == 1
+
+
+@pytest.fixture(scope="module")
+def door(cluster, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("replicas")
+    keys, model = make_keys(folder / "lab", ["arm"]), save_text_model(folder / "model", max_position_embeddings=8192)
+    served = "--policy", "probes:Stamper", "--model", model, "--max-robots", "4", "--kv-cache-mb", "50"
+    guarded = "--keys", str(keys["engine"]), "--api-key", "sesame"
+    with serving(*served, *guarded, *ANY_PORTS, "--replicas", "2", "--ray-address", cluster.address) as process:
+        process.keys, process.model = keys["arm"], model
+        process.text = openai.OpenAI(base_url=f"{process.ready['http']}/v1", api_key="sesame", max_retries=0)
+        yield process
+
+
+def by_replica(door, name, **labels):
+    return [metric(door, name, replica=replica, **labels) for replica in "01"]
+
+
+def curve(folder, server_key=None):
+    keys = Keys.read(folder, engine=False)
+    server_key = server_key or keys.trusted["engine"]
+    return {"curve_secretkey": keys.secret, "curve_publickey": keys.public, "curve_serverkey": server_key}
+
+
+def referrals(door):
+    with peer(door.ready["bind"], **curve(door.keys)) as robot:
+        first = robot.hello(follows=True)
+        return first, robot.hello(follows=True, tried=(first.replica,))
+
+
+def status_of(url, path):
+    with (
+        closing(HTTPConnection(url.removeprefix("http://"), timeout=60)) as connection,
+        suppress(HTTPException, ConnectionError),
+    ):
+        connection.request("GET", path)
+        return connection.getresponse().status
+
+
+def endless(door):
+    asked = {"model": door.model, "prompt": "a", "max_tokens": 8000, "n": 4, "extra_body": {"logit_bias": {256: -100}}}
+    stream = door.text.completions.create(**asked, stream=True)
+    next(stream)
+    return stream
+
+
+@contextmanager
+def robots(door, count):
+    """Some on each replica. On a busy machine one may be slow to report, and is then rightly passed over."""
+    for _ in range(5):
+        eventually(lambda: by_replica(door, "robots") == [0, 0])
+        with ExitStack() as stack:
+            loops = (own_loop(door.ready["bind"], keys=door.keys, confirm_after_s=600) for _ in range(count))
+            probes = list(map(stack.enter_context, loops))
+            if all(by_replica(door, "robots")):
+                yield probes
+                return
+        time.sleep(2)
+    pytest.fail("All robots went to one replica, five times over.")
+
+
+def test_robots_fill_the_replicas_and_then_are_refused(door):
+    with ExitStack() as stack:
+        for _ in range(8):
+            stack.enter_context(PolicyClient(door.ready["bind"], SPEC, "go", keys=door.keys))
+        assert by_replica(door, "robots") == [4, 4]
+        with pytest.raises(EngineError, match="No replica took this robot: 2 of 2 are up"):
+            PolicyClient(door.ready["bind"], SPEC, "go", keys=door.keys)
+    with pytest.raises(InputError, match="cannot fly"):
+        eventually(lambda: by_replica(door, "robots") == [0, 0])
+        PolicyClient(door.ready["bind"], SPEC, "fly", keys=door.keys)
+
+
+def test_replicas_are_as_closed_as_the_front_door(cluster, door, tmp_path):
+    with peer(door.ready["bind"], **curve(door.keys)) as old_robot:
+        assert "Update its vla-runtime" in old_robot.hello().reason
+    referral, stranger = referrals(door)[0], make_keys(tmp_path, ["arm"])["arm"]
+    with peer(f"tcp://127.0.0.1:{referral.port}", **curve(door.keys, referral.key.encode())) as robot:
+        assert isinstance(robot.hello(), wire.Welcome)
+        robot.send(wire.Bye(robot.session))
+    (stranger / "trusted/engine.pub").write_text(f"vla-key 1 {referral.key}")
+    with pytest.raises(InputError, match="does not trust this robot"):
+        PolicyClient(f"127.0.0.1:{referral.port}", SPEC, "go", keys=stranger)
+
+    ports = listening(process for node in cluster.nodes if node.poll() is None for process in family(node))
+    assert {is_loopback(address.ip) for address in ports} == {True}
+    replica = ports["127.0.0.1", referral.port]
+    others = (f"http://127.0.0.1:{own.port}" for own in listening([replica]) if own.port != referral.port)
+    (http,) = (url for url in others if status_of(url, "/health"))  # the other is Ray's
+    for url in door.ready["http"], http:
+        assert [status_of(url, path) for path in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
+
+
+def test_text_is_balanced_and_ends_when_its_client_leaves(door):
+    assert [model.id for model in door.text.models.list()] == [door.model]
+    asked = {"model": door.model, "prompt": "abc", "max_tokens": 8, "temperature": 0}
+    before = by_replica(door, "requests_finished_total")
+    whole = door.text.completions.create(**asked).choices[0].text
+    assert "".join(chunk.choices[0].text for chunk in door.text.completions.create(**asked, stream=True)) == whole
+    eventually(lambda: by_replica(door, "requests_finished_total") == [count + 1 for count in before])
+    with pytest.raises(openai.NotFoundError, match="not served here"):
+        door.text.completions.create(**asked | {"model": "other"})
+
+    with endless(door), endless(door):
+        eventually(lambda: by_replica(door, "requests_running") == [4, 4])
+    eventually(lambda: by_replica(door, "requests_finished_total", reason="cancelled") == [4, 4])
+
+
+def test_robots_outlive_a_frozen_replica_a_frozen_door_and_a_killed_node(cluster, door):
+    ports = listening(family(cluster.nodes[0]))
+    ((kept, on_head),) = ((own, ports[at]) for own in referrals(door) if (at := ("127.0.0.1", own.port)) in ports)
+    kept = kept.replica.partition(":")[0]
+    with robots(door, 3) as probes:
+        assert sorted(by_replica(door, "robots")) == [1, 2]
+        door.suspend()  # no chunk passes through it
+        try:
+            for probe in probes:
+                probe.holds_so_far = len(probe.sent)
+                eventually(lambda probe=probe: len(probe.moves(probe.holds_so_far)) > 20)
+        finally:
+            door.resume()
+
+        on_head.suspend()
+        try:
+            eventually(lambda: metric(door, "robots", replica=str(1 - int(kept))) == 3)
+            for probe in probes:
+                probe.runs()
+        finally:
+            on_head.resume()
+        eventually(lambda: by_replica(door, "replica_up") == [1, 1] and metric(door, "robots") == 3)
+
+        streams = [endless(door), endless(door)]
+        send(signal.SIGKILL, family(cluster.nodes[-1]))
+        eventually(lambda: metric(door, "robots", replica=kept) == 3 and metric(door, "replica_up") == 1)
+        for probe in probes:
+            probe.runs()
+        assert door.text.completions.create(model=door.model, prompt="a", max_tokens=2).usage.prompt_tokens
+    with pytest.raises(openai.APIError, match="was lost"):
+        for _ in zip(*streams, strict=False):
+            pass
+    for stream in streams:
+        stream.close()
+
+    add_node(cluster, "fourth")
+    eventually(lambda: by_replica(door, "replica_up") == [1, 1], 300)
+    with robots(door, 2):
+        assert by_replica(door, "robots") == [1, 1]

@@ -1,0 +1,135 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny_models import tiny
+
+from vla_runtime.decode import runner as runner_module
+from vla_runtime.decode.batch import Feed
+from vla_runtime.decode.blocks import BlockTable
+from vla_runtime.decode.linears import packing_lanes
+from vla_runtime.errors import DecodeError
+
+LANES = packing_lanes(torch.device("cpu"), torch.float32)
+if LANES is None:
+    pytest.skip("this machine takes the portable path", allow_module_level=True)
+
+from vla_runtime.decode.kernels import packed  # noqa: E402
+from vla_runtime.decode.kernels.compile import Library  # noqa: E402
+from vla_runtime.decode.kernels.layer_ops import Sizes, layer_module  # noqa: E402
+from vla_runtime.decode.kernels.matmul import Layout  # noqa: E402
+from vla_runtime.decode.kernels.packed import PackedLinear, lossless_storage  # noqa: E402
+from vla_runtime.decode.kernels.store import cached  # noqa: E402
+
+
+@pytest.fixture(scope="module", autouse=True)
+def two_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("lanes", sorted({8, LANES}))
+@pytest.mark.parametrize("storage", ["float32", "bfloat16", "float16", "int8", "int6"])
+@given(
+    rows=st.integers(0, 30) | st.sampled_from([84, 85, 200]),
+    inputs=st.integers(1, 300),
+    outputs=st.integers(1, 200) | st.sampled_from([64, 1024]),
+    biased=st.booleans(),
+)
+def test_product_equals_torch(lanes, storage, rows, inputs, outputs, biased):
+    torch.manual_seed(rows)
+    weight = torch.randn(outputs, inputs).to(torch.float32 if "int" in storage else getattr(torch, storage))
+    bias, x, residual = torch.randn(outputs) if biased else None, torch.randn(rows, inputs), torch.randn(rows, outputs)
+    layer = PackedLinear(weight, bias, Layout(storage, lanes))
+    rounding = weight.abs().max().item() * {"int8": 0.51, "int6": 3.01}.get(storage, 0) / 127
+    torch.testing.assert_close(layer.weight, weight.float(), atol=rounding, rtol=0)
+    expected = torch.nn.functional.linear(x, layer.weight, bias)
+    close = {"atol": 5e-3 if "int" in storage else 2e-4, "rtol": 1e-4}  # there, inputs are rounded to 16 bits
+    torch.testing.assert_close(layer(x[None])[0], expected, **close)
+    torch.testing.assert_close(layer.multiply(x, residual), expected + residual, **close)
+
+
+@pytest.mark.parametrize("storage", ["float32", "int6"])
+def test_a_row_does_not_depend_on_its_neighbours(storage):
+    torch.manual_seed(0)
+    layer, x = PackedLinear(torch.randn(512, 700), None, Layout(storage, LANES)), torch.randn(100, 700)
+    assert torch.equal(layer(x), torch.cat([layer(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize("lanes", sorted({8, LANES}))
+def test_integer_sums_neither_overflow_nor_hide_nan(lanes):
+    layer = PackedLinear(torch.ones(3, 20_001), None, Layout("int8", lanes))
+    x = torch.tensor([1.0, -1e20, 1e-20, 0, 1, 1])[:, None].repeat(1, 20_001)
+    x[4, -1], x[5, 7] = torch.nan, torch.inf
+    out = layer(x)
+    torch.testing.assert_close(out[:4], x[:4].sum(1, keepdim=True).expand(4, 3), rtol=1e-3, atol=0)
+    assert not out[4:].isfinite().any()
+
+
+def test_compiled_code_is_kept_and_a_damaged_or_shared_file_is_not_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert [cached("a", lambda: b"first"), cached("a", lambda: b"second")] == [b"first", b"first"]
+    (file,) = (tmp_path / "vla-runtime/kernels").iterdir()
+    assert cached("b", lambda: b"other") == b"other"
+    file.write_bytes(file.read_bytes()[:-1])
+    assert [cached("a", lambda: b"third"), cached("a", lambda: b"fourth")] == [b"third", b"third"]
+    next(other for other in file.parent.iterdir() if other != file).replace(file)
+    assert cached("a", lambda: b"its own") == b"its own"
+    file.chmod(0o666)
+    assert cached("a", lambda: b"fifth") == b"fifth"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(file))  # nothing can be written below a file
+    assert cached("a", lambda: b"sixth") == b"sixth"
+
+
+def test_storage_is_narrowed_only_without_loss():
+    weight = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
+    assert lossless_storage(weight) == "float32"
+    assert lossless_storage(weight.bfloat16().float()) == "bfloat16"
+    assert lossless_storage(weight.half().float()) == "float16"
+    assert lossless_storage(torch.cat([torch.zeros(1, 8), weight])) == "float32"
+
+
+@pytest.mark.parametrize("x", [torch.zeros(2, 7), torch.zeros(2, 8, dtype=torch.float16), torch.zeros(2, 8, 1)])
+def test_input_that_would_be_read_out_of_bounds_is_refused(x):
+    with pytest.raises(TypeError):
+        PackedLinear(torch.zeros(4, 8), None, Layout("float32", LANES)).multiply(x)
+
+
+@pytest.mark.parametrize("lanes", sorted({8, LANES}))
+def test_swiglu_equals_torch_out_to_the_extremes(lanes):
+    library = Library(layer_module(Sizes(16, 4096, 1, 1, 16, 1e-6)), lanes)
+    gate = torch.cat([torch.linspace(-30, 30, 4090), torch.tensor([-300, -100, 100, 1e30, 0, torch.nan])])
+    gate_up, out = torch.cat([gate, torch.full((4096,), 2.0)]), torch.empty(4096)
+    library.function("swiglu")(gate_up.data_ptr(), 1, out.data_ptr())
+    expected = 2 * torch.nn.functional.silu(gate.double()).float()
+    torch.testing.assert_close(out, expected, rtol=4e-7, atol=1e-18, equal_nan=True)
+
+
+@pytest.mark.parametrize("lanes", sorted({8, LANES}))
+@pytest.mark.parametrize("head_dim", [8, 16, 40, 128])
+def test_the_compiled_pass_takes_many_rows(monkeypatch, lanes, head_dim):
+    monkeypatch.setattr(runner_module, "packing_lanes", lambda *_: lanes)
+    model, tokens = tiny(head_dim=head_dim, max_position_embeddings=400), [(7 * i * i + i) % 61 for i in range(300)]
+    expected = model(torch.tensor([tokens])).logits[0, 229:].detach()
+    runner, table = runner_module.Runner(model), BlockTable()
+    assert runner.path == "compiled, packed"
+    logits = runner.forward([Feed(table, tokens[:230], 1)]) + runner.forward([Feed(table, tokens[230:], 70)])
+    torch.testing.assert_close(torch.cat(logits), expected, atol=2e-4, rtol=1e-4)
+
+
+def test_a_kernel_that_disagrees_with_torch_is_caught_at_load(monkeypatch):
+    honest = packed._pack
+    monkeypatch.setattr(packed, "_pack", lambda weight, *rest: honest(weight.flip(0), *rest))
+    with pytest.raises(DecodeError, match="disagrees with torch"):
+        runner_module.Runner(tiny())
+
+
+def test_the_default_dtype_does_not_reach_the_kernel():
+    weight, x = torch.eye(32), torch.arange(32.0)[None]
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert torch.equal(PackedLinear(weight, None, Layout("float32", LANES))(x), x)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -1,0 +1,150 @@
+"""Finds a policy checkpoint's folder, and the family that reads it. Needs no torch."""
+
+import glob
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, Protocol
+
+from vla_runtime.common import hub, plugins
+from vla_runtime.contracts import AnyPolicy, PolicySpec
+from vla_runtime.errors import InputError
+
+FAMILIES = "vla_runtime.families"
+MANIFEST = "vla_policy.json"
+MAX_JSON_BYTES = 64 * 2**20
+SMALL_FILES = [*hub.SMALL_FILES, "*.yaml", "*policy_p*processor*.safetensors"]
+WEIGHT_FILES = "*.safetensors"  # never pickles, and never code
+TRAINING_STATE = "*training_state/*"
+NESTED = ["checkpoints/*", TRAINING_STATE]
+CHECKPOINT_PLACES = (
+    ".",
+    "pretrained_model",
+    "last/pretrained_model",
+    "checkpoints/last/pretrained_model",
+    "model_last",
+)
+
+
+class MissingWeights(InputError):
+    """No problem in a checkpoint whose weights were left on the hub."""
+
+
+@dataclass(frozen=True)
+class Location:
+    ref: str
+    folder: Path
+    downloaded_to: Path | None = None  # the top of its repository in the cache, if it is from Hugging Face
+
+    def fetch_weights(self) -> None:
+        """Only this checkpoint's: a published run may hold every step's, and the optimiser's."""
+        if self.downloaded_to == self.folder:
+            _download(self.ref, [WEIGHT_FILES], NESTED, show_progress=True)
+        elif self.downloaded_to is not None:
+            inside = glob.escape(self.folder.relative_to(self.downloaded_to).as_posix())
+            _download(self.ref, [f"{inside}/{WEIGHT_FILES}"], [], show_progress=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What `vla inspect` says of a checkpoint."""
+
+    kind: str  # such as "LeRobot act"
+    spec: PolicySpec
+    facts: Mapping[str, str] = field(default_factory=dict)
+    speed: tuple[str, ...] = ()  # what will speed it up, a sentence each
+    options: tuple[str, ...] = ()  # the keys of --policy-option
+    problems: tuple[InputError, ...] = ()  # what would stop it from loading, with the remedy
+
+
+class Family(Protocol):
+    """A module, registered under FAMILIES. Only `load` may import torch. Users' options are keyword parameters."""
+
+    def recognises(self, folder: Path) -> bool: ...
+
+    def describe(self, folder: Path, **options: Any) -> Description: ...
+
+    def load(self, folder: Path, **options: Any) -> AnyPolicy: ...
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is over {MAX_JSON_BYTES // 2**20} MiB")
+        table = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from error
+    if not isinstance(table, dict):
+        raise InputError(f"Cannot read {path}: it holds no JSON object.")
+    return table
+
+
+def is_checkpoint(ref: str) -> bool:
+    """As against a registered name, or module:factory."""
+    if not ref or plugins.is_named("policy", ref):
+        return False
+    return os.path.exists(os.path.expanduser(ref)) or "/" in ref  # noqa: PTH110 (Path.exists may raise)
+
+
+def locate(ref: str) -> Location:
+    """A folder, a training run's last checkpoint, or the small files of `owner/name[@revision]`."""
+    folder = Path(os.path.expanduser(ref))
+    if os.path.isfile(folder):  # noqa: PTH113
+        raise InputError(f"{ref} is a file. Name the checkpoint's folder.")
+    if os.path.isdir(folder):  # noqa: PTH112
+        return Location(ref, _checkpoint_in(folder, ref))
+    top = _download(ref, SMALL_FILES, NESTED)
+    if not _holds_checkpoint(top):
+        _download(ref, SMALL_FILES, [TRAINING_STATE])
+    return Location(ref, _checkpoint_in(top, ref), downloaded_to=top)
+
+
+def family_of(folder: Path) -> Family:
+    """Only installed families are asked: a checkpoint must not be able to name code to run."""
+    families = entry_points(group=FAMILIES)
+    for entry in sorted(families, key=lambda entry: entry.name):
+        family: Family = entry.load()
+        if family.recognises(folder):
+            return family
+    if manifest := read_json(folder / MANIFEST):
+        raise InputError(f"{folder} is of the family {manifest.get('family')!r}, which is not installed.")
+    model_type = read_json(folder / "config.json").get("model_type")
+    raise InputError(
+        f"{folder} is of no known family ({', '.join(sorted(families.names))})."
+        + (f" A {model_type} model needs a {MANIFEST} that names its prompt and codec." if model_type else "")
+    )
+
+
+def _checkpoint_in(folder: Path, ref: str) -> Path:
+    # A copy of a run often loses the link named last.
+    steps = [path for pattern in ("*", "checkpoints/*") for path in folder.glob(pattern) if path.name.isdecimal()]
+    numbered = [path / "pretrained_model" for path in sorted(steps, key=lambda path: -int(path.name))]
+    for place in filter(_holds_checkpoint, [*(folder / name for name in CHECKPOINT_PLACES), *numbered]):
+        return place
+    raise InputError(
+        f"{ref} has no {MANIFEST} and no config.json. Name a checkpoint's folder, or a training run that has saved one."
+    )
+
+
+def _holds_checkpoint(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() or (folder / "config.json").is_file()
+
+
+def _download(ref: str, wanted: list[str], unwanted: list[str], show_progress: bool = False) -> Path:
+    if "/" not in ref.partition("@")[0] or not hub.ID.fullmatch(ref):
+        raise InputError(f"There is no folder {ref}.")
+    try:
+        return hub.download(ref, wanted, unwanted, show_progress=show_progress)
+    except ImportError:
+        raise InputError(f'There is no folder {ref}, and a download needs: pip install ".[engine]"') from None
+    except hub.HubError as error:
+        raise InputError(
+            f"There is no folder {ref}, and Hugging Face gave no such model ({error}). "
+            "Check the name; a private or gated model needs `hf auth login`."
+        ) from error

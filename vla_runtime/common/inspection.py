@@ -1,0 +1,23 @@
+"""Says what a checkpoint expects, without loading its weights."""
+
+import sys
+from dataclasses import asdict, replace
+from typing import Any
+
+from vla_runtime.common import checkpoints, plugins
+from vla_runtime.errors import InputError
+
+
+def inspect_policy(policy: str, **policy_options: Any) -> dict[str, Any]:
+    """`policy` is a folder, a Hugging Face id (only its small files are downloaded), or a built-in name."""
+    location = checkpoints.locate(policy) if checkpoints.is_checkpoint(policy) else None
+    folders = [location.folder] if location else []
+    family: Any = checkpoints.family_of(*folders) if folders else sys.modules[plugins.find("policy", policy).__module__]
+    if not hasattr(family, "describe"):
+        raise InputError(f"{policy} is code, not a checkpoint, so there is nothing to inspect.")
+    description = plugins.call(family.describe, f"policy {policy!r}", folders, policy_options, {})
+    problems = description.problems
+    if location and location.downloaded_to:
+        problems = [problem for problem in problems if not isinstance(problem, checkpoints.MissingWeights)]
+    described = asdict(replace(description, problems=tuple(map(str, problems))))
+    return {"folder": str(location.folder) if location else None, **described}

@@ -1,1 +1,0 @@
-"""The wire format, and ZeroMQ on both ends of it."""

@@ -1,0 +1,207 @@
+"""The robot's end of the wire. An I/O thread owns the socket, so the control thread never waits for it."""
+
+import contextlib
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+from typing import Self, TypeVar, get_args
+
+import numpy as np
+import zmq
+
+from vla_runtime.common.addresses import Address
+from vla_runtime.common.clock import SECOND_NS
+from vla_runtime.common.compatibility import Layout, check_robot, check_task
+from vla_runtime.contracts import ActionChunk, ChunkRequest, Image, PolicySpec, RobotSpec
+from vla_runtime.control.link import Arrival
+from vla_runtime.errors import EngineError, InputError
+from vla_runtime.protocol import wire
+from vla_runtime.protocol.channel import FIRST_SILENCE_S, Channel
+from vla_runtime.protocol.frames import Frames, from_raw, to_jpeg
+from vla_runtime.protocol.keys import keys_for
+
+CONNECT_S = 10  # for anything to listen at the address
+RECONNECT_S = 120
+SILENCE_S = 2  # beyond twice the engine's own time for a chunk
+WATCH_EVERY_MS = 50
+Answer = TypeVar("Answer")
+
+
+class RemoteLink:
+    """`watch` is called on the I/O thread, and raises EngineError once the engine is known to be gone for good."""
+
+    def __init__(
+        self,
+        server: str,
+        robot: RobotSpec,
+        task: str,
+        *,
+        policy: str | None = None,
+        keys: str | Path | None = None,
+        insecure: bool = False,
+        frames: Frames = "auto",
+        reconnect_s: float = RECONNECT_S,
+        watch: Callable[[], None] = lambda: None,
+    ) -> None:
+        check_task(task)
+        address = Address.parse(server, "tcp")
+        if frames not in get_args(Frames):
+            raise InputError(f"frames must be auto, raw or jpeg, not {frames!r}.")
+        self._frames, self._watch, self._reconnect_s = frames, watch, reconnect_s
+        self.longest_outage_s = 0.0
+        self.added_delay_ns = 0  # replies are held back this long, to model a slow link
+        self._outbox: deque[tuple[wire.Ask, list[zmq.Frame]]] = deque(maxlen=1)  # the newest alone
+        self._inbox: deque[Arrival] = deque(maxlen=1024)
+        self._failure: EngineError | None = None
+        self._sent: tuple[int, int, int] | None = None  # a request's id; when encoding began, and ended
+        self.stages_ns: dict[str, int] = {}  # of the newest request's first step
+        credentials = keys_for(address, keys, insecure, engine=False)
+        self._channel = Channel(address, credentials, (Layout.of(robot), task, policy), self._on_piece, insecure)
+        try:
+            welcome = _await(self._channel, lambda: self._channel.welcome)
+            check_robot(welcome.policy, robot)
+            _check_request_size(welcome, self._jpeg)
+        except BaseException:
+            self._channel.close()
+            raise
+        self.spec, self.path, self.policy = welcome.policy, welcome.path, welcome.name
+        self.unchecked = welcome.unchecked
+        self._bell, self._ear = socket.socketpair()  # wakes the I/O thread; closing it ends the thread
+        self._bell.setblocking(False)
+        self._thread = threading.Thread(target=self._run, name="vla-io", daemon=True)
+        self._thread.start()
+
+    @property
+    def trouble(self) -> str | None:
+        return None if self._channel.lost_at is None else self._channel.trouble
+
+    @property
+    def sent_bytes(self) -> int:
+        return self._channel.sent_bytes
+
+    @property
+    def _jpeg(self) -> bool:
+        return self._frames == "jpeg" or (self._frames == "auto" and self._channel.beyond_loopback)
+
+    def expect(self, chunk_ns: int) -> None:
+        """Now that the engine is warm and has been timed, a far shorter silence means that it is gone."""
+        self._channel.silence_s = SILENCE_S + 2 * chunk_ns / SECOND_NS
+
+    def submit(self, request: ChunkRequest) -> None:
+        """Copies the observations, since a camera may reuse its buffer."""
+        seen = (request.observation, *request.history)
+        cameras = tuple(
+            name for name, shape in self.spec.cameras.items() if all(_fits(own.images.get(name), shape) for own in seen)
+        )
+        pictures = [zmq.Frame(np.ascontiguousarray(own.images[name]), copy=True) for own in seen for name in cameras]
+        misfits = self.spec.cameras.keys() - set(cameras)  # the engine's fault will say what is wrong with them
+        rest = [
+            replace(
+                own, images={n: np.array(own.images[n]) for n in misfits & own.images.keys()}, state=np.array(own.state)
+            )
+            for own in seen
+        ]
+        request = replace(request, observation=rest[0], history=tuple(rest[1:]))
+        self._outbox.append((wire.Ask(self._channel.session, request, cameras, self._jpeg), pictures))
+        with contextlib.suppress(BlockingIOError):
+            self._bell.send(b"!")
+
+    def poll(self) -> list[Arrival]:
+        if self._failure is not None:
+            raise self._failure
+        arrived, now_ns = [], time.monotonic_ns()
+        while self._inbox and self._inbox[0].at_ns <= now_ns:
+            arrived.append(self._inbox.popleft())
+        return arrived
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bell.close()
+        self._thread.join()
+        self._ear.close()
+
+    def _run(self) -> None:
+        channel = self._channel
+        try:
+            while True:
+                rung = channel.attend(WATCH_EVERY_MS, self._ear.fileno())
+                if rung and not self._ear.recv(4096):
+                    return
+                if self._outbox:
+                    self._send(*self._outbox.popleft())
+                if channel.lost_at is not None:
+                    self._watch()
+                    self.longest_outage_s = max(self.longest_outage_s, time.monotonic() - channel.lost_at)
+                    if self.longest_outage_s > self._reconnect_s:
+                        raise EngineError(f"{channel.trouble} It did not come back in {self._reconnect_s:g} s.")
+        except EngineError as error:
+            self._failure = error
+        except Exception as error:
+            known = isinstance(error, InputError | wire.WireError)
+            self._failure = EngineError(str(error) if known else f"The link failed: {error!r}")
+        finally:
+            channel.close()
+
+    def _send(self, ask: wire.Ask, pictures: list[zmq.Frame]) -> None:
+        began_ns = time.monotonic_ns()
+        if ask.jpeg:
+            named = zip(cycle(ask.cameras), pictures, strict=False)
+            images = (from_raw(own.buffer, name, self.spec.cameras[name]) for name, own in named)
+            pictures = [zmq.Frame(to_jpeg(image), copy=True) for image in images]
+        self._channel.send(ask, pictures)
+        self._sent = ask.request.request_id, began_ns, time.monotonic_ns()
+
+    def _on_piece(self, piece: ActionChunk) -> None:
+        now_ns = time.monotonic_ns()
+        self._inbox.append(Arrival(piece, now_ns + self.added_delay_ns))
+        if self._sent is not None and self._sent[0] == piece.request_id:
+            (_, began_ns, sent_ns), self._sent = self._sent, None
+            self.stages_ns = {
+                "encode": sent_ns - began_ns,
+                "network": max(now_ns - sent_ns - piece.queue_ns - piece.engine_ns, 0),
+                "queue": piece.queue_ns,
+                "engine": piece.engine_ns,
+            }
+
+
+def served_policies(server: str, keys: str | Path | None = None, insecure: bool = False) -> dict[str, PolicySpec]:
+    """For a simulator that is made to suit its policy."""
+    address = Address.parse(server, "tcp")
+    channel = Channel(address, keys_for(address, keys, insecure, engine=False), None, lambda _: None)
+    with contextlib.closing(channel):
+        return dict(_await(channel, lambda: channel.catalogue).policies)
+
+
+def _await(channel: Channel, answer: Callable[[], Answer | None]) -> Answer:
+    began = connected_at = time.monotonic()
+    while (given := answer()) is None:
+        now = time.monotonic()
+        connected_at = now if channel.connected else connected_at  # a referral may come after a long wait
+        if now - began > FIRST_SILENCE_S or now - connected_at > CONNECT_S:
+            raise EngineError(f"{channel.trouble} Start one with `vla serve`, or check the address.")
+        channel.attend(WATCH_EVERY_MS // 5)
+    return given
+
+
+def _check_request_size(welcome: wire.Welcome, jpeg: bool) -> None:
+    """Before anything moves. How large a JPEG will be cannot be known."""
+    observations = 1 + welcome.policy.history_ticks
+    size = observations * sum(3 * height * width for height, width in welcome.policy.cameras.values())
+    if observations > wire.MAX_OBSERVATIONS:
+        raise InputError(f"The policy reads {observations} observations, and a request holds {wire.MAX_OBSERVATIONS}.")
+    if not jpeg and size > welcome.max_message_bytes:
+        raise InputError(
+            f"A request's pictures would take {size} bytes, and the limit is {welcome.max_message_bytes}. "
+            "Use smaller pictures, or --frames jpeg with `vla serve`."
+        )
+
+
+def _fits(image: Image | None, shape: tuple[int, int]) -> bool:
+    return image is not None and image.dtype == np.uint8 and image.shape == (*shape, 3)

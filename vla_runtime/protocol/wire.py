@@ -1,0 +1,214 @@
+"""The messages: a msgpack map, data only. docs/protocol.md describes them."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cache
+from typing import Any, get_args, get_origin, get_type_hints
+
+import msgpack
+import numpy as np
+
+from vla_runtime.common.compatibility import Layout
+from vla_runtime.contracts import ActionChunk, ChunkRequest, PolicySpec
+
+PROTOCOL_VERSION = 1
+MAX_MESSAGE_BYTES = 32 * 2**20
+MAX_ITEMS = 1024  # in one list or map
+MAX_CONTAINERS = 256  # lists and maps in one message. An empty one is a byte on the wire, and sixty in memory
+MAX_OBSERVATIONS = 48  # in a request. Each takes four of those containers
+MAX_TEXT_BYTES = 16_384
+DTYPES = {"uint8": "u1", "float32": "<f4", "float64": "<f8"}
+
+
+class WireError(ValueError):
+    pass
+
+
+class OtherVersion(WireError):
+    pass
+
+
+@dataclass(frozen=True)
+class Hello:
+    session: str  # a secret of the robot's choosing, so that saying hello again changes nothing
+    robot: Layout
+    task: str
+    policy: str | None = None
+    follows: bool = False  # referrals
+    tried: tuple[str, ...] = ()  # the replicas that have failed or refused this robot since it last had one
+
+
+@dataclass(frozen=True)
+class Referral:
+    """A front door's answer to a hello: say it again to this replica."""
+
+    replica: str
+    port: int
+    host: str | None = None  # None: the front door's, by whatever name the robot knows it
+    key: str | None = None  # the replica's public key
+
+
+@dataclass(frozen=True)
+class Welcome:
+    name: str
+    policy: PolicySpec
+    path: str  # how the engine runs the policy
+    max_message_bytes: int = MAX_MESSAGE_BYTES
+    unchecked: tuple[str, ...] = ()  # what the checkpoint does not say, so that the robot's was taken on trust
+
+
+@dataclass(frozen=True)
+class Ask:
+    session: str
+    request: ChunkRequest
+    cameras: tuple[str, ...] = ()  # whose pictures follow, in a frame each, so that they need not be copied
+    jpeg: bool = False
+
+    @property
+    def picture_count(self) -> int:
+        """The present pictures come first, then those of each observation in the history."""
+        return len(self.cameras) * (1 + len(self.request.history))
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """What does the engine serve? It needs no session."""
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    policies: Mapping[str, PolicySpec]
+
+
+@dataclass(frozen=True)
+class Ping:
+    session: str
+
+
+@dataclass(frozen=True)
+class Pong:
+    pass
+
+
+@dataclass(frozen=True)
+class Bye:
+    session: str
+
+
+@dataclass(frozen=True)
+class Refusal:
+    code: str  # malformed, version, unfit, full or session
+    reason: str
+
+
+Message = Hello | Referral | Welcome | Ask | ActionChunk | Ping | Pong | Bye | Refusal | Inquiry | Catalogue
+NAMES = {kind: "chunk" if kind is ActionChunk else kind.__name__.lower() for kind in get_args(Message)}
+TYPES = {name: kind for kind, name in NAMES.items()}
+
+
+def encode(message: Message) -> bytes:
+    header = {"version": PROTOCOL_VERSION, "type": NAMES[type(message)]}
+    frame: bytes = msgpack.packb(header | _plain(message), default=_plain, unicode_errors="replace")
+    check_size(len(frame))
+    return frame
+
+
+def unpack(frame: bytes | memoryview) -> Any:
+    """Any msgpack within our limits."""
+    check_size(len(frame))
+    containers = 0
+
+    def counted(container: Any) -> Any:
+        nonlocal containers
+        if (containers := containers + 1) > MAX_CONTAINERS:
+            raise ValueError(f"over {MAX_CONTAINERS} lists and maps")
+        return container
+
+    limits = {"max_array_len": MAX_ITEMS, "max_map_len": MAX_ITEMS, "max_str_len": MAX_TEXT_BYTES}
+    try:
+        return msgpack.unpackb(frame, list_hook=counted, object_hook=counted, **limits)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        cause = f"{type(error).__name__}: {error}"[:200]
+        raise WireError(f"The message is not msgpack within our limits ({cause}).") from None
+
+
+def decode(frame: bytes | memoryview) -> Message:
+    """Keys that this release does not know are ignored, so that later ones can add some."""
+    raw = unpack(frame)
+    if not isinstance(raw, dict) or type(version := raw.get("version")) is not int:
+        raise WireError("The message is not a map with a version.")
+    if version != PROTOCOL_VERSION:
+        raise OtherVersion(
+            f"The message is of protocol version {version}, and its reader of version {PROTOCOL_VERSION}."
+        )
+    if not isinstance(name := raw.get("type"), str) or name not in TYPES:
+        raise WireError(f"The message's type must be one of {', '.join(TYPES)}.")
+    message: Message = _reader(TYPES[name])(raw, name)
+    return message
+
+
+def check_size(size: int, limit: int = MAX_MESSAGE_BYTES) -> None:
+    """Also before sending: ZeroMQ would lose the message without a word."""
+    if size > limit:
+        raise WireError(f"A message of {size} bytes is over the limit of {limit}. Send smaller images, or JPEG.")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        dtype = "uint8" if value.dtype == np.uint8 else "float32" if value.dtype == np.float32 else "float64"
+        data = np.ascontiguousarray(value, DTYPES[dtype]).reshape(-1).view(np.uint8).data
+        return {"dtype": dtype, "shape": value.shape, "data": data}
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    return value.item() if isinstance(value, np.generic) else dict(value)
+
+
+@cache
+def _reader(kind: Any) -> Callable[[Any, str], Any]:
+    """A function that builds a value of the annotated type `kind`, or says where the message departs from it."""
+    kind = getattr(kind, "__value__", kind)  # an alias, such as numpy's NDArray
+    origin, arguments = get_origin(kind), get_args(kind)
+    if type(None) in arguments:
+        inner = _reader(arguments[0])
+        return lambda raw, where: None if raw is None else inner(raw, where)
+    if origin is np.ndarray:
+        return _array
+    if origin is Mapping:
+        item = _reader(arguments[1])
+        return lambda raw, where: {
+            _exactly(str, key, where): item(value, f"{where}.{key[:50]}")
+            for key, value in _exactly(dict, raw, where).items()
+        }
+    if origin is tuple:
+        item, length = _reader(arguments[0]), None if arguments[-1] is ... else len(arguments)
+        return lambda raw, where: tuple(item(value, where) for value in _exactly(list, raw, where, length))
+    if isinstance(kind, type) and is_dataclass(kind):
+        readers = {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
+        return lambda raw, where: _record(kind, readers, _exactly(dict, raw, where), where)
+    return lambda raw, where: _exactly(kind, raw, where)
+
+
+def _exactly(kind: type, raw: Any, where: str, length: int | None = None) -> Any:
+    if type(raw) is not kind or (length is not None and len(raw) != length):  # type: ignore[arg-type]
+        raise WireError(f"{where} has the wrong type.")
+    return raw
+
+
+def _record(kind: type, readers: dict[str, Callable[[Any, str], Any]], raw: dict[Any, Any], where: str) -> Any:
+    given = {name: read(raw[name], f"{where}.{name}") for name, read in readers.items() if name in raw}
+    try:
+        return kind(**given)
+    except TypeError as error:
+        raise WireError(f"{where} is incomplete: {error}.") from None
+
+
+def _array(raw: Any, where: str) -> np.ndarray:
+    dtype = DTYPES.get(_exactly(str, _exactly(dict, raw, where).get("dtype"), f"{where}.dtype"))
+    shape = _reader(tuple[int, ...])(raw.get("shape"), f"{where}.shape")
+    data = _exactly(bytes, raw.get("data"), f"{where}.data")
+    if dtype is None or not 1 <= len(shape) <= 3 or not all(0 <= size <= 2**16 for size in shape):
+        raise WireError(f"{where} must be an array of {', '.join(DTYPES)} with 1 to 3 dimensions.")
+    if math.prod(shape) * np.dtype(dtype).itemsize != len(data):
+        raise WireError(f"{where} has {len(data)} bytes, which is not its shape's size.")
+    return np.frombuffer(data, dtype).reshape(shape).copy()

@@ -1,0 +1,63 @@
+"""`vla serve --replicas`: this process is the front door, and Ray runs the engines."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from vla_runtime.common import extras
+from vla_runtime.common.addresses import Address
+from vla_runtime.protocol.keys import Keys
+from vla_runtime.server.config import ServeConfig
+from vla_runtime.server.run import listen_http
+from vla_runtime.server.zeromq import Server
+
+STEP_MS = 50
+
+
+def serve_replicas(
+    run_engine: Callable[..., None],
+    settings: ServeConfig,
+    bind: Address,
+    keys: Keys | None,
+    http: Address,
+    api_key: str | None,
+    on_ready: Callable[[dict[str, Any]], object] | None,
+) -> None:
+    extras.require("ray")
+    from vla_runtime.cluster import driver
+    from vla_runtime.cluster.placement import replica_share
+    from vla_runtime.cluster.remote import Files
+    from vla_runtime.cluster.replica import Orders
+    from vla_runtime.cluster.roster import Roster
+    from vla_runtime.server.replicas.balancer import Balancer
+    from vla_runtime.server.replicas.front_door import Door
+
+    count, roster = settings.replicas or 1, Roster()
+    served = [*settings.policies.values(), *settings.models.values()]
+    with ExitStack() as stack:
+        server = stack.enter_context(Server(bind, keys)) if settings.policies else None
+        url = listen_http(stack, Balancer(roster, api_key, count * settings.max_queue).app, http, settings)
+        nodes = stack.enter_context(driver.joined(settings.ray_address or driver.LOCAL))
+        share = replica_share(nodes, [own.device for own in served], count, settings.threads)
+        sharers = 1 if share.gpus else min(count, max(share.places([node]) for node in nodes))
+        orders = Orders(
+            run_engine=partial(run_engine, replace(settings, api_key=None), sharers=sharers),
+            files=Files.named_in(*map(asdict, served)),
+            door_node=driver.own_node(),
+            door=None if server is None else bind,
+            robots_keys=None if keys is None else keys.trusted,
+        )
+        roster.start(orders, count, share)
+        if on_ready is not None:
+            robots = {"bind": server and server.endpoint, "policies": list(settings.policies)}
+            on_ready(robots | {"http": url, "models": list(settings.models), "replicas": count})
+        door = None if server is None else Door(server.socket, roster)
+        while True:
+            roster.update()
+            if door is None:
+                time.sleep(STEP_MS / 1000)
+            else:
+                door.step(STEP_MS)

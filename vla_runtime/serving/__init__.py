@@ -1,1 +1,0 @@
-"""`vla serve`: loads what is named, and shares one thread between all who use it."""
