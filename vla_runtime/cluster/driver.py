@@ -6,14 +6,12 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants
-from ray._private.authentication_test_utils import reset_auth_token_state
 
 from vla_runtime.cluster.placement import Node
 from vla_runtime.cluster.private import PrivateCluster
+from vla_runtime.cluster.ray_internals import private_settings, without_uv_environment
 from vla_runtime.common.addresses import Address
 from vla_runtime.errors import InputError, one_line
 
@@ -28,8 +26,7 @@ def joined(ray_address: str) -> Iterator[list[Node]]:
         raise InputError("This process has already joined a Ray cluster. Call ray.shutdown() first.")
     with ExitStack() as stack:
         address = _start_private(stack) if ray_address == LOCAL else _reachable(ray_address)
-        # Under `uv run`, Ray would upload the working folder and build an environment for the workers.
-        stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        stack.enter_context(without_uv_environment())
         stack.callback(ray.shutdown)
         _join(address)
         nodes = [
@@ -50,11 +47,7 @@ def own_node() -> str:
 def _start_private(stack: ExitStack) -> str:
     cluster = stack.enter_context(PrivateCluster())
     cluster.add_node()
-    # Ray read these settings when it was imported.
-    stack.callback(reset_auth_token_state)
-    stack.enter_context(cluster.environment_set())
-    stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-    reset_auth_token_state()
+    stack.enter_context(private_settings(cluster.environment_set()))
     return str(cluster.address)
 
 

@@ -1,16 +1,15 @@
 """A Ray cluster of our own on this machine. It listens on loopback, wants a token, and contacts nobody."""
 
-import json
 import os
 import secrets
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
+from vla_runtime.common.children import read_answer, start_child
 from vla_runtime.common.workers import usable_cores
 from vla_runtime.errors import EngineError
 
@@ -41,16 +40,9 @@ class PrivateCluster:
         orders = {"folder": self.folder, "head": self.address, "cores": cores or usable_cores(), "gpus": gpus}
         # Ray's settings for some other cluster, such as the address of its Redis, must not leak into this one.
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-        node = subprocess.Popen(
-            [sys.executable, "-P", "-m", "vla_runtime.cluster.node_main", json.dumps(orders)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=inherited | self.environment,
-            start_new_session=True,
-        )
+        node = start_child("vla_runtime.cluster.node_main", orders, inherited | self.environment)
         self.nodes.append(node)
-        assert node.stdout is not None
-        answer = json.loads(node.stdout.readline() or '{"failure": "its process ended"}')
+        answer = read_answer(node) or {"failure": "its process ended"}
         if "failure" in answer:
             raise EngineError(f"Ray did not start: {answer['failure']}.")
         self.address = answer["address"]

@@ -3,13 +3,13 @@
 import multiprocessing
 import os
 import signal
-import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
+from vla_runtime.common.children import end_with_parent
 from vla_runtime.errors import EngineError
 
 MAX_WORKERS = 8
@@ -36,9 +36,5 @@ def worker_pool(count: int | None = None) -> Iterator[ProcessPoolExecutor]:
 
 
 def _watch(lifeline: Connection) -> None:
-    def end_when_cut() -> None:
-        lifeline.poll(None)
-        os._exit(0)
-
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    threading.Thread(target=end_when_cut, daemon=True).start()
+    end_with_parent(lifeline)

@@ -4,11 +4,10 @@ import contextlib
 import logging
 import os
 import pickle
-import subprocess
-import sys
 import threading
 from collections import deque
 
+from vla_runtime.common.children import read_answer, start_child
 from vla_runtime.control.trace import Frame
 from vla_runtime.errors import InputError
 from vla_runtime.recording.messages import EpisodeEnd, Opening
@@ -25,14 +24,8 @@ class Writer:
         self._changed, self._bytes, self._closing = threading.Condition(), 0, False
         self._dropping, self.dropped_frames, self._failure = False, 0, ""
         self._answered = threading.Event()
-        # In a session of its own, so that Ctrl-C leaves it to finish its files.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "vla_runtime.recording.writer_main"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-            env=QUIET | dict(os.environ) | {"HF_HUB_OFFLINE": "1"},
-        )
+        environment = QUIET | dict(os.environ) | {"HF_HUB_OFFLINE": "1"}
+        self._process = start_child("vla_runtime.recording.writer_main", environment=environment)
         self._thread = threading.Thread(target=self._pump, name="vla-record", daemon=True)
         self._thread.start()
 
@@ -89,8 +82,9 @@ class Writer:
             self._changed.notify_all()
 
     def _pump(self) -> None:
-        pipe, answers, cause = self._process.stdin, self._process.stdout, b""
-        assert pipe is not None and answers is not None
+        pipe = self._process.stdin
+        assert pipe is not None
+        answer = None
         with contextlib.suppress(OSError), pipe:
             while (entry := self._next()) is not None:
                 pickle.dump(entry[0], pipe, pickle.HIGHEST_PROTOCOL)
@@ -99,11 +93,15 @@ class Writer:
                     self._bytes -= entry[1]
                     self._changed.notify_all()
                 if isinstance(entry[0], Opening):
-                    if (cause := answers.readline()) != b"\n":
+                    answer = read_answer(self._process)
+                    if answer is None or "failure" in answer:
                         break
                     self._answered.set()
-        with answers:
-            said, status = (cause + answers.read()).decode().strip(), self._process.wait()
+        with self._process:  # Leaving this block waits for the writer to end.
+            if answer is None or "failure" not in answer:
+                answer = read_answer(self._process)
+        said = "" if answer is None else answer.get("failure", "")
+        status = self._process.returncode
         if said or status:
             with self._changed:
                 self._failure = f"Cannot record to {self._target} ({said or f'the writer ended with status {status}'})."

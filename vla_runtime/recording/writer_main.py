@@ -1,30 +1,29 @@
 """What a recording process runs. It answers with a line once it is ready, and with another if it fails."""
 
-import os
 import pickle
 import sys
 
+from vla_runtime.common.children import Parent, lower_priority
 from vla_runtime.errors import named
 from vla_runtime.recording.messages import EpisodeEnd, Opening, Sink
 
 
 def main() -> None:
-    answers = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace")
-    os.dup2(2, 1)
-    if hasattr(os, "nice"):
-        os.nice(10)  # the control loop and the engine go first
+    # A writer does not call end_with_parent, because it must finish its files after the pipe has closed.
+    parent = Parent()
+    lower_priority(10)  # The engine, too, goes first.
     try:
         opening: Opening = pickle.load(sys.stdin.buffer)  # the pipe is our parent's
         sink = _open(opening)
         try:
-            print(file=answers, flush=True)
+            parent.answer(ready=True)
             _feed(sink)
             if opening.hardware:
                 sink.end_episode(None)
         finally:
             sink.close()
     except Exception as error:
-        print(named(error), file=answers, flush=True)
+        parent.answer(failure=named(error))
 
 
 def _open(opening: Opening) -> Sink:

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 import draccus
 import torch
@@ -23,6 +22,7 @@ from vla_policies.lerobot.references import CONSENT
 from vla_policies.lerobot.saved import KNOWN_TYPES, PIPELINES, name_of
 from vla_policies.lerobot.weights import check_weights, load_compiled_parts, read_weights
 from vla_policies.tensors import weight_files
+from vla_runtime.common.overrides import overridden
 from vla_runtime.errors import InputError, one_line
 
 # The checkpoint overwrites a backbone's weights, and a compiled network would stall at each new batch size.
@@ -72,7 +72,7 @@ def load_network(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any
     with guarded(checkpoint), ExitStack() as stack:
         if config.type == "multi_task_dit":  # it has no setting to leave CLIP's weights alone
             for clip in (transformers.CLIPVisionModel, transformers.CLIPTextModel):
-                stack.enter_context(patch.object(clip, "from_pretrained", classmethod(_without_weights)))
+                stack.enter_context(overridden(clip, "from_pretrained", classmethod(_without_weights)))
         kind, weights = get_policy_class(config.type), read_weights(weight_files(folder))
         network = kind.from_pretrained(str(folder), config=config, strict=False)
         load_compiled_parts(network, weights)
@@ -122,8 +122,8 @@ def guarded(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         with (
             redirect_stdout(io.StringIO()),  # LeRobot prints its progress, and standard output may be JSON
-            patch.object(torch, "load", refuse),
-            patch.object(dynamic_module_utils, "TIME_OUT_REMOTE_CODE", 0),
+            overridden(torch, "load", refuse),
+            overridden(dynamic_module_utils, "TIME_OUT_REMOTE_CODE", 0),
         ):
             yield
     except InputError:
