@@ -1,3 +1,4 @@
+import forks
 import pytest
 from hypothesis import HealthCheck, settings
 from processes import ANY_PORTS, serving
@@ -17,6 +18,39 @@ so101.ref = "toys:So101"
 lekiwi.ref = "toys:LeKiwi"
 historian.ref = "probes:Historian"
 """
+
+# These files take longest, in this order. A worker that began one of them last would keep the others waiting.
+LONGEST = [
+    "test_cluster.py",
+    "test_cli.py",
+    "test_bench.py",
+    "test_faults.py",
+    "test_recording.py",
+    "test_docs.py",
+    "test_tutorial.py",
+    "test_server.py",
+    "test_training.py",
+    "test_vision.py",
+    "test_gateways.py",
+    "test_api.py",
+]
+
+
+def pytest_configure(config):
+    # Otherwise xdist would hand out the files by how many tests they have.
+    config.option.loadscopereorder = False
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        ranks = {name: rank for rank, name in enumerate(LONGEST)}
+        items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
+
+
+@pytest.fixture
+def forked_children(monkeypatch):
+    """The engines and the writers that this process starts are forks, which need not wait for torch to import."""
+    monkeypatch.setattr("vla_runtime.common.children.Popen", forks.Popen)
 
 
 @pytest.fixture

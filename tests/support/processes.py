@@ -10,11 +10,13 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
+import forks
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-m", "vla_runtime"]
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+SEARCH_PATH = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(SEARCH_PATH)}
 ANY_PORTS = "--bind", "127.0.0.1:0", "--http", "127.0.0.1:0"
 
 
@@ -31,10 +33,8 @@ def heed_signals():
 
 
 @contextmanager
-def running(*arguments, **options):
-    with psutil.Popen(
-        [*COMMAND, *arguments], text=True, env=ENVIRONMENT, preexec_fn=heed_signals, **options
-    ) as process:
+def killed_at_exit(process):
+    with process:
         try:
             yield process
         finally:
@@ -42,10 +42,22 @@ def running(*arguments, **options):
                 process.kill()
 
 
+def running(*arguments, **options):
+    command = [*COMMAND, *arguments]
+    return killed_at_exit(psutil.Popen(command, text=True, env=ENVIRONMENT, preexec_fn=heed_signals, **options))
+
+
 @contextmanager
-def serving(*arguments):
-    """Yields the process, with what it announced as `ready`."""
-    with running("serve", "--json", *arguments, stdout=subprocess.PIPE) as process:
+def serving(*arguments, forked=True):
+    """Yields the process, with what it announced as `ready`. A forked server need not wait for torch to import."""
+    arguments = "serve", "--json", *arguments
+    if forked:
+        started = killed_at_exit(
+            forks.Popen([*COMMAND, *arguments], text=True, env=ENVIRONMENT, stdout=subprocess.PIPE)
+        )
+    else:
+        started = running(*arguments, stdout=subprocess.PIPE)
+    with started as process:
         process.ready = json.loads(process.stdout.readline())
         yield process
 

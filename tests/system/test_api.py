@@ -254,7 +254,7 @@ def test_one_failing_request_fails_alone_and_a_signal_ends_the_rest_with_an_erro
     broken.model.embed_tokens.weight.data[TOKENIZER.encode("~")[0]] = torch.nan
     broken.save_pretrained(tmp_path)
     TOKENIZER.save_pretrained(tmp_path)
-    with serving("--model", str(tmp_path), "--http", "127.0.0.1:0") as process:
+    with serving("--model", str(tmp_path), "--http", "127.0.0.1:0", forked=False) as process:
         server = Server(process)
         healthy = server.chat(**ENDLESS | {"logit_bias": {"256": -100, TOKENIZER.encode("~")[0]: -100}}, stream=True)
         with pytest.raises(openai.InternalServerError, match="NaN"):

@@ -1,10 +1,13 @@
 """Each benchmark runs, at a size at which its timings mean nothing."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
+import forks
 import numpy as np
 import pytest
 import torch
@@ -12,7 +15,7 @@ from tiny_models import save_text_model
 from toy_envs import spec
 
 from vla_runtime import InputError
-from vla_runtime.bench import delay, device, load, soak, text
+from vla_runtime.bench import delay, device, load, replay, soak, text
 from vla_runtime.bench.fleet import run as fleet
 from vla_runtime.bench.prompts import read_spec_bench
 from vla_runtime.bench.served import as_arguments, served
@@ -31,6 +34,11 @@ def threads_restored():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def forked_servers(monkeypatch):
+    monkeypatch.setattr("vla_runtime.bench.served.subprocess", forks)
 
 
 @pytest.fixture
@@ -52,7 +60,12 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def one_worker():
     """A real process stands in for all those that the benchmarks would start."""
-    with pytest.MonkeyPatch.context() as patch, worker_pool(1) as pool:
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+        with patch.context() as starting:
+            if forks.CAN_FORK:
+                context = forks.context()
+                starting.setattr("multiprocessing.get_context", lambda _: context)
+            pool = stack.enter_context(worker_pool(1))
         for benchmark in (delay, load, text):
             patch.setattr(benchmark, "worker_pool", lambda *_: nullcontext(pool))
         yield
@@ -65,7 +78,7 @@ def served_once():
         yield cache(lambda **options: servers.enter_context(served(**options)))
 
 
-def test_bench_actions(vla):
+def test_bench_actions(vla, forked_children):
     result = json.loads(vla("bench", "actions", "--episodes", "1", "--depths", "4", "--json"))
     assert [row["identical_to_plain"] for row in result["exactness"]] == [1, 1]
     plain, shallow, auto = (row["tokens_per_pass"] for row in result["latency"][:3])
@@ -160,18 +173,90 @@ def test_bench_load(vla, model, one_worker):
 
 def test_bench_fleet(vla, tmp_path, monkeypatch):
     monkeypatch.setattr(fleet, "RECORDED_EPISODES", 1)
+    monkeypatch.setattr(fleet, "ENDURING_ROBOTS", 2)
+    counts = []
+
+    def gather(robots):
+        counts.append([robot.result() for robot in robots])
+        return replay.gather(robots)
+
+    monkeypatch.setattr(fleet, "gather", gather)
     model = save_text_model(tmp_path / "model", max_position_embeddings=8192)
     sizes = "--robots", "2", "--seconds", "1", "--minutes", "0.02", "--model", model, "--json"
     result = json.loads(vla("bench", "fleet", "--parts", "capacity", "overhead", "client", "endurance", *sizes))
-    assert [(point["robots"], point["starved_tick_rate"] < 1) for point in result["points"]] == [(2, True)] * 2
+    assert [(point["mode"], point["robots"]) for point in result["points"]] == [(fleet.OURS, 2), (fleet.BASELINE, 2)]
+    # How many ticks starve depends on the machine, so each figure is held to what its own robots counted.
+    for point, robots in zip(result["points"], counts[:2], strict=True):
+        assert all(0 < robot["moving"] <= robot["ticks"] for robot in robots)
+        ticks = sum(robot["ticks"] for robot in robots)
+        starved = sum(robot["ticks"] - robot["moving"] for robot in robots)
+        assert point["starved_tick_rate"] == pytest.approx(starved / ticks)
+        assert result["most_robots_under_1_percent"][point["mode"]] == (2 if point["starved_tick_rate"] < 0.01 else 0)
     assert (
         min(result["overhead"][0]["p50_ms"], result["client"]["import_s"], result["endurance"]["tokens_per_second"]) > 0
     )
     assert (Path(result["out"]) / "fleet.png").is_file()
 
 
+class ScriptedClient:
+    """Ticks eight times a second on a scripted clock. It holds for a second, and then on every `period`-th tick."""
+
+    def __init__(self, clock, period):
+        self.clock = clock
+        self.period = period
+        self.counts = {"ticks": 0, "moving_ticks": 0}
+
+    def __enter__(self):
+        self.clock.now_s = 0  # The robots run one after another, and each starts at the same time.
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def ticks(self):
+        while True:
+            self.clock.sleep(1 / 8)
+            yield
+
+    def act(self, state, images):
+        self.counts["ticks"] += 1
+        if self.counts["ticks"] > 8 and self.counts["ticks"] % self.period:
+            self.counts["moving_ticks"] += 1
+
+    def status(self):
+        return dict(self.counts)
+
+    def pause(self):
+        pass
+
+    def resume(self):
+        pass
+
+
+class ScriptedClock:
+    now_s = 0
+
+    def monotonic(self):
+        return self.now_s
+
+    def sleep(self, seconds):
+        self.now_s += seconds
+
+
+def test_a_fleets_starved_ticks_are_counted_once_it_has_settled(monkeypatch):
+    clock = ScriptedClock()
+    clients = iter([ScriptedClient(clock, period=4), ScriptedClient(clock, period=2)])
+    monkeypatch.setattr(replay, "time", clock)
+    monkeypatch.setattr(replay, "PolicyClient", lambda *_, **__: next(clients))
+    recording = replay.Recording(None, "go", [SimpleNamespace(state=None, images={})])
+    with ThreadPoolExecutor(1) as pool:
+        robots, _ = replay.start_robots(pool, recording, "unused", count=2, seconds=1)
+        assert replay.gather(robots) == {"robots": 2, "starved_tick_rate": (2 + 4) / 16, "worst_robot": 4 / 8}
+
+
 def test_bench_soak(vla, model, served_once, monkeypatch):
     monkeypatch.setattr(soak, "served", lambda **options: nullcontext(served_once(**options)))
+    monkeypatch.setattr(soak, "STAGES", 2)
     last = json.loads(vla("bench", "soak", "--model", model, "--requests", "60", "--json"))["stages"][-1]
     assert (last["requests"], last["still_running"], last["cache_held_tokens"]) == (60, 0, 0)
 

@@ -140,7 +140,7 @@ def test_however_a_run_ends_no_child_is_left(victim, sent, status, message):
         ("bench nope", "invalid choice"),
     ],
 )
-def test_a_mistake_is_named_in_a_line_or_two(arguments, message, capfd):
+def test_a_mistake_is_named_in_a_line_or_two(arguments, message, capfd, forked_children):
     try:
         status = main(arguments.split())
     except SystemExit as exit:

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import signal
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
@@ -25,6 +26,19 @@ from vla_runtime.protocol.keys import Keys, make_keys
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 GUIDED = "rollout", "--policy", "expert", "--env", "cluster_toys:Guided", "--no-pictures"
+# Ray takes a node for dead after five failed checks, which are three seconds apart by default. The check of a killed
+# node fails at once, while a busy node still has ten seconds to answer each.
+FREQUENT_HEALTH_CHECKS = {"RAY_health_check_initial_delay_ms": "1000", "RAY_health_check_period_ms": "300"}
+AWAIT_TWO_NODES = """
+import sys
+
+import ray
+from processes import eventually
+from vla_runtime.cluster.driver import joined
+
+with joined(sys.argv[1]):
+    eventually(lambda: sum(node["Alive"] for node in ray.nodes()) == 2, 300)
+"""
 
 
 def add_node(cluster, role):
@@ -32,6 +46,13 @@ def add_node(cluster, role):
         patch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
         patch.setenv(ROLE, role)
         return cluster.add_node(cores=1, gpus=0)
+
+
+def replace_killed_node(cluster, role):
+    """Until Ray notices the death, it places the next test's workers on the dead node, and then warns that test."""
+    add_node(cluster, role)
+    # Ray reads the cluster's settings when it is imported, so another process asks it.
+    subprocess.run([sys.executable, "-c", AWAIT_TWO_NODES, cluster.address], env=ENVIRONMENT, check=True, timeout=400)
 
 
 def family(process):
@@ -60,8 +81,9 @@ def is_loopback(host):
 
 @pytest.fixture(scope="module")
 def cluster():
-    """Its last node is the one to kill, and a test that does so adds another."""
+    """Its last node is the one to kill, and a test that does so calls `replace_killed_node`."""
     with PrivateCluster() as cluster, pytest.MonkeyPatch.context() as patch:
+        cluster.environment |= FREQUENT_HEALTH_CHECKS
         add_node(cluster, "first")
         add_node(cluster, "second")
         for name, value in cluster.environment.items():
@@ -83,7 +105,7 @@ def test_a_rollout_that_loses_a_node_equals_a_single_process(cluster, tmp_path):
         eventually(lambda: (tmp_path / "trapped").exists() or process.poll() is not None, 300)
         send(signal.SIGKILL, family(cluster.nodes[-1]))
         printed, said = process.communicate(timeout=300)
-    add_node(cluster, "third")
+    replace_killed_node(cluster, "third")
     assert process.returncode == 0, said
     assert "A worker was lost on the episode of seed" in said
     assert said.count("\nepisode ") + said.startswith("episode ") == 3
@@ -143,7 +165,8 @@ def door(cluster, tmp_path_factory):
     keys, model = make_keys(folder / "lab", ["arm"]), save_text_model(folder / "model", max_position_embeddings=8192)
     served = "--policy", "probes:Stamper", "--model", model, "--max-robots", "4", "--kv-cache-mb", "50"
     guarded = "--keys", str(keys["engine"]), "--api-key", "sesame"
-    with serving(*served, *guarded, *ANY_PORTS, "--replicas", "2", "--ray-address", cluster.address) as process:
+    replicas = "--replicas", "2", "--ray-address", cluster.address
+    with serving(*served, *guarded, *ANY_PORTS, *replicas, forked=False) as process:
         process.keys, process.model = keys["arm"], model
         process.text = openai.OpenAI(base_url=f"{process.ready['http']}/v1", api_key="sesame", max_retries=0)
         yield process
@@ -278,7 +301,7 @@ def test_robots_outlive_a_frozen_replica_a_frozen_door_and_a_killed_node(cluster
     for stream in streams:
         stream.close()
 
-    add_node(cluster, "fourth")
+    replace_killed_node(cluster, "fourth")
     eventually(lambda: by_replica(door, "replica_up") == [1, 1], 300)
     with robots(door, 2):
         assert by_replica(door, "robots") == [1, 1]

@@ -2,10 +2,9 @@
 
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
+import forks
 import pytest
 from tiny_models import save_text_model
 
@@ -27,8 +26,7 @@ def test_examples_run(page, tmp_path, request):
         if "127.0.0.1:5570" in code:
             code = code.replace("127.0.0.1:5570", request.getfixturevalue("endpoint"))
         (tmp_path / "still.py").write_text(code)
-        done = subprocess.run([sys.executable, "still.py"], cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        assert forks.exit_status("still.py", cwd=tmp_path) == 0
 
 
 def test_every_command_is_one_that_vla_takes():

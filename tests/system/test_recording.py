@@ -41,7 +41,7 @@ def frame(number, episode=0, shape=(24, 32)):
     )
 
 
-def test_a_rollout_is_recorded_tick_for_tick():
+def test_a_rollout_is_recorded_tick_for_tick(forked_children):
     report = run_rollout(
         task=TASK, episodes=2, clock="virtual", latency_ms=50, record="demos", rerun="run.rrd", pictures=False
     )
@@ -81,7 +81,7 @@ def test_a_run_that_is_cut_short_keeps_its_finished_episodes(ending):
     assert not list(Path("demos").rglob("*.png"))
 
 
-def test_a_robot_is_recorded_up_to_its_last_tick(endpoint):
+def test_a_robot_is_recorded_up_to_its_last_tick(endpoint, forked_children):
     with driven(endpoint, record="demos") as probe:
         probe.runs()
     dataset = opened("demos")
@@ -90,7 +90,7 @@ def test_a_robot_is_recorded_up_to_its_last_tick(endpoint):
     assert json.loads(Path("demos/meta/vla_recording.json").read_text()) == {"format_version": 1}
 
 
-def test_on_hardware_each_episode_is_safe_at_once_and_missed_ticks_are_holds():
+def test_on_hardware_each_episode_is_safe_at_once_and_missed_ticks_are_holds(forked_children):
     shape = 240, 320  # large enough to be video
     recorder = recorders.Recorder("demos", None)
     with recorder.start(replace(SPEC, cameras={"top": shape}), "probe", may_wait=False, hardware=True):
@@ -115,7 +115,7 @@ def test_a_writer_that_falls_behind_costs_frames_and_never_time(caplog):
     assert "46 ticks are missing" in caplog.text
 
 
-def test_a_run_that_recorded_nothing_leaves_nothing_in_the_way():
+def test_a_run_that_recorded_nothing_leaves_nothing_in_the_way(forked_children):
     Path("disk").mkdir()
     Path("link").symlink_to("disk")
     with recorders.Recorder("link", "run.rrd").start(SPEC, "probe", may_wait=False, hardware=True):

@@ -3,11 +3,11 @@
 import json
 import re
 import shlex
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import forks
 import numpy as np
 import pytest
 from vla_envs.conveyor.simulator import SPEC, Conveyor
@@ -31,7 +31,7 @@ def spy(actions, send=Conveyor.send_action):
     return lambda world, action: (actions.append(action), send(world, action))
 
 
-@pytest.mark.usefixtures("scratch_folder")
+@pytest.mark.usefixtures("scratch_folder", "forked_children")
 def test_record_train_run_and_match_lerobot_s_own_evaluation(monkeypatch):
     from lerobot.scripts import lerobot_eval
 
@@ -42,9 +42,7 @@ def test_record_train_run_and_match_lerobot_s_own_evaluation(monkeypatch):
         if name == "vla":
             assert main(arguments + SMALLER.get(f"{program} {arguments[0]}", [])) == 0
         elif name == "lerobot-train":
-            command = [Path(sys.executable).parent / name, *arguments, *SMALLER[name]]
-            done = subprocess.run(command, capture_output=True, text=True)
-            assert done.returncode == 0, done.stderr
+            assert forks.exit_status(Path(sys.executable).parent / name, *arguments, *SMALLER[name]) == 0
         else:
             with monkeypatch.context() as spying:
                 spying.setattr(sys, "argv", [name, *arguments, "--eval.n_episodes=1", "--eval.use_async_envs=false"])
