@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from vla_policies.tensors import AGAIN, ONE_RUN, weight_files
-from vla_runtime.decode.weights import read_safetensors
 from vla_runtime.errors import InputError
+from vla_runtime.models.weights import read_safetensors
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:

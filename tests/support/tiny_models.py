@@ -8,8 +8,11 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from vla_runtime.decode.acceptance import Guess
+from vla_runtime.backends.choose import make_backend
 from vla_runtime.errors import DecodeError
+from vla_runtime.models.loading import from_module
+from vla_runtime.models.model import Model
+from vla_runtime.speculation.draft import Draft
 from vla_runtime.text.checkpoint import Checkpoint
 
 SIZES = {
@@ -46,11 +49,16 @@ def greedy(model, prompt, count, **options):
     return out[0, len(prompt) :].tolist()
 
 
-def finish(decoder, *sequences):
+def model_of(module, backend="auto", dtype=torch.float32, device="cpu", rounding=None, **options):
+    """Takes a transformers model over. The options are those of `Model`."""
+    return Model(from_module(module, make_backend(backend, torch.device(device), dtype, rounding)), **options)
+
+
+def finish(runner, *sequences):
     for sequence in sequences:
-        decoder.add(sequence)
-    while decoder.sequences:
-        decoder.step()
+        runner.add(sequence)
+    while runner.sequences:
+        runner.step()
     return sequences[0]
 
 
@@ -62,7 +70,7 @@ class Scripted:
 
     def propose(self, sequence, depth):
         tokens = self.answer[len(sequence.output) :]
-        return Guess("scripted", tokens, [0] * len(tokens))
+        return Draft("scripted", tokens, [0] * len(tokens))
 
     def observe(self, sequence, predicted):
         pass

@@ -15,7 +15,8 @@ from vla_runtime.common.progress import OnProgress
 from vla_runtime.config import EngineOptions, resolve_depth
 from vla_runtime.contracts import ChunkRequest, Simulator, TokenPolicy
 from vla_runtime.control.controller import Pacing
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.loading import load_placed_policy
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.errors import InputError
 from vla_runtime.rollout.episodes import make_simulator, play
 from vla_runtime.rollout.report import describe, percentiles_ms
@@ -44,13 +45,13 @@ def measure(
 ) -> dict[str, Any]:
     torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # as beside a control loop
     tried = [*map(resolve_depth, sorted({0, *depths})), None]
-    engine = Engine.load(EngineOptions(**engine_options))
+    engine = PolicyRunner.load(EngineOptions(**engine_options))
     simulator = make_simulator(env, engine.spec)
     check_robot(engine.spec, simulator.spec)
     if not isinstance(engine.policy, TokenPolicy):
         raise InputError("This policy has no tokens, so there is no speculation to measure.")
-    timed = Engine.load(EngineOptions(**engine_options))  # the virtual clock gives the other a fixed cost table
-    stock = cast(TokenPolicy, Engine.load_policy(EngineOptions(**engine_options)))
+    timed = PolicyRunner.load(EngineOptions(**engine_options))  # the virtual clock gives the other a fixed cost table
+    stock = cast(TokenPolicy, load_placed_policy(EngineOptions(**engine_options)))
     latency, exactness = [], []
     for delay_ms in DELAYS_MS:
         requests, plain = _closed_loop(engine, simulator, 0, delay_ms, episodes)
@@ -71,7 +72,7 @@ def measure(
 
 
 def _closed_loop(
-    engine: Engine, simulator: Simulator, depth: int | None, delay_ms: int, episodes: int
+    engine: PolicyRunner, simulator: Simulator, depth: int | None, delay_ms: int, episodes: int
 ) -> tuple[list[ChunkRequest], list[str]]:
     """The requests that the loop made, and a hash of each episode's executed actions."""
     clock, pacing = VirtualClock(), Pacing(expected_delay_ns=delay_ms * MILLISECOND_NS)
@@ -83,7 +84,7 @@ def _closed_loop(
 
 
 def _replay(
-    engine: Engine,
+    engine: PolicyRunner,
     stock: TokenPolicy,
     robot: Layout,
     requests: list[ChunkRequest],

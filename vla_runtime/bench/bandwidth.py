@@ -7,33 +7,35 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from vla_runtime.decode.acceptance import Guess
-from vla_runtime.decode.draft_model import ModelDrafter
-from vla_runtime.decode.kernels.arena import Arena
-from vla_runtime.decode.runner import Runner
-from vla_runtime.decode.sequence import Sequence
+from vla_runtime.backends.base import completed
+from vla_runtime.backends.memory import Arena
+from vla_runtime.models.loading import AnyNetwork
+from vla_runtime.models.model import Model
+from vla_runtime.speculation.draft import Draft
+from vla_runtime.speculation.drafters.model import ModelDrafter
+from vla_runtime.speculation.sequence import Sequence
 
 READ_BYTES = 2**30  # far beyond any cache
 READINGS = 6
 STEPS, STEP_CONTEXT = 300, 100
 
 
-def decoding_limit(runner: Runner) -> dict[str, float]:
-    bandwidth = read_bandwidth(runner.device)
+def decoding_limit(network: AnyNetwork) -> dict[str, float]:
+    bandwidth = read_bandwidth(network.backend.device)
     return {
-        "weights_gb": runner.weight_bytes / 1e9,
+        "weights_gb": network.weight_bytes / 1e9,
         "bandwidth_gb_per_s": bandwidth / 1e9,
-        "tokens_per_second": bandwidth / runner.weight_bytes,
+        "tokens_per_second": bandwidth / network.weight_bytes,
     }
 
 
-def draft_step_ms(runner: Runner) -> float:
+def draft_step_ms(model: Model) -> float:
     """The median time to draft a token after a short prompt: the pass, the choice and its probability."""
-    drafter, seconds = ModelDrafter(runner, runner.vocabulary), []
-    sequence = Sequence(prompt=[0] * min(STEP_CONTEXT, runner.context_tokens - 1), max_tokens=1)
+    drafter, seconds = ModelDrafter(model, model.vocabulary), []
+    sequence = Sequence(prompt=[0] * min(STEP_CONTEXT, model.context_tokens - 1), max_tokens=1)
     for _ in range(STEPS):
         started = time.perf_counter()
-        drafter.extend({sequence: Guess("")})
+        completed(drafter.extend({sequence: Draft("")}))
         seconds.append(time.perf_counter() - started)
     drafter.release(sequence)
     return 1000 * median(seconds)

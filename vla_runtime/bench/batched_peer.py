@@ -37,7 +37,7 @@ def time_batch(
 def _load(model: str, device: str, dtype: str) -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM
 
-    from vla_runtime.decode.devices import resolve_device
+    from vla_runtime.backends.choose import resolve_device
     from vla_runtime.text.checkpoint import Checkpoint
 
     network: Any = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)

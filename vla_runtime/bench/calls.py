@@ -12,7 +12,7 @@ from vla_runtime.common.compatibility import with_stand_ins
 from vla_runtime.common.progress import OnProgress
 from vla_runtime.config import MAX_ROBOTS, EngineOptions
 from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.engine.warm_up import TASK
 from vla_runtime.errors import InputError
 
@@ -24,7 +24,7 @@ def measure(*, on_progress: OnProgress, robots: int = 8, rounds: int = 50, **eng
     """Each ratio is the median over rounds that time both sides in turn, from the same uint8 frames."""
     if not (0 < robots <= MAX_ROBOTS and 0 < rounds <= MAX_ROUNDS):
         raise InputError(f"Give 1 to {MAX_ROBOTS} robots and 1 to {MAX_ROUNDS} rounds, not {robots} and {rounds}.")
-    engine = Engine.load(EngineOptions(**engine_options, max_batch=robots))
+    engine = PolicyRunner.load(EngineOptions(**engine_options, max_batch=robots))
     if (call_directly := getattr(engine.policy, "call_directly", None)) is None:
         raise InputError("This policy has no direct call to compare with. Name an ACT, Diffusion or flow checkpoint.")
     spec, random = with_stand_ins(engine.spec), np.random.default_rng(0)

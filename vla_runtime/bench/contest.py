@@ -1,28 +1,28 @@
 """Engines that serve the same requests in turns of a fraction of a second, so that noise falls on all alike."""
 
-import copy
 import time
 from collections import deque
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from torch import Tensor
-
+from vla_runtime.backends.batch import Segment
+from vla_runtime.backends.choices import Choices, Sampled
 from vla_runtime.common.collector import frozen_heap
 from vla_runtime.config import Batching
-from vla_runtime.decode.acceptance import Guess
-from vla_runtime.decode.batch import Feed
-from vla_runtime.decode.lookup import LookupDrafter
-from vla_runtime.decode.runner import Runner
-from vla_runtime.decode.sequence import Sequence
-from vla_runtime.text.engine import TextEngine
+from vla_runtime.models.model import Model, Progress
+from vla_runtime.speculation.draft import Draft
+from vla_runtime.speculation.drafters.lookup import LookupDrafter
+from vla_runtime.speculation.sequence import Sequence
 from vla_runtime.text.job import TextJob
 from vla_runtime.text.model import TextModel
 from vla_runtime.text.prompts import Turn
+from vla_runtime.text.runner import TextRunner
 from vla_runtime.text.settings import Settings
 
 TURN_S = 0.1
+MEMORY_SHARE = 0.125  # Of what is still free. On a GPU each contestant takes its whole cache at once.
 
 
 @dataclass(frozen=True)
@@ -32,35 +32,41 @@ class Ask:
 
 
 class WrongLookup(LookupDrafter):
-    def propose(self, sequence: Sequence, depth: int) -> Guess:
-        guess = super().propose(sequence, depth)
-        return replace(guess, tokens=[token + 1 for token in guess.tokens])
+    def propose(self, sequence: Sequence, depth: int) -> Draft:
+        draft = super().propose(sequence, depth)
+        return replace(draft, tokens=[token + 1 for token in draft.tokens])
 
 
-class WrongRunner(Runner):
+class WrongModel(Model):
     """As dear and as confident as the real draft model, and always one token off."""
 
-    def forward(self, feeds: list[Feed]) -> list[Tensor]:
-        return [logits.roll(1, dims=1) for logits in super().forward(feeds)]
+    def run(
+        self, segments: list[Segment], choices: Choices, sliced: bool = False
+    ) -> Generator[Progress, None, Sampled]:
+        sampled = yield from super().run(segments, choices, sliced)
+        sampled.tokens = [(token + 1) % self.vocabulary for token in sampled.tokens]
+        return sampled
 
 
 class Contestant:
     """One engine for the whole benchmark, as a server would be. Its clock runs only during its own turns."""
 
     def __init__(self, name: str, model: TextModel, speculation: str | int, useless: bool = False) -> None:
-        self.name, self._speculation, self._useless = name, speculation, useless
-        if useless and model.draft_runner is not None:
-            model = replace(model, draft_runner=copy.copy(model.draft_runner))
-            model.draft_runner.__class__ = WrongRunner
-        self._paused_at, self._paused_s = time.perf_counter(), 0.0
-        self._engine = TextEngine(model, Batching(), self._now)
+        self.name = name
+        self._speculation = speculation
+        self._useless = useless
+        self._engine = TextRunner(model, Batching(), MEMORY_SHARE)
+        if useless and (drafter := self._engine.tokens.speculator.model) is not None:
+            drafter.model.__class__ = WrongModel
+        self._paused_at = time.perf_counter()
+        self._paused_s = 0.0
 
     def begin(self, asks: list[Ask], concurrent: int) -> None:
         """A client sends its next request when its last one ends."""
         self.jobs = [self._job(ask) for ask in asks]
         self._waiting, self._concurrent, self.seconds = deque(self.jobs), concurrent, 0.0
         self._lasted_s: dict[TextJob, float] = {}
-        self._engine.decoder.stats.clear()
+        self._engine.tokens.stats.clear()
 
     @property
     def progress(self) -> float:
@@ -86,7 +92,7 @@ class Contestant:
         self._paused_at = time.perf_counter()
 
     def figures(self) -> dict[str, Any]:
-        stats = self._engine.decoder.stats.summary()
+        stats = self._engine.tokens.stats.summary()
         steps = stats["compute_bound_steps"] + stats["memory_bound_steps"]
         return {
             "mode": self.name,

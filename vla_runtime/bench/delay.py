@@ -17,7 +17,7 @@ from vla_runtime.common.workers import worker_pool
 from vla_runtime.config import EngineOptions
 from vla_runtime.contracts import ChunkRequest, Observation, Simulator
 from vla_runtime.control.controller import Pacing
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.errors import InputError
 from vla_runtime.rollout.episodes import Episode, make_simulator, play
 from vla_runtime.rollout.report import summarise
@@ -92,8 +92,8 @@ def measure(
 
 
 @cache
-def _of_this_worker(options: EngineOptions, env: str) -> tuple[Engine, Simulator]:
-    engine = Engine.load(options)
+def _of_this_worker(options: EngineOptions, env: str) -> tuple[PolicyRunner, Simulator]:
+    engine = PolicyRunner.load(options)
     simulator = make_simulator(env, engine.spec)
     check_robot(engine.spec, simulator.spec)
     return engine, simulator

@@ -12,7 +12,7 @@ from vla_runtime.bench.contest import Ask, Contestant, contest
 from vla_runtime.bench.prompts import CHAT, EASY, HARD, read_spec_bench
 from vla_runtime.common.progress import OnProgress
 from vla_runtime.common.workers import worker_pool
-from vla_runtime.config import Batching, resolve_depth
+from vla_runtime.config import Batching, Placement, resolve_depth
 from vla_runtime.errors import InputError
 from vla_runtime.text.model import DEFAULT_MODEL, TextModel
 from vla_runtime.text.settings import Settings
@@ -36,6 +36,7 @@ def measure(
     device: str = "auto",
     dtype: str = "auto",
     portable: bool = False,
+    backend: str = "auto",
 ) -> dict[str, Any]:
     if not all(1 <= load <= Batching.max_batch for load in (*loads, *mix_loads)):
         raise InputError(f"A load must be from 1 to {Batching.max_batch} concurrent requests.")
@@ -45,7 +46,7 @@ def measure(
     chat = _asks([(text, greedy) for text in texts], numbers)
     pairs = zip(EASY, HARD, strict=True)
     mix = _asks([one for a, b in pairs for one in ((a, greedy), (b, replace(greedy, temperature=1.0)))], numbers)
-    loaded = TextModel.load(model, draft, device, dtype, portable)
+    loaded = TextModel.load(model, draft, Placement(device=device, dtype=dtype, portable=portable, backend=backend))
     contestants = _contestants(loaded, depths)
     rounds = [("chat", chat, load) for load in loads] + [("mix", mix, load) for load in mix_loads]
     runs, verdicts = [], []
@@ -71,10 +72,10 @@ def _asks(kinds: list[tuple[str, Settings]], numbers: Iterator[int]) -> Iterator
 
 
 def _contestants(model: TextModel, depths: list[int]) -> list[Contestant]:
-    plain = replace(model, draft_runner=None)
+    plain = replace(model, draft_network=None)
     return [
         Contestant("off", plain, 0),
-        *(Contestant(f"model {depth}", model, depth) for depth in depths if model.draft_runner is not None),
+        *(Contestant(f"model {depth}", model, depth) for depth in depths if model.draft_network is not None),
         *(Contestant(f"lookup {depth}", plain, depth) for depth in depths),
         Contestant(AUTO, model, "auto"),
         Contestant(USELESS, model, "auto", useless=True),

@@ -6,7 +6,6 @@ the chunk's verified tokens and, in the rows that say so, the actions before its
 
 import sys
 from collections import Counter, abc, defaultdict
-from itertools import count
 from typing import Any, cast
 
 import numpy as np
@@ -16,13 +15,14 @@ from vla_runtime.common import plugins
 from vla_runtime.common.progress import OnProgress
 from vla_runtime.config import resolve_depth
 from vla_runtime.contracts import ActionCodec, Floats
-from vla_runtime.decode import trees
-from vla_runtime.decode.acceptance import Acceptance, Guess
-from vla_runtime.decode.draft import usable
-from vla_runtime.decode.lookup import LookupDrafter
-from vla_runtime.decode.sequence import Drafter, Sequence
-from vla_runtime.engine.action_drafter import drafter_for
 from vla_runtime.errors import InputError
+from vla_runtime.speculation import verification
+from vla_runtime.speculation.acceptance import Acceptance
+from vla_runtime.speculation.draft import Draft
+from vla_runtime.speculation.drafters import trees
+from vla_runtime.speculation.drafters.actions import ActionDrafters
+from vla_runtime.speculation.drafters.lookup import LookupDrafter
+from vla_runtime.speculation.sequence import Drafter, Sequence
 
 CHUNK_STEPS = 16
 FOLDS = 5  # a codec that is fitted never sees the fifth of the episodes that it spells
@@ -34,13 +34,13 @@ class SimpleDrafter:
     def __init__(self, codec: ActionCodec, axes: int, pace: int) -> None:
         self._codec, self._axes, self._pace = codec, axes, pace
 
-    def propose(self, sequence: Sequence, depth: int) -> Guess:
+    def propose(self, sequence: Sequence, depth: int) -> Draft:
         tokens, axes, end = list(sequence.output), self._axes, len(sequence.output) + depth
         while len(tokens) < end and (allowed := self._codec.allowed(tokens)):
             last = tokens[-axes] if len(tokens) >= axes else allowed[0]
             move = last - tokens[-2 * axes] if len(tokens) >= 2 * axes else 0
             tokens.append(min(max(last + self._pace * move, allowed[0]), allowed[-1]))
-        return Guess("simple", tokens[len(sequence.output) :])
+        return Draft("simple", tokens[len(sequence.output) :])
 
     def observe(self, sequence: Sequence, predicted: list[int]) -> None:
         pass
@@ -71,12 +71,12 @@ def measure(
 
 
 class TreeDrafter:
-    """Spends the depth on a tree. What it learns of its grades, it learns from tokens that have been verified."""
+    """Spends the depth on a tree. What it learns of its categories, it learns from tokens that have been verified."""
 
     def __init__(self, drafter: trees.Branching, acceptance: Acceptance) -> None:
         self._drafter, self._acceptance, self._known = drafter, acceptance, 0
 
-    def propose(self, sequence: Sequence, depth: int) -> Guess:
+    def propose(self, sequence: Sequence, depth: int) -> Draft:
         trees.learn(self._drafter, sequence.output, len(sequence.output) - self._known, self._acceptance)
         self._known = len(sequence.output)
         return trees.grow(self._drafter, sequence.output, self._acceptance, depth, depth)[0]
@@ -86,18 +86,16 @@ class TreeDrafter:
 
 
 def replay(codec: ActionCodec, target: list[int], drafter: Drafter, depth: int) -> Sequence:
-    """Verifies drafts as the decoder does, for a target that says these tokens."""
+    """Verifies drafts as the token runner does, for a target that says these tokens."""
     sequence = Sequence(prompt=[], max_tokens=len(target), grammar=codec.allowed)
     sequence.follow_grammar()
     while sequence.finish_reason is None:
-        draft, row = usable(sequence, drafter.propose(sequence, depth), depth, sys.maxsize), 0
-        for position in count(len(sequence.output)):
-            if len(sequence.output) == position:  # otherwise the grammar has already fixed this token
-                sequence.commit(target[position])
-            if sequence.finish_reason or (following := draft.row_after(row, target[position])) is None:
-                break
-            row = following
-        sequence.passes += 1
+        proposed = drafter.propose(sequence, depth)
+        draft, allowed = verification.prune(sequence, proposed, depth, sys.maxsize, sys.maxsize)
+        # A row that lies past the target's end follows a wrong token, so what it chooses is never read.
+        rest = target[len(sequence.output) :]
+        chosen = [rest[min(len(path), len(rest) - 1)] for path in draft.paths()]
+        verification.commit(sequence, draft, allowed, chosen)
     return sequence
 
 
@@ -143,6 +141,7 @@ def _drafters(codec: ActionCodec, played: Floats, one_token_a_value: bool) -> di
         axes = played.shape[1]
         drafters = {"repeat": SimpleDrafter(codec, axes, 0), "extrapolate": SimpleDrafter(codec, axes, 1)}
     nothing = played[:0]
-    for kind in ("action", "tree") if hasattr(drafter_for(codec, nothing), "options") else ("action",):
-        drafters |= {kind: drafter_for(codec, nothing), f"{kind}, played": drafter_for(codec, nothing, played)}
+    drafter_for = ActionDrafters(codec, played.shape[1]).for_chunk
+    for kind in ("action", "tree") if hasattr(drafter_for(nothing), "options") else ("action",):
+        drafters |= {kind: drafter_for(nothing), f"{kind}, played": drafter_for(nothing, played)}
     return drafters

@@ -3,11 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import product
 from pathlib import Path
 from typing import Any
 
-from vla_runtime.bench.prompts import CHAT, HARD, read_spec_bench
+from vla_runtime.bench.prompts import CHAT, read_spec_bench
 from vla_runtime.bench.text_contenders import OURS, TRANSFORMERS, Contender, Timed
 from vla_runtime.common.progress import OnProgress
 from vla_runtime.common.workers import worker_pool
@@ -32,8 +31,9 @@ def measure(
     device: str = "auto",
     dtype: str = "auto",
     portable: bool = False,
+    backend: str = "auto",
 ) -> dict[str, Any]:
-    ours = Contender(OURS, dtype, model, draft, device, portable)
+    ours = Contender(OURS, dtype, model, draft, device, portable, backend)
     runs = [(ours, mode) for mode in ("auto", "off", *(str(resolve_depth(depth)) for depth in dict.fromkeys(depths)))]
     stock = [Contender(TRANSFORMERS, name, model, draft, device) for name in ("float32", "bfloat16") if transformers]
     runs += [(who, mode) for who in stock for mode in ("plain", "prompt lookup", "assisted")[: 3 - (draft == "lookup")]]
@@ -51,9 +51,6 @@ def measure(
 
         for who, mode in reversed(runs):  # loads and warms up; a wrong URL shows first
             timed(who, mode, ["Hello"], 2)
-        if workers[ours].submit(ours.records_graphs).result():  # the first pass of each shape is slow
-            for (who, mode), count in product(runs, {1, concurrent or 1}):
-                timed(who, mode, list(HARD * count)[: count if who.runtime != TRANSFORMERS else 1], max_tokens)
         for done, (group, texts) in enumerate(tasks):  # all take each in turn, so that noise falls on all alike
             for who, mode in runs[done % len(runs) :] + runs[: done % len(runs)]:
                 if group != TOGETHER or who.runtime != TRANSFORMERS:

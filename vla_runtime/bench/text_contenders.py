@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from vla_runtime.bench.machine import peak_memory_gb
+from vla_runtime.config import Placement
 from vla_runtime.errors import InputError
 
 OURS, TRANSFORMERS = "vla-runtime", "transformers"
@@ -40,6 +41,7 @@ class Contender:
     draft: str = ""
     device: str = ""
     portable: bool = False
+    backend: str = "auto"
 
     @property
     def is_server(self) -> bool:
@@ -54,9 +56,6 @@ class Contender:
         answers = answer(self, mode, prompts, max_tokens)
         return Timed(answers, time.perf_counter() - started, None if self.is_server else peak_memory_gb())
 
-    def records_graphs(self) -> bool:
-        return "graphs" in _model(self).runner.path
-
     def served_as(self) -> str:
         """A server's own words for itself and its model."""
         model = _served_model(self.runtime)
@@ -65,30 +64,32 @@ class Contender:
     def limits(self) -> dict[str, float]:
         from vla_runtime.bench.bandwidth import decoding_limit
 
-        return decoding_limit(_model(self).runner)
+        return decoding_limit(_model(self).network)
 
     def draft_step(self, bandwidth_gb_per_s: float) -> dict[str, float] | None:
         from vla_runtime.bench.bandwidth import draft_step_ms
+        from vla_runtime.models.model import Model
 
-        if (small := _model(self).draft_runner) is None:
+        if (small := _model(self).draft_network) is None:
             return None
-        return {"ms": draft_step_ms(small), "reading_its_weights_ms": small.weight_bytes / bandwidth_gb_per_s / 1e6}
+        reading_ms = small.weight_bytes / bandwidth_gb_per_s / 1e6
+        return {"ms": draft_step_ms(Model(small, max_batch=1)), "reading_its_weights_ms": reading_ms}
 
     def quality(self, prompts: list[str], max_tokens: int) -> dict[str, float]:
         """Against the exact weights, at each token of their own answers."""
         import torch
 
-        from vla_runtime.decode.batch import Feed
-        from vla_runtime.decode.blocks import BlockTable
+        from vla_runtime.backends.batch import BlockTable, Segment
+        from vla_runtime.models.model import Model
 
         exact = replace(self, dtype="float32")
         _ask_ours(exact, "auto", prompts, max_tokens)
         answers = [job.sequence for job in _engine(exact, "auto").jobs]
         ours, theirs = (
             torch.cat(
-                [runner.forward([Feed(BlockTable(), s.tokens[:-1], len(s.output))])[0] for s in answers]
+                [model.logits([Segment(BlockTable(), s.tokens[:-1], len(s.output))]) for s in answers]
             ).log_softmax(1)
-            for runner in (_model(self).runner, _model(exact).runner)
+            for model in (Model(_model(self).network), Model(_model(exact).network))
         )
         return {
             "tokens": len(ours),
@@ -109,7 +110,8 @@ def encode(checkpoint: Any, prompt: str) -> list[int]:
 def _model(who: Contender) -> Any:
     from vla_runtime.text.model import TextModel
 
-    return TextModel.load(who.model, who.draft, who.device, who.dtype, who.portable)
+    placement = Placement(device=who.device, dtype=who.dtype, portable=who.portable, backend=who.backend)
+    return TextModel.load(who.model, who.draft, placement)
 
 
 @cache
@@ -138,7 +140,7 @@ def _ask_ours(who: Contender, mode: str, prompts: list[str], max_tokens: int) ->
 def _stock_models(who: Contender) -> tuple[Any, Any, Any]:
     from transformers import AutoModelForCausalLM
 
-    from vla_runtime.decode.devices import resolve_device
+    from vla_runtime.backends.choose import resolve_device
     from vla_runtime.text.checkpoint import Checkpoint
 
     def load(ref: str) -> Any:

@@ -14,7 +14,7 @@ from vla_runtime.errors import InputError
 
 FORMAT_VERSION = 1
 REPLAY_OPTIONS = ("codecs", "fast_tokenizer")
-MODEL_OPTIONS = ("policy", "policy_options", "env", "device", "dtype", "portable")
+MODEL_OPTIONS = ("policy", "policy_options", "env", *shared.MODEL_OPTIONS)
 
 
 def register(commands: Any) -> None:

@@ -46,10 +46,10 @@ def run(options: Options, stream: TextIO | None) -> Result:
 
     if pictures:
         options = {"model": DEFAULT_VISION_MODEL} | options | {"images": [picture.data for picture in pictures]}
-    loading = {name: options.pop(name) for name in ("model", "draft", "device", "dtype", "portable") if name in options}
+    loading = {name: options.pop(name) for name in ("model", "draft", *shared.MODEL_OPTIONS) if name in options}
     generator = TextGenerator(**loading)
     if stream is None:
-        return asdict(generator.generate(**options)) | {"speculation": generator.stats()}
+        return asdict(generator.generate(**options)) | {"speculation": generator.stats(), "backend": generator.backend}
     done = generator.generate(**options, on_text=lambda piece: print(piece, end="", file=stream, flush=True))
     speed = f"{done.tokens_per_second:.1f} tokens/s, {done.tokens_per_pass:.2f} per pass"
     print(file=stream, flush=True)

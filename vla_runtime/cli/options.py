@@ -3,8 +3,12 @@
 import argparse
 import json
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any, TextIO
 
+from vla_runtime.config import BACKENDS, Placement
+
+MODEL_OPTIONS = tuple(field.name for field in fields(Placement))
 Options = dict[str, Any]
 Result = dict[str, Any]
 Run = Callable[[Options, TextIO | None], Result | None]  # the stream is where text may go as it comes; None with --json
@@ -60,9 +64,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         help="float32, bfloat16, float16, or for text int8, which is lossy (default: bfloat16 on CUDA, else float32)",
     )
-    parser.add_argument(
-        "--portable", action="store_true", help="use torch's own matrix products, not the packed kernel"
-    )
+    parser.add_argument("--backend", choices=BACKENDS, help="whose kernels run the model (default: the fastest here)")
+    parser.add_argument("--portable", action="store_true", help="the same as --backend torch")
 
 
 def add_draft(parser: argparse.ArgumentParser) -> None:

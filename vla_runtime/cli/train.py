@@ -30,7 +30,7 @@ def run(options: Options, stream: TextIO | None) -> Result:
         raise InputError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
     dataset = [options["dataset"]] if "dataset" in options else []
     extras.require("engine", "lerobot" if dataset else "sim")
-    from vla_runtime.decode.devices import resolve_device
+    from vla_runtime.backends.choose import resolve_device
 
     device = str(resolve_device(options.get("device", "auto")))
     folder, started = outputs.make_folder(options.get("out"), "train"), time.monotonic()

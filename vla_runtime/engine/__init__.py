@@ -1,1 +1,1 @@
-"""Turns robots' chunk requests into work for a policy."""
+"""Robots' sessions and requests, their admission, and the one scheduler that decides what runs next."""

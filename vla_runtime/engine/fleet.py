@@ -1,19 +1,16 @@
-"""The policies of one process, and the robots that they can carry."""
+"""Admission: the policies of one process, and the robots that they can carry."""
 
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from vla_runtime.common.clock import SECOND_NS
 from vla_runtime.common.compatibility import Layout, check_robot, replan_ticks, with_stand_ins
 from vla_runtime.config import MAX_ROBOTS
-from vla_runtime.contracts import ActionChunk, ChunkRequest
-from vla_runtime.engine.engine import Engine, Session
+from vla_runtime.contracts import ChunkRequest
+from vla_runtime.engine.policy import PolicyRunner, Session
 from vla_runtime.engine.warm_up import warm_up
 from vla_runtime.errors import InputError
 
 SAFE_LOAD = 0.85  # of the robots' share of the time. Nearer to all of it, chance bursts starve them
-CHUNKS_REMEMBERED = 200
 
 
 class EngineFull(InputError):
@@ -23,47 +20,25 @@ class EngineFull(InputError):
 @dataclass(eq=False)
 class Served:
     name: str
-    engine: Engine
-    robots: int = 0
-    chunks_per_second: float = 0.0  # that they ask for together
-    counts: Counter[str] = field(default_factory=Counter)
-    busy_s: float = 0.0  # this and the next fade together
-    chunks: float = 0.0
-    unfinished_s: float = 0.0
+    runner: PolicyRunner
+    chunks_per_second: float = 0.0  # What its robots ask for together.
 
     @property
-    def chunk_s(self) -> float:
-        return self.busy_s / self.chunks if self.chunks else 0.0
-
-    def record(self, seconds: float, pieces: list[ActionChunk]) -> None:
-        """Time counts once it has led to a chunk, and only so much: a process that was frozen has not become slower."""
-        self.unfinished_s += seconds
-        if self.chunks:
-            self.unfinished_s = min(self.unfinished_s, (20 + self.robots) * self.busy_s / self.chunks)
-        for piece in pieces:
-            if piece.final:
-                self.counts["done" if piece.fault is None else "fault"] += 1
-                if piece.fault is None:
-                    kept = 1 - 1 / CHUNKS_REMEMBERED
-                    self.busy_s, self.chunks = self.busy_s * kept + self.unfinished_s, self.chunks * kept + 1
-                self.unfinished_s = 0.0
+    def load(self) -> float:
+        return self.chunks_per_second * self.runner.meter.chunk_s
 
 
 class Fleet:
     """Without `max_robots`, robots are admitted while their measured load fits `share` of the time."""
 
-    def __init__(self, engines: Mapping[str, Engine], max_robots: int | None = None, share: float = 1.0) -> None:
-        self.policies = {name: Served(name, engine) for name, engine in engines.items()}
+    def __init__(self, runners: Mapping[str, PolicyRunner], max_robots: int | None = None, share: float = 1.0) -> None:
+        self.policies = {name: Served(name, runner) for name, runner in runners.items()}
         self._max_robots, self._share = max_robots, share
         self._homes: dict[Session, Served] = {}
 
     @property
-    def busy(self) -> bool:
-        return any(served.engine.busy for served in self.policies.values())
-
-    @property
     def load(self) -> float:
-        return sum(served.chunks_per_second * served.chunk_s for served in self.policies.values())
+        return sum(served.load for served in self.policies.values())
 
     @property
     def robots(self) -> int:
@@ -77,20 +52,18 @@ class Fleet:
         if robots := self.robots:
             each = self.load / robots
         else:
-            specs = ((served, with_stand_ins(served.engine.spec)) for served in self.policies.values())
-            each = max(served.chunk_s * spec.rate_hz / replan_ticks(spec) for served, spec in specs)
+            specs = ((served, with_stand_ins(served.runner.spec)) for served in self.policies.values())
+            each = max(served.runner.meter.chunk_s * spec.rate_hz / replan_ticks(spec) for served, spec in specs)
         return min(SAFE_LOAD * self._share / each, MAX_ROBOTS) if each else MAX_ROBOTS
 
     def warm_up(self) -> None:
         for served in self.policies.values():
-            if (seconds := warm_up(served.engine)) is not None:
-                served.chunks = CHUNKS_REMEMBERED / 2
-                served.busy_s = seconds * served.chunks
+            served.runner.meter.start_from(warm_up(served.runner))
 
     def admit(self, policy: str | None, robot: Layout, task: str) -> tuple[Served, Session]:
         served = self._choose(policy, robot)
-        session, count = served.engine.open_session(task, robot), self.robots
-        own_load = session.chunks_per_second * served.chunk_s
+        session, count = served.runner.open_session(task, robot), self.robots
+        own_load = session.chunks_per_second * served.runner.meter.chunk_s
         if count >= (self._max_robots or MAX_ROBOTS):
             raise EngineFull(f"The engine is full: it has {count} robots, which is its limit.")
         if self._max_robots is None and count and self.load + own_load > SAFE_LOAD * self._share:
@@ -99,30 +72,21 @@ class Fleet:
                 f"{own_load:.0%}. Stop one, use a faster engine, or start it with --max-robots."
             )
         self._homes[session] = served
-        served.robots += 1
+        served.runner.meter.robots += 1
         served.chunks_per_second += session.chunks_per_second
         return served, session
 
     def leave(self, session: Session) -> None:
         served = self._homes.pop(session)
-        served.engine.cancel(session)
-        served.robots -= 1
+        served.runner.cancel(session)
+        served.runner.meter.robots -= 1
         served.chunks_per_second = max(served.chunks_per_second - session.chunks_per_second, 0.0)
 
     def submit(self, session: Session, request: ChunkRequest, reading_s: float = 0.0) -> None:
         """`reading_s` is what its pictures took to decode, which is part of the load."""
-        self._homes[session].record(reading_s, [])
-        self._homes[session].engine.submit(session, request)
-
-    def step(self) -> list[tuple[Session, ActionChunk]]:
-        """One step of the policy whose robot is the nearest to running dry."""
-        if not (busy := [served for served in self.policies.values() if served.engine.busy]):
-            return []
-        served = busy[0] if len(busy) == 1 else min(busy, key=lambda served: served.engine.dry_at_ns)
-        began_ns = served.engine.clock()
-        pieces = served.engine.step()
-        served.record((served.engine.clock() - began_ns) / SECOND_NS, [piece for _, piece in pieces])
-        return pieces
+        runner = self._homes[session].runner
+        runner.meter.add_time(reading_s)
+        runner.submit(session, request)
 
     def _choose(self, policy: str | None, robot: Layout) -> Served:
         """With no name, the one policy that fits the robot."""
@@ -131,7 +95,7 @@ class Fleet:
         fitting, misfits = [], []
         for name in self.policies if policy is None else [policy]:
             try:
-                check_robot(self.policies[name].engine.spec, robot)
+                check_robot(self.policies[name].runner.spec, robot)
                 fitting.append(name)
             except InputError as error:
                 misfits.append(f"{name}: {error}" if len(self.policies) > 1 else str(error))

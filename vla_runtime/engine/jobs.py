@@ -9,34 +9,32 @@ from vla_runtime.common.compatibility import check_request
 from vla_runtime.contracts import ActionChunk, AnyPolicy, ChunkRequest, Floats, PolicySpec
 
 MAX_BUDGET_NS = 60 * SECOND_NS
-LEAD_TICKS = 2  # a step is sent this long before its tick. A message for each pass would cost more than a small policy
-NEXT_CHUNK_TICKS = 4  # of a chunk, kept for the engine to begin the next
+LEAD_TICKS = 2  # A step is sent so long before its tick. A message for each pass would cost more than a small policy.
+NEXT_CHUNK_TICKS = 4  # So many of a chunk's ticks are kept for the engine to begin the next.
 
 
 class Job(ABC):
     def __init__(self, policy: AnyPolicy, spec: PolicySpec, request: ChunkRequest) -> None:
         """`spec` is the policy's, completed by this robot's."""
         self.spec = spec
-        self.request, self._check_task = request, policy.check_task
-        self.arrived_ns = self.demoted_ns = 0  # set by the engine
+        self.request = request
+        self.tick_ns = SECOND_NS // spec.rate_hz
+        self.shape = (spec.chunk_steps, len(spec.action_names))
+        self.actions: Floats = np.empty((0, self.shape[1]))  # Those verified so far, the prefix included.
+        self.weight = 1.0
         self.started_ns: int | None = None
-        self.shape = spec.chunk_steps, len(spec.action_names)
-        self.actions: Floats = np.empty((0, self.shape[1]))  # verified so far, the prefix included
-        self._next_step = len(request.prefix)  # the first that the robot has not got
+        self.deadline_ns = 0  # When its robot runs out of actions, less the link's delay.
+        self._check_task = policy.check_task
+        self._arrived_ns = 0
+        self._demotion_ns = 0
+        self._next_step = len(request.prefix)  # The first that the robot has not got.
+        self._next_due_ns = 0  # The first step is sent at once, and the later ones wait until they are needed.
         self._error: Exception | None = None
 
-    @property
-    def dry_at_ns(self) -> int:
-        """When its robot runs out of actions, less the link's delay.
-
-        Each step that is sent moves this on, but only so far: the robot cannot ask again until the chunk has ended.
-        """
-        request, tick_ns = self.request, SECOND_NS // self.spec.rate_hz
-        link_ns, left_ns = (min(max(ns, 0), MAX_BUDGET_NS) for ns in (request.link_ns, request.budget_ns))
-        if self._next_step > len(request.prefix):
-            left_ns = max(left_ns, self._next_step * tick_ns)
-        left_ns = min(left_ns, max((self.shape[0] - NEXT_CHUNK_TICKS) * tick_ns - link_ns, 0))
-        return self.arrived_ns + left_ns - link_ns + self.demoted_ns
+    def arrive(self, now_ns: int, demotion_ns: int) -> None:
+        self._arrived_ns = now_ns
+        self._demotion_ns = demotion_ns
+        self._set_deadline()
 
     def start(self, now_ns: int) -> None:
         self.started_ns = now_ns
@@ -48,42 +46,68 @@ class Job(ABC):
             self._error = error
 
     def collect(self, now_ns: int) -> ActionChunk | None:
-        """The steps verified since the last piece. Between the first and the last, they wait until they are needed."""
+        """The steps that were verified since the last were sent, or the fault."""
         if self._error is None:
-            needed_ns = (self._next_step - LEAD_TICKS) * SECOND_NS // self.spec.rate_hz - self.request.link_ns
-            if self._next_step > len(self.request.prefix) and now_ns - self.arrived_ns < needed_ns and self._running():
-                return None
             try:
-                return self._new_steps()
+                return self._new_steps(now_ns)
             except Exception as error:
                 self._error = error
         self.actions = np.empty((0, self.shape[1]))
         fault = f"{type(self._error).__name__}: {self._error}"[:500]
-        return ActionChunk(request_id=self.request.request_id, first_step=0, actions=self.actions, fault=fault)
+        return self._chunk(now_ns, 0, self.actions, True, fault)
+
+    def weigh(self, weight: float) -> None:
+        """Sets what its work is worth beside the other jobs'."""
+        self.weight = weight
 
     @abstractmethod
-    def weigh(self, weight: float) -> None:
-        """What its tokens are worth beside the other jobs'."""
+    def has_news(self, now_ns: int) -> bool:
+        """It is asked after every work item, so it must be quick."""
 
     @abstractmethod
     def cancel(self) -> None: ...
-
-    def _running(self) -> bool:
-        return False
 
     @abstractmethod
     def _begin(self) -> None: ...
 
     @abstractmethod
-    def _new_steps(self) -> ActionChunk | None: ...
+    def _new_steps(self, now_ns: int) -> ActionChunk | None: ...
 
-    def _piece(self, final: bool) -> ActionChunk | None:
+    def _unsent_steps(self, now_ns: int, final: bool, **counts: int) -> ActionChunk | None:
         if final and self.actions.shape != self.shape:
             raise ValueError(f"the policy's chunk has shape {self.actions.shape}, not {self.shape}")
-        first, fresh = self._next_step, self.actions[self._next_step :]
-        if not np.isfinite(fresh).all():
-            raise ValueError("the policy's chunk holds NaN or infinity")
+        first = self._next_step
+        fresh = self.actions[first:]
         if not final and not len(fresh):
             return None
+        if not np.isfinite(fresh).all():
+            raise ValueError("the policy's chunk holds NaN or infinity")
         self._next_step += len(fresh)
-        return ActionChunk(request_id=self.request.request_id, first_step=first, actions=fresh, final=final)
+        self._next_due_ns = self._arrived_ns + (self._next_step - LEAD_TICKS) * self.tick_ns - self.request.link_ns
+        self._set_deadline()
+        return self._chunk(now_ns, first, fresh, final, None, **counts)
+
+    def _chunk(
+        self, now_ns: int, first_step: int, actions: Floats, final: bool, fault: str | None, **counts: int
+    ) -> ActionChunk:
+        assert self.started_ns is not None
+        return ActionChunk(
+            request_id=self.request.request_id,
+            first_step=first_step,
+            actions=actions,
+            final=final,
+            fault=fault,
+            queue_ns=self.started_ns - self._arrived_ns,
+            engine_ns=now_ns - self.started_ns,
+            **counts,
+        )
+
+    def _set_deadline(self) -> None:
+        """Each step that is sent moves it on, but only so far: the robot cannot ask again until the chunk has ended."""
+        request = self.request
+        link_ns = min(max(request.link_ns, 0), MAX_BUDGET_NS)
+        left_ns = min(max(request.budget_ns, 0), MAX_BUDGET_NS)
+        if self._next_step > len(request.prefix):
+            left_ns = max(left_ns, self._next_step * self.tick_ns)
+        left_ns = min(left_ns, max((self.shape[0] - NEXT_CHUNK_TICKS) * self.tick_ns - link_ns, 0))
+        self.deadline_ns = self._arrived_ns + left_ns - link_ns + self._demotion_ns

@@ -1,11 +1,19 @@
-"""Turns a policy's name, folder, Hugging Face id or `module:factory` into a policy."""
+"""Turns a policy's name, folder, Hugging Face id or `module:factory` into a policy, and readies its model."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from vla_runtime.backends.choose import INT8, make_backend, resolve_placement
 from vla_runtime.common import checkpoints, plugins
+from vla_runtime.config import EngineOptions
 from vla_runtime.contracts import AnyPolicy, BatchPolicy, Policy, TokenPolicy
 from vla_runtime.errors import InputError
+from vla_runtime.models import budget
+from vla_runtime.models.graphs import recorder_for
+from vla_runtime.models.loading import from_module
+from vla_runtime.models.model import Model
+
+SMALLER = "Choose a smaller --dtype, or a --device with more memory."
 
 
 def load_policy(ref: str, options: Mapping[str, Any] | None = None, **placement: Any) -> AnyPolicy:
@@ -24,3 +32,22 @@ def load_policy(ref: str, options: Mapping[str, Any] | None = None, **placement:
             "and either predict, or predict_batch and new_memory, or decoder, codec and prompt."
         )
     return policy
+
+
+def load_placed_policy(options: EngineOptions) -> AnyPolicy:
+    if options.dtype == INT8:
+        raise InputError("int8 is for text models: it would change a policy's actions.")
+    device, dtype = resolve_placement(options)
+    with budget.memory_for(f"the weights of {options.policy} in {dtype}", device, SMALLER):
+        return load_policy(options.policy, options.policy_options, device=str(device), dtype=dtype)
+
+
+def model_for(policy: TokenPolicy, backend: str, max_batch: int) -> Model:
+    """Takes the policy's decoder over. One of our own policies also gets to record its vision pass as a graph."""
+    decoder = policy.decoder
+    device = decoder.device
+    with budget.memory_for("the policy's decoder and its vision pass", device, SMALLER):
+        network = from_module(decoder, make_backend(backend, device, decoder.dtype))
+        if hasattr(policy, "record_vision") and (record := recorder_for(network.backend.name, device)) is not None:
+            policy.record_vision(record)
+    return Model(network, max_batch=max_batch)

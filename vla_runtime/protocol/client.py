@@ -71,6 +71,7 @@ class RemoteLink:
             raise
         self.spec, self.path, self.policy = welcome.policy, welcome.path, welcome.name
         self.unchecked = welcome.unchecked
+        self.backend = welcome.backend
         self._bell, self._ear = socket.socketpair()  # wakes the I/O thread; closing it ends the thread
         self._bell.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="vla-io", daemon=True)

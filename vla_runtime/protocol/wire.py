@@ -56,6 +56,7 @@ class Welcome:
     path: str  # how the engine runs the policy
     max_message_bytes: int = MAX_MESSAGE_BYTES
     unchecked: tuple[str, ...] = ()  # what the checkpoint does not say, so that the robot's was taken on trust
+    backend: str | None = None  # An engine of the first release names none.
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Connection:
     clock: Clock
     path: str
     delay_ns: int  # from an observation to its chunk's first step
+    backend: str | None = None
 
 
 @contextmanager
@@ -41,13 +42,14 @@ def to_expert(fit: Fit) -> Iterator[Connection]:
 @contextmanager
 def in_process(options: EngineOptions, fit: Fit, latency_ns: int) -> Iterator[Connection]:
     # Imported here because they bring torch, which the wall clock keeps out of the robot's process.
-    from vla_runtime.engine.engine import Engine
+    from vla_runtime.engine.policy import PolicyRunner
     from vla_runtime.rollout.virtual_link import VirtualLink
 
-    engine, clock = Engine.load(options), VirtualClock()
-    simulator = fit(engine.spec)
-    link = VirtualLink(engine, simulator.observe().task, clock, latency_ns, Layout.of(simulator.spec))
-    yield Connection(simulator, link, clock, link.path, latency_ns)
+    runner = PolicyRunner.load(options)
+    clock = VirtualClock()
+    simulator = fit(runner.spec)
+    link = VirtualLink(runner, simulator.observe().task, clock, latency_ns, Layout.of(simulator.spec))
+    yield Connection(simulator, link, clock, runner.path, latency_ns, runner.backend)
 
 
 @contextmanager
@@ -68,4 +70,4 @@ def on_server(server: str, fit: Fit, latency_ns: int, **options: Any) -> Iterato
         link.expect(whole_ns)
         link.added_delay_ns = latency_ns
         with frozen_heap():
-            yield Connection(simulator, link, WallClock(), link.path, first_ns + latency_ns)
+            yield Connection(simulator, link, WallClock(), link.path, first_ns + latency_ns, link.backend)

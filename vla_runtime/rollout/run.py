@@ -12,7 +12,7 @@ from typing import Any, Literal
 from vla_runtime.common import extras, outputs
 from vla_runtime.common.clock import MILLISECOND_NS
 from vla_runtime.common.compatibility import check_task
-from vla_runtime.config import EngineOptions, resolve_depth
+from vla_runtime.config import EngineOptions
 from vla_runtime.contracts import Simulator
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.execution import check_execution
@@ -47,6 +47,7 @@ def run_rollout(
     device: str = "auto",
     dtype: str = "auto",
     portable: bool = False,
+    backend: str = "auto",
     server: str | None = None,
     keys: str | Path | None = None,
     insecure: bool = False,
@@ -70,18 +71,18 @@ def run_rollout(
     _check(task, episodes, seed, clock, latency_ms)
     check_execution(execution)
     _check_cluster(ray_address, workers, server, recording=record is not None or rerun is not None)
-    resolve_depth(speculation)
     options = EngineOptions(
         policy_options=dict(policy_options or {}),
         speculation=speculation,
         device=device,
         dtype=dtype,
         portable=portable,
+        backend=backend,
     )
     if server is not None and (clock == "virtual" or options != EngineOptions()):
         raise InputError(
             "With --server the clock is the wall's; "
-            "speculation, device, dtype and the policy's options are set by `vla serve`."
+            "speculation, device, dtype, back end and the policy's options are set by `vla serve`."
         )
     if server is None and (keys is not None or insecure or frames != "auto"):
         raise InputError("--keys, --insecure and --frames need --server.")
@@ -117,7 +118,7 @@ def run_rollout(
         stage, seeds = Stage(plan, whole_run), range(seed, seed + episodes)
         if ray_address is None:
             with recorder, stage.connected() as engine:
-                settings["engine"] = engine.path
+                settings |= {"engine": engine.path, "backend": engine.backend}
                 recorder.start(engine.simulator.spec, env, may_wait=clock == "virtual", hardware=False)
                 played = _recorded(stage.play(engine, seeds, recorder.add), recorder)
                 report, first = _gather(played, episodes, out, settings, on_episode)
@@ -128,7 +129,7 @@ def run_rollout(
 
             with on_cluster(plan, seeds, ray_address, workers) as results:
                 earliest = next(results)  # a mistake shows here, before there is a folder
-                settings["engine"] = earliest.path
+                settings |= {"engine": earliest.path, "backend": earliest.backend}
                 played = (result.episode for result in chain([earliest], results))
                 report, first = _gather(played, episodes, out, settings, on_episode)
             _warn(report, earliest.rate_hz)
@@ -203,7 +204,11 @@ def _check(task: str | None, episodes: int, seed: int, clock: str, latency_ms: f
 
 def _write_report(folder: Path, played: list[Episode], settings: dict[str, Any], complete: bool) -> dict[str, Any]:
     report = {"format_version": FORMAT_VERSION, "complete": complete, **summarise(played), "out": str(folder)}
-    report |= {"settings": settings, "by_episode": [describe(episode) for episode in played]}
+    report |= {
+        "backend": settings["backend"],
+        "settings": settings,
+        "by_episode": [describe(episode) for episode in played],
+    }
     (folder / "report.json").write_text(json.dumps(report, indent=1, default=str) + "\n", encoding="utf-8")
     return report
 

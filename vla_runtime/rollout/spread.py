@@ -18,6 +18,7 @@ from vla_runtime.rollout.plan import Plan, Stage
 class Played:
     episode: Episode
     path: str  # how its worker's engine runs the policy
+    backend: str | None
     fitted_to: PolicySpec | None  # what its worker's simulator was made for
     rate_hz: int
 
@@ -37,4 +38,4 @@ def _work(plan: Plan, seeds: Iterator[int]) -> Iterator[Played]:
         stage = Stage(plan, stack)
         engine = stack.enter_context(stage.connected())
         for episode in stage.play(engine, seeds):
-            yield Played(episode, engine.path, stage.fitted_to, engine.simulator.spec.rate_hz)
+            yield Played(episode, engine.path, engine.backend, stage.fitted_to, engine.simulator.spec.rate_hz)

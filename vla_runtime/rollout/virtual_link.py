@@ -8,15 +8,18 @@ from vla_runtime.common.clock import Clock
 from vla_runtime.common.compatibility import Layout
 from vla_runtime.contracts import ChunkRequest
 from vla_runtime.control.link import Arrival
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 
 
 class VirtualLink:
     trouble: str | None = None
 
-    def __init__(self, engine: Engine, task: str, clock: Clock, delay_ns: int, robot: Layout | None = None) -> None:
-        self._engine, self.session = engine, engine.open_session(task, robot)
-        self.spec, self.path = self.session.spec, engine.path
+    def __init__(
+        self, runner: PolicyRunner, task: str, clock: Clock, delay_ns: int, robot: Layout | None = None
+    ) -> None:
+        self._runner = runner
+        self.session = runner.open_session(task, robot)
+        self.spec = self.session.spec
         self._clock, self._delay_ns = clock, delay_ns
         self._pending: Arrival | None = None
         self._episode: int | None = None
@@ -24,8 +27,8 @@ class VirtualLink:
     def submit(self, request: ChunkRequest) -> None:
         if request.episode != self._episode:
             self._episode = request.episode
-            self._engine.plan_repeatably()
-        pieces = self._engine.run(self.session, request)
+            self._runner.plan_repeatably()
+        pieces = self._runner.run(self.session, request)
         whole = pieces[-1]
         if whole.fault is None:
             whole = replace(whole, first_step=pieces[0].first_step, actions=np.concatenate([p.actions for p in pieces]))

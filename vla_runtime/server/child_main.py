@@ -15,21 +15,20 @@ def main() -> None:
     try:
         import torch
 
-        from vla_runtime.engine.engine import Engine
         from vla_runtime.engine.fleet import Fleet
+        from vla_runtime.engine.policy import PolicyRunner
+        from vla_runtime.server.loop import Loop
 
         torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # leaves the control loop a core
         options = EngineOptions(**parent.orders)
-        fleet = Fleet({options.policy: Engine.load(options)}, max_robots=1)
+        fleet = Fleet({options.policy: PolicyRunner.load(options)}, max_robots=1)
     except (InputError, DecodeError) as error:
         parent.answer(refusal=str(error))
         return
     with Server(Address("127.0.0.1", 0)) as server, frozen_heap():
         server.fleet = fleet
         parent.answer(endpoint=server.endpoint)
-        while True:
-            server.socket.poll(0 if fleet.busy else 1000)
-            server.step()
+        Loop(server).run()
 
 
 if __name__ == "__main__":

@@ -18,15 +18,12 @@ class FleetMetrics(Collector):
         chunks = CounterMetricFamily("vla_chunks", "Chunks that have ended", labels=["policy", "outcome"])
         drafts = CounterMetricFamily("vla_action_drafts", "Drafted action tokens", labels=["policy", "outcome"])
         for name, served in self._fleet.policies.items():
-            robots.add_metric([name], served.robots)
-            load.add_metric([name], served.chunks_per_second * served.chunk_s)
+            robots.add_metric([name], served.runner.meter.robots)
+            load.add_metric([name], served.load)
             for outcome in ("done", "fault"):
-                chunks.add_metric([name, outcome], served.counts[outcome])
-            if served.engine.decoder is not None:
-                stats = served.engine.decoder.stats  # copied below, since the engine's thread goes on counting
-                drafted, accepted = (
-                    sum(own.total() for own in list(c.values())) for c in (stats.drafted, stats.accepted)
-                )
-                drafts.add_metric([name, "accepted"], accepted)
-                drafts.add_metric([name, "wasted"], max(drafted - accepted, 0))
+                chunks.add_metric([name, outcome], served.runner.meter.outcomes[outcome])
+            if served.runner.tokens is not None:
+                counts = list(served.runner.tokens.stats.drafts.items())  # The engine's thread goes on counting.
+                drafts.add_metric([name, "accepted"], sum(accepted * n for (_, _, accepted), n in counts))
+                drafts.add_metric([name, "wasted"], sum((depth - accepted) * n for (_, depth, accepted), n in counts))
         yield from (robots, load, chunks, drafts)

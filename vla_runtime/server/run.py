@@ -62,17 +62,17 @@ def run_engine(
         gateways = [stack.enter_context(_gateway(own, api_key)) for own in settings.gateways]
         from vla_runtime.server.api.app import Api
         from vla_runtime.server.loading import load_fleet, load_texts, set_threads
-        from vla_runtime.server.turns import Turns
+        from vla_runtime.server.loop import Bell, Loop
 
         api = Api(api_key, settings.max_queue)
         url = listen_http(stack, api.app, http, settings)
-        turns = stack.enter_context(closing(Turns(server, settings.text_share)))
+        bell = stack.enter_context(closing(Bell()))
         set_threads(settings)
         if server is not None:
             server.fleet = load_fleet(settings, api)
             for gateway in gateways:
                 gateway.attach(server)
-        services = load_texts(settings, turns, sharers)
+        services = load_texts(settings, bell.ring, sharers)
         try:
             with frozen_heap():
                 api.services = services
@@ -81,7 +81,7 @@ def run_engine(
                 ready = {"bind": server and server.endpoint, "policies": list(settings.policies)}
                 ready |= {gateway.config.name: gateway.endpoint for gateway in gateways}
                 on_ready(ready | {"http": url, "models": list(services)}, None if server is None else server.fleet)
-                turns.run()
+                Loop(server, list(services.values()), settings.text_share).run(bell)
         finally:
             api.services = None
             for service in services.values():

@@ -1,4 +1,4 @@
-"""Serves a fleet over ZeroMQ, from one thread: read what has come, run one step, send what it verified."""
+"""Serves a fleet over ZeroMQ, from the loop's thread: it reads robots' messages, and sends them their chunks."""
 
 import contextlib
 import time
@@ -18,8 +18,8 @@ from vla_runtime.protocol.frames import from_jpeg, from_raw
 from vla_runtime.protocol.keys import Keys
 
 if TYPE_CHECKING:  # the port is taken before torch is imported, so that a mistake shows at once
-    from vla_runtime.engine.engine import Session
     from vla_runtime.engine.fleet import Fleet
+    from vla_runtime.engine.policy import Session
 
 POLLIN = int(zmq.POLLIN)  # arithmetic on the enum is slow
 READING_S = 0.02  # in one step. ZeroMQ takes the peers in turn, so one that floods delays no other
@@ -44,7 +44,7 @@ def listen(router: zmq.Socket[Any], address: Address, option: str) -> str:
 
 
 @dataclass(eq=False)
-class Guest:
+class Client:
     hello: wire.Hello
     welcome: wire.Welcome
     session: "Session"
@@ -54,7 +54,7 @@ class Guest:
 
 
 class Server:
-    """Set `fleet` before the first step. Until then, robots' hellos wait."""
+    """Set `fleet` before the first `receive`. Until then, robots' hellos wait."""
 
     fleet: "Fleet"
 
@@ -74,8 +74,8 @@ class Server:
             self.__exit__()
             raise
         socket.bind(IN_PROCESS)
-        self._guests: dict[str, Guest] = {}  # by secret
-        self._by_session: dict[Session, Guest] = {}
+        self._clients: dict[str, Client] = {}  # by secret
+        self._by_session: dict[Session, Client] = {}
         self._swept_at = 0.0
 
     def __enter__(self) -> Self:
@@ -86,9 +86,9 @@ class Server:
             self._authenticator.stop()
         self._context.destroy()
 
-    def step(self) -> None:
-        """Never waits. With nothing to do it takes a few microseconds."""
-        asks: dict[Guest, tuple[wire.Ask, list[zmq.Frame]]] = {}
+    def receive(self) -> None:
+        """Handles what has come. It never waits, and with nothing to do it takes a few microseconds."""
+        asks: dict[Client, tuple[wire.Ask, list[zmq.Frame]]] = {}
         began = time.monotonic()
         while cast(int, self.socket.get(zmq.EVENTS)) & POLLIN and (now := time.monotonic()) < began + READING_S:
             peer, *frames = self.socket.recv_multipart(copy=False)
@@ -97,37 +97,39 @@ class Server:
                 message = wire.decode(frames[0].buffer)
                 if len(frames) != 1 + (message.picture_count if isinstance(message, wire.Ask) else 0):
                     raise wire.WireError("A message is one frame, and one more for each picture that an ask names.")
-                if (guest := self._handle(peer.bytes, message, now)) is not None:
-                    asks[guest] = cast(wire.Ask, message), frames[1:]
+                if (client := self._handle(peer.bytes, message, now)) is not None:
+                    asks[client] = cast(wire.Ask, message), frames[1:]
             except wire.WireError as error:
                 code = "version" if isinstance(error, wire.OtherVersion) else "malformed"
                 self._send(peer.bytes, wire.Refusal(code, str(error)))
-        for guest, ask in asks.items():
-            if guest.session in self._by_session:
-                self._submit(guest, *ask)
+        for client, ask in asks.items():
+            if client.session in self._by_session:
+                self._submit(client, *ask)
         self._sweep(began)
-        for session, piece in self.fleet.step():
-            self._send(self._by_session[session].peer, piece)
 
-    def _handle(self, peer: bytes, message: wire.Message, now: float) -> Guest | None:
-        """Gives the guest, if this is its newest ask."""
+    def send_chunks(self, chunks: list[tuple["Session", ActionChunk]]) -> None:
+        for session, chunk in chunks:
+            self._send(self._by_session[session].peer, chunk)
+
+    def _handle(self, peer: bytes, message: wire.Message, now: float) -> Client | None:
+        """Gives the client, if this is its newest ask."""
         if isinstance(message, wire.Hello):
             self._send(peer, self._greet(peer, message, now))
         elif isinstance(message, wire.Inquiry):
-            self._send(peer, wire.Catalogue({name: own.engine.spec for name, own in self.fleet.policies.items()}))
+            self._send(peer, wire.Catalogue({name: own.runner.spec for name, own in self.fleet.policies.items()}))
         elif not isinstance(message, wire.Ask | wire.Ping | wire.Bye):
             raise wire.WireError("A robot sends inquiry, hello, ask, ping and bye.")
-        elif (guest := self._guests.get(message.session)) is None or guest.peer != peer:
+        elif (client := self._clients.get(message.session)) is None or client.peer != peer:
             self._send(peer, wire.Refusal("session", "This connection has no such session. Say hello."))
         elif isinstance(message, wire.Bye):
-            self._dismiss(guest)
+            self._dismiss(client)
         else:
-            guest.heard_at = now
+            client.heard_at = now
             if isinstance(message, wire.Ping):
                 self._send(peer, wire.Pong())
-            elif guest.newest_id is None or message.request.request_id > guest.newest_id:
-                guest.newest_id = message.request.request_id
-                return guest
+            elif client.newest_id is None or message.request.request_id > client.newest_id:
+                client.newest_id = message.request.request_id
+                return client
         return None
 
     def _greet(self, peer: bytes, hello: wire.Hello, now: float) -> wire.Message:
@@ -135,27 +137,31 @@ class Server:
 
         if len(hello.session) < MIN_SESSION_CHARACTERS:
             raise wire.WireError(f"A session is a secret of at least {MIN_SESSION_CHARACTERS} characters.")
-        guest = self._guests.get(hello.session)
-        if guest is not None and (guest.hello.robot != hello.robot or hello.policy not in (None, guest.welcome.name)):
-            self._dismiss(guest)
-            guest = None
-        for other in [other for other in self._guests.values() if other.peer == peer and other is not guest]:
+        client = self._clients.get(hello.session)
+        if client is not None and (
+            client.hello.robot != hello.robot or hello.policy not in (None, client.welcome.name)
+        ):
+            self._dismiss(client)
+            client = None
+        for other in [other for other in self._clients.values() if other.peer == peer and other is not client]:
             self._dismiss(other)  # one session for each connection, so that none can take all the places
-        if guest is None:
+        if client is None:
             try:
                 check_task(hello.task)
                 served, session = self.fleet.admit(hello.policy, hello.robot, hello.task)
             except Exception as error:  # a policy's own check may raise anything
                 return wire.Refusal("full" if isinstance(error, EngineFull) else "unfit", str(error)[:4000])
-            welcome = wire.Welcome(
-                served.name, session.spec, served.engine.path, unchecked=left_open(served.engine.spec)
+            runner = served.runner
+            unchecked = left_open(runner.spec)
+            welcome = wire.Welcome(served.name, session.spec, runner.path, unchecked=unchecked, backend=runner.backend)
+            client = self._clients[hello.session] = self._by_session[session] = Client(
+                hello, welcome, session, peer, now
             )
-            guest = self._guests[hello.session] = self._by_session[session] = Guest(hello, welcome, session, peer, now)
-        guest.peer, guest.heard_at = peer, now
-        return guest.welcome
+        client.peer, client.heard_at = peer, now
+        return client.welcome
 
-    def _submit(self, guest: Guest, ask: wire.Ask, pictures: list[zmq.Frame]) -> None:
-        request, cameras, began = ask.request, guest.welcome.policy.cameras, time.monotonic()
+    def _submit(self, client: Client, ask: wire.Ask, pictures: list[zmq.Frame]) -> None:
+        request, cameras, began = ask.request, client.welcome.policy.cameras, time.monotonic()
         read, count, seen = from_jpeg if ask.jpeg else from_raw, len(ask.cameras), []
         try:
             for number, observation in enumerate((request.observation, *request.history)):
@@ -163,27 +169,27 @@ class Server:
                 images = {name: image for name, image in observation.images.items() if name in cameras}
                 images |= {name: read(own[name].buffer, name, cameras[name]) for name in own if name in cameras}
                 seen.append(replace(observation, images=images))
-                if number > guest.welcome.policy.history_ticks:
+                if number > client.welcome.policy.history_ticks:
                     raise InputError(f"The policy reads {number - 1} earlier observations, and got more.")
         except InputError as error:
             fault = ActionChunk(request_id=request.request_id, first_step=0, actions=np.empty((0, 0)), fault=str(error))
-            self._send(guest.peer, fault)
+            self._send(client.peer, fault)
         else:
             request = replace(request, observation=seen[0], history=tuple(seen[1:]))
-            self.fleet.submit(guest.session, request, time.monotonic() - began)
+            self.fleet.submit(client.session, request, time.monotonic() - began)
 
     def _sweep(self, read_at: float) -> None:
         """Silence counts only while we listen: a long step or a freeze here is no robot's fault."""
         if (since := read_at - self._swept_at) > 0.5:
             self._swept_at = read_at
-            for guest in list(self._guests.values()):
-                guest.heard_at = min(guest.heard_at + max(since - 1.5, 0), read_at)
-                if read_at - guest.heard_at > SILENCE_S:
-                    self._dismiss(guest)
+            for client in list(self._clients.values()):
+                client.heard_at = min(client.heard_at + max(since - 1.5, 0), read_at)
+                if read_at - client.heard_at > SILENCE_S:
+                    self._dismiss(client)
 
-    def _dismiss(self, guest: Guest) -> None:
-        del self._guests[guest.hello.session], self._by_session[guest.session]
-        self.fleet.leave(guest.session)
+    def _dismiss(self, client: Client) -> None:
+        del self._clients[client.hello.session], self._by_session[client.session]
+        self.fleet.leave(client.session)
 
     def _send(self, peer: bytes, message: wire.Message) -> None:
         frame = wire.encode(message)

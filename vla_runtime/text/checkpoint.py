@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ import torch
 import transformers
 
 from vla_runtime.common import hub
-from vla_runtime.decode.limits import require_attention_only
-from vla_runtime.decode.weights import read_safetensors
 from vla_runtime.errors import DecodeError, first_line
-from vla_runtime.text.vision import FAMILIES, Tiling
+from vla_runtime.models.limits import require_attention_only
+from vla_runtime.models.weights import WeightFiles
+from vla_runtime.text.tiling import FAMILIES, Tiling
 
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
 
@@ -56,6 +57,15 @@ class Checkpoint:
                 ends.append(json.loads(generation.read_bytes()).get("eos_token_id"))
         self.stop_tokens = {t for end in ends if end is not None for t in (end if isinstance(end, list) else [end])}
 
+    @cached_property
+    def weight_files(self) -> WeightFiles:
+        folder = self._fetch(weights=True)
+        files = sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern))
+        if not files:
+            raise DecodeError(f"{self.ref} has no model.safetensors. Pickled weights are not read: convert them first.")
+        with self._reading("weights"):
+            return WeightFiles(files)
+
     def load_model(self, run_dtype: torch.dtype) -> Any:
         """On the CPU, and where that changes nothing in the checkpoint's own dtype, which takes less memory."""
         model = self._read("auto")
@@ -65,13 +75,11 @@ class Checkpoint:
         return model
 
     def _read(self, dtype: torch.dtype | str) -> Any:
-        folder = self._fetch(weights=True)
-        files = sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern))
-        if not files:
-            raise DecodeError(f"{self.ref} has no model.safetensors. Pickled weights are not read: convert them first.")
+        files = self.weight_files
         with self._reading("weights"):
+            tensors = {name: files.copy(name) for name in files}
             model, report = self._classes[type(self.config)].from_pretrained(
-                None, config=self.config, state_dict=read_safetensors(files), dtype=dtype, output_loading_info=True
+                None, config=self.config, state_dict=tensors, dtype=dtype, output_loading_info=True
             )
         if missing := sorted(report["missing_keys"]):
             raise DecodeError(f"{self.ref} lacks {len(missing)} of its weights, such as {missing[0]}. Fetch it again.")

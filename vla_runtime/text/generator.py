@@ -7,13 +7,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeAlias, Unpack
 
-from vla_runtime.config import Batching
+from vla_runtime.config import Batching, Placement
 from vla_runtime.errors import DecodeError
-from vla_runtime.text.engine import TextEngine
 from vla_runtime.text.job import Delta, TextJob, Token
 from vla_runtime.text.model import DEFAULT_MODEL, TextModel
 from vla_runtime.text.pictures import ImageSource, Picture
 from vla_runtime.text.prompts import Prompt, Turn
+from vla_runtime.text.runner import TextRunner
 from vla_runtime.text.settings import Keywords, Settings
 
 Chat: TypeAlias = Sequence[Mapping[str, Any]]  # each has a role, its content and, if it likes, images
@@ -46,6 +46,7 @@ class TextGenerator:
         device: str = "auto",
         dtype: str = "auto",
         portable: bool = False,
+        backend: str = "auto",
         max_batch: int = Batching.max_batch,
         kv_cache_mb: float | None = None,
         disable_speculation_above: int | None = None,
@@ -53,8 +54,14 @@ class TextGenerator:
         batching = Batching(
             max_batch=max_batch, kv_cache_mb=kv_cache_mb, disable_speculation_above=disable_speculation_above
         )
-        self._engine = TextEngine(TextModel.load(model, draft, device, dtype, portable), batching)
+        placement = Placement(device=device, dtype=dtype, portable=portable, backend=backend)
+        self._runner = TextRunner(TextModel.load(model, draft, placement), batching)
         self._unread: dict[TextJob, deque[tuple[TextJob, Delta]]] = {}  # reading one stream moves all of them on
+
+    @property
+    def backend(self) -> str:
+        """The back end that runs the model: "torch", "cpu" or "cuda"."""
+        return self._runner.tokens.model.backend
 
     def generate(
         self,
@@ -84,30 +91,30 @@ class TextGenerator:
 
     def stats(self) -> dict[str, Any]:
         """What speculation and the cache have done since the model was loaded."""
-        return self._engine.decoder.stats.summary()
+        return self._runner.tokens.stats.summary()
 
     def _job(self, prompt: str | Chat, images: Sequence[ImageSource], raw: bool, settings: Keywords) -> TextJob:
-        return self._engine.prepare(self._prompt(prompt, images, raw), Settings(**settings))
+        return self._runner.prepare(self._prompt(prompt, images, raw), Settings(**settings))
 
     def _prompt(self, prompt: str | Chat, images: Sequence[ImageSource], raw: bool) -> Prompt:
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
             raise DecodeError("The prompt is empty. Give the model something to answer.")
         if raw and (len(images) or not isinstance(prompt, str)):
             raise DecodeError("A raw prompt is plain text. Messages and images need the chat template.")
-        if isinstance(prompt, str) and not len(images) and (raw or not self._engine.prompter.chats):
-            return self._engine.prompter.raw(prompt)
+        if isinstance(prompt, str) and not len(images) and (raw or not self._runner.prompter.chats):
+            return self._runner.prompter.raw(prompt)
         *earlier, last = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return self._engine.prompter.chat([*(_turn(message, ()) for message in earlier), _turn(last, images)])
+        return self._runner.prompter.chat([*(_turn(message, ()) for message in earlier), _turn(last, images)])
 
     def _run(self, jobs: list[TextJob]) -> Generator[tuple[TextJob, Delta], None, None]:
         unread: deque[tuple[TextJob, Delta]] = deque()
         try:
             for job in jobs:
                 self._unread[job] = unread
-                self._engine.submit(job)
+                self._runner.submit(job)
             while unread or any(job.finish_reason is None for job in jobs):
                 if not unread:
-                    for job, delta in self._engine.step():
+                    for job, delta in self._runner.step():
                         self._unread[job].append((job, delta))
                 elif (error := unread[0][1].error) is not None:
                     raise DecodeError(f"Generation failed: {error}. If it is NaN, try the dtype float32.")
@@ -115,7 +122,7 @@ class TextGenerator:
                     yield unread.popleft()
         finally:
             for job in jobs:
-                self._engine.cancel(job)
+                self._runner.cancel(job)
                 self._unread.pop(job, None)
 
     def _complete(self, jobs: list[TextJob], on_text: Callable[[str], object] | None) -> list[Completion]:

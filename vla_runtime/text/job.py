@@ -3,8 +3,8 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from vla_runtime.decode.sampling import Logprobs
-from vla_runtime.decode.sequence import Sequence
+from vla_runtime.models.sampling import Logprobs
+from vla_runtime.speculation.sequence import Sequence
 from vla_runtime.text.detokenizer import Detokenizer
 from vla_runtime.text.prompts import Prompt
 
@@ -36,6 +36,10 @@ class TextJob:
         self._stops, self._detokenizer = stops, detokenizer
         self._held_text, self._sent_characters = "", 0  # the first might be the start of a stop string
         self._held_tokens: deque[Token] = deque()
+
+    @property
+    def has_news(self) -> bool:
+        return len(self.token_ids) < len(self.sequence.output) or self.sequence.finish_reason is not None
 
     def collect(self) -> Delta | None:
         """What is new since the last call."""

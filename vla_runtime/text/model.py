@@ -1,12 +1,15 @@
-"""A text model's parts, loaded: tokenizer, weights, drafter and eyes."""
+"""A text model's parts, loaded: tokenizer, network, draft network and vision tower."""
 
 from dataclasses import dataclass
 
-from vla_runtime.decode.devices import INT8, resolve_device, resolve_dtype
-from vla_runtime.decode.runner import Runner
-from vla_runtime.errors import DecodeError
+from vla_runtime.backends.base import Backend
+from vla_runtime.backends.choose import INT8, make_backend, resolve_placement
+from vla_runtime.config import Placement
+from vla_runtime.models import budget
+from vla_runtime.models.loading import AnyNetwork, from_files, from_module, language_half
+from vla_runtime.models.vision import VisionTower
 from vla_runtime.text.checkpoint import Checkpoint
-from vla_runtime.text.vision import Tower, language_half
+from vla_runtime.text.tiling import ImageEncoder
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -15,28 +18,36 @@ DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 @dataclass(frozen=True)
 class TextModel:
     checkpoint: Checkpoint
-    runner: Runner
-    draft_runner: Runner | None
-    tower: Tower | None
+    network: AnyNetwork
+    draft_network: AnyNetwork | None
+    images: ImageEncoder | None
 
     @classmethod
-    def load(
-        cls, model: str, draft: str = "lookup", device: str = "auto", dtype: str = "auto", portable: bool = False
-    ) -> "TextModel":
-        place = resolve_device(device)
-        precision = resolve_dtype(dtype, place)
-        if dtype == INT8 and portable:
-            raise DecodeError("int8 weights need the packed kernel, so they do not go with portable.")
-        checkpoint, small = Checkpoint(model), None if draft == "lookup" else Checkpoint(draft)
+    def load(cls, model: str, draft: str = "lookup", placement: Placement | None = None) -> "TextModel":
+        placement = placement or Placement()
+        device, dtype = resolve_placement(placement)
+        checkpoint = Checkpoint(model)
+        small = None if draft == "lookup" else Checkpoint(draft)
         if small is not None:
             small.require_same_tokenizer(checkpoint)
-        weights, tower, draft_runner = checkpoint.load_model(precision), None, None
-        language = language_half(weights) if checkpoint.tiling else weights
-        runner = Runner(language, place, precision, portable=portable, rounding="int8" if dtype == INT8 else None)
-        if checkpoint.tiling is not None:
-            tower = Tower(weights, checkpoint.tiling, runner.maker)
-        if small is not None:
-            weights = small.load_model(precision)
-            weights = language_half(weights) if small.tiling else weights
-            draft_runner = Runner(weights, place, precision, portable=portable, rounding="int6")
-        return cls(checkpoint, runner, draft_runner, tower)
+        wanted = placement.wanted_backend
+        backend = make_backend(wanted, device, dtype, "int8" if placement.dtype == INT8 else None)
+        network, images = _load(checkpoint, backend, with_images=True)
+        if small is None:
+            return cls(checkpoint, network, None, images)
+        draft_network, _ = _load(small, make_backend(wanted, device, dtype, "int6"), with_images=False)
+        return cls(checkpoint, network, draft_network, images)
+
+
+def _load(checkpoint: Checkpoint, backend: Backend, with_images: bool) -> tuple[AnyNetwork, ImageEncoder | None]:
+    files = checkpoint.weight_files
+    size = budget.gigabytes(files.element_count * backend.dtype.itemsize)
+    remedy = "Choose a smaller --dtype or model, or a --device with more memory."
+    with budget.memory_for(f"the {size} of weights of {checkpoint.ref}", backend.device, remedy):
+        if (network := from_files(checkpoint.config, files, backend)) is not None:
+            return network, None
+        module = checkpoint.load_model(backend.dtype)
+        if checkpoint.tiling is None:
+            return from_module(module, backend), None
+        language = from_module(language_half(module), backend)
+        return language, ImageEncoder(VisionTower(module, backend), checkpoint.tiling) if with_images else None

@@ -10,7 +10,7 @@ from typing import Any
 from vla_runtime.common.encoding import is_utf8
 from vla_runtime.errors import DecodeError, PromptTooLong
 from vla_runtime.text.pictures import MAX_IMAGES, Picture
-from vla_runtime.text.vision import MARKERS, Tiling
+from vla_runtime.text.tiling import MARKERS, Tiling
 
 ROLES = ("system", "user", "assistant")
 

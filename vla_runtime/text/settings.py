@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import TypedDict
 
 from vla_runtime.config import resolve_depth
-from vla_runtime.decode.sampling import Sampling
 from vla_runtime.errors import DecodeError
+from vla_runtime.models.sampling import Sampling
 
 MAX_STOPS = 16
 MAX_STOP_CHARACTERS = 256

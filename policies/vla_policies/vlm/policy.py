@@ -16,7 +16,7 @@ from vla_policies.weights import build, read_weights, take
 from vla_runtime.common.checkpoints import read_json
 from vla_runtime.common.compatibility import blank_observation
 from vla_runtime.contracts import Floats, Image, Observation, Prompt
-from vla_runtime.text.vision import language_half
+from vla_runtime.models.loading import language_half
 
 PIXEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 

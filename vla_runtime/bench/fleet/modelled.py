@@ -6,24 +6,24 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
+from vla_runtime.backends.batch import Segment
 from vla_runtime.bench.replay import Recording
 from vla_runtime.common.clock import MILLISECOND_NS, SECOND_NS, VirtualClock
 from vla_runtime.common.compatibility import Layout
 from vla_runtime.contracts import ChunkRequest
 from vla_runtime.control.controller import Controller, Pacing
 from vla_runtime.control.link import Arrival
-from vla_runtime.decode.batch import Feed
-from vla_runtime.decode.costs import CostCurve
-from vla_runtime.decode.speculator import Speculator
-from vla_runtime.engine.engine import Engine, Session
 from vla_runtime.engine.jobs import Job
+from vla_runtime.engine.policy import PolicyRunner, Session
+from vla_runtime.models.costs import CostModel
+from vla_runtime.speculation.speculator import Speculator
 
 LONGEST_LINK_MS = 60  # each way; robots' links are spread evenly from none to this
 SETTLING_S = 1.5
 
 
 @dataclass(frozen=True)
-class CostModel:
+class DeviceCosts:
     pass_ms: float
     row_ms: float
 
@@ -31,8 +31,8 @@ class CostModel:
         return (self.pass_ms + self.row_ms * rows) / 1000
 
 
-def first_come_first_served(jobs: list[Job], now_ns: int) -> dict[Job, float]:
-    return dict.fromkeys(jobs, 1.0)
+def first_come_first_served(jobs: list[Job], now_ns: int) -> list[float]:
+    return [1.0] * len(jobs)
 
 
 class ModelledLink:
@@ -54,19 +54,21 @@ class ModelledLink:
 class World:
     """The engine has a time of its own, which each pass moves on by its modelled cost."""
 
-    def __init__(self, engine: Engine, costs: CostModel) -> None:
-        assert engine.decoder is not None
+    def __init__(self, engine: PolicyRunner, costs: DeviceCosts) -> None:
+        assert engine.tokens is not None
         self.engine, self.clock, self.links = engine, VirtualClock(), dict[Session, ModelledLink]()
         self._engine_ns = self._sent = 0
         self._travelling: list[tuple[int, int, Session, ChunkRequest]] = []
-        runner, engine.clock = engine.decoder.runner, lambda: self._engine_ns
-        engine.decoder.speculator = Speculator(CostCurve({n: costs.seconds(n) for n in (1, 2048)}, learns=False), None)
+        engine.clock = lambda: self._engine_ns
+        curve = CostModel({rows: costs.seconds(rows) for rows in (1, 2048)}, learns=False)
+        engine.tokens.speculator = Speculator(curve, None)
+        run = engine.tokens.model.run
 
-        def charged(feeds: list[Feed]) -> Any:
-            self._engine_ns += round(costs.seconds(sum(feed.rows for feed in feeds)) * SECOND_NS)
-            return type(runner).forward(runner, feeds)
+        def charged(segments: list[Segment], *others: Any) -> Any:
+            self._engine_ns += round(costs.seconds(sum(segment.rows for segment in segments)) * SECOND_NS)
+            return run(segments, *others)
 
-        runner.forward = charged  # type: ignore[method-assign]
+        engine.tokens.model.run = charged  # type: ignore[method-assign, assignment]
 
     def send(self, arrives_ns: int, session: Session, request: ChunkRequest) -> None:
         self._sent += 1
@@ -83,7 +85,7 @@ class World:
         self.clock.sleep_until(time_ns)
 
 
-def starved_share(engine: Engine, recording: Recording, robots: int, costs: CostModel, seconds: float) -> float:
+def starved_share(engine: PolicyRunner, recording: Recording, robots: int, costs: DeviceCosts, seconds: float) -> float:
     """Takes the engine over."""
     world, random, rate_hz = World(engine, costs), Random(0), recording.spec.rate_hz
     fleet, starved = [], []

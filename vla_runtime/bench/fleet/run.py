@@ -21,7 +21,7 @@ from vla_runtime.common.workers import worker_pool
 from vla_runtime.config import MAX_ROBOTS, EngineOptions
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.loop import ControlLoop
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.errors import InputError
 from vla_runtime.rollout.episodes import make_simulator
 from vla_runtime.rollout.virtual_link import VirtualLink
@@ -31,7 +31,7 @@ OURS, BASELINE = "speculation and batching", "both off"
 COUNTS = (2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 28, 32, 40, 48, 64)
 GOOD, HOPELESS = 0.01, 0.2  # shares of ticks starved
 ROBOTS_BESIDE_TEXT, ENDURING_ROBOTS, MODELLED_ROBOTS = 4, 8, 100
-COST_MODELS = tuple(modelled.CostModel(4, row_ms) for row_ms in (0.018, 0.022, 0.026, 0.03))
+COST_MODELS = tuple(modelled.DeviceCosts(4, row_ms) for row_ms in (0.018, 0.022, 0.026, 0.03))
 RECORDED_EPISODES, RECORDED_DELAY_NS = 6, 100 * MILLISECOND_NS
 
 
@@ -49,7 +49,7 @@ def measure(
     if not (0.1 <= seconds <= 3600 and 0 < minutes <= 10_000 and all(1 <= n <= MAX_ROBOTS for n in robots or ())):
         raise InputError(f"seconds must be from 0.1 to 3600, minutes up to 10000, and robots from 1 to {MAX_ROBOTS}.")
     options, figures = EngineOptions(**engine_options), dict[str, Any]()
-    recording = record(Engine.load(options), env)
+    recording = record(PolicyRunner.load(options), env)
     serving = engine_options | {"policy": options.policy, "max_robots": MAX_ROBOTS}
     serving |= {"bind": "127.0.0.1:0", "http": "127.0.0.1:0"}
     if "capacity" in parts:
@@ -74,7 +74,7 @@ def measure(
     return figures
 
 
-def record(engine: Engine, env: str) -> Recording:
+def record(engine: PolicyRunner, env: str) -> Recording:
     simulator, clock, ticks = make_simulator(env, engine.spec), VirtualClock(), []
     check_robot(engine.spec, simulator.spec)
     simulator.reset(0)
@@ -147,8 +147,8 @@ def _modelled(
 ) -> list[dict[str, Any]]:
     rows = []
     for done, costs in enumerate(COST_MODELS, 1):
-        urgent, in_order = Engine.load(options), Engine.load(options)
-        if urgent.decoder is None:
+        urgent, in_order = PolicyRunner.load(options), PolicyRunner.load(options)
+        if urgent.tokens is None:
             raise InputError("The modelled fleet needs a policy with tokens. Leave it out of --parts.")
         in_order.weights = modelled.first_come_first_served  # type: ignore[method-assign]
         shares = [modelled.starved_share(one, recording, MODELLED_ROBOTS, costs, seconds) for one in (urgent, in_order)]

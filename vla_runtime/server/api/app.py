@@ -44,7 +44,7 @@ class Api:
         self._places_taken = 0  # one for each unfinished choice, or request still being read
         self._preparer = ThreadPoolExecutor(1, "vla-prompts")  # keeps tokenising off the event loop
         self._viewer = ThreadPoolExecutor(1, "vla-images")  # and a large image from delaying other requests
-        self._metrics = Metrics(lambda: {name: service.figures for name, service in (self.services or {}).items()})
+        self._metrics = Metrics(lambda: {name: service.snapshot for name, service in (self.services or {}).items()})
         self.registry = self._metrics.registry
         routes = [
             Route("/health", self._health),
@@ -82,16 +82,16 @@ class Api:
             assert isinstance(asked, ChatRequest | CompletionRequest)
             service = self._service(asked.model)
             pictures = (
-                await loop.run_in_executor(self._viewer, read_pictures, urls, service.engine)
+                await loop.run_in_executor(self._viewer, read_pictures, urls, service.runner)
                 if (urls := image_urls(asked))
                 else []
             )
-            making = partial(make_jobs, asked, pictures, service.engine, service.speculation)
+            making = partial(make_jobs, asked, pictures, service.runner, service.speculation)
             jobs = await loop.run_in_executor(self._preparer, making)
             if len(jobs) > self._max_queue:
                 raise ApiError(400, f"This server takes {self._max_queue} choices at once at most.", "n")
             places += self._take_places(len(jobs) - 1)
-            reply = (ChatReply if kind is ChatRequest else CompletionReply)(asked, jobs, service.engine.token_bytes)
+            reply = (ChatReply if kind is ChatRequest else CompletionReply)(asked, jobs, service.runner.token_bytes)
             deltas = self._deltas(service, jobs, asked.model, started)
             answer = _stream(reply, deltas, send) if asked.stream else _whole(reply, deltas, len(jobs), request, send)
             try:
@@ -169,4 +169,4 @@ async def _stream(reply: Reply, deltas: AsyncIterator[tuple[int, Delta]], send: 
 
 def _describe(name: str, service: TextService) -> Json:
     described = {"id": name, "object": "model", "created": service.created, "owned_by": "vla-runtime"}
-    return described | {"max_model_len": service.engine.decoder.context_tokens}
+    return described | {"max_model_len": service.runner.tokens.context_tokens}

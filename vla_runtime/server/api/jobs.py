@@ -11,10 +11,10 @@ from dataclasses import replace
 from vla_runtime.errors import DecodeError, PromptTooLong
 from vla_runtime.server.api.errors import ApiError
 from vla_runtime.server.api.schema import ChatRequest, CompletionRequest, ImagePart, ImageUrl, Message, TextPart
-from vla_runtime.text.engine import TextEngine
 from vla_runtime.text.job import TextJob
 from vla_runtime.text.pictures import MAX_IMAGES, Picture
 from vla_runtime.text.prompts import Prompt, Turn
+from vla_runtime.text.runner import TextRunner
 from vla_runtime.text.settings import Settings
 
 SEEDS = 2**64  # choice i has the seed `seed + i * SEEDS`, so that it is no other request's first choice
@@ -25,22 +25,22 @@ def image_urls(request: ChatRequest | CompletionRequest) -> list[ImageUrl]:
     return [part.image_url for parts in contents for part in parts if isinstance(part, ImagePart)]
 
 
-def read_pictures(urls: list[ImageUrl], engine: TextEngine) -> list[Picture]:
+def read_pictures(urls: list[ImageUrl], runner: TextRunner) -> list[Picture]:
     with _blaming("messages"):
         files = [_file(image.url) for image in urls[: MAX_IMAGES + 1]]
-        engine.prompter.check_images(len(urls))  # before any is decoded
+        runner.prompter.check_images(len(urls))  # before any is decoded
         return [Picture.read(file, tiled=image.detail != "low") for file, image in zip(files, urls, strict=True)]
 
 
 def make_jobs(
-    request: ChatRequest | CompletionRequest, pictures: list[Picture], engine: TextEngine, speculation: str | int
+    request: ChatRequest | CompletionRequest, pictures: list[Picture], runner: TextRunner, speculation: str | int
 ) -> list[TextJob]:
     field = "messages" if isinstance(request, ChatRequest) else "prompt"
     with _blaming(field):
-        prompts = _prompts(request, iter(pictures), engine)
+        prompts = _prompts(request, iter(pictures), runner)
         for prompt in prompts:
-            engine.decoder.check_length(len(prompt.ids))
-    longest, context = max(len(prompt.ids) for prompt in prompts), engine.decoder.context_tokens
+            runner.tokens.check_length(len(prompt.ids))
+    longest, context = max(len(prompt.ids) for prompt in prompts), runner.tokens.context_tokens
     if (asked := request.max_completion_tokens or request.max_tokens) and longest + asked > context:
         raise ApiError(
             400,
@@ -62,19 +62,19 @@ def make_jobs(
         speculation=speculation,
     )
     with _blaming("logit_bias"):
-        engine.decoder.check_tokens(settings.logit_bias)
+        runner.tokens.check_tokens(settings.logit_bias)
     seed = secrets.randbelow(SEEDS) if request.seed is None else request.seed % SEEDS
     with _blaming(field):
-        jobs = [engine.prepare(p, replace(settings, seed=seed + i * SEEDS)) for p in prompts for i in range(request.n)]
-    for job in jobs[-(-engine.decoder.batching.max_batch // 2) :]:
+        jobs = [runner.prepare(p, replace(settings, seed=seed + i * SEEDS)) for p in prompts for i in range(request.n)]
+    for job in jobs[-(-runner.tokens.batching.max_batch // 2) :]:
         job.sequence.weight = 0.99  # beyond half a batch, a request's choices give way to later requests
     return jobs
 
 
-def _prompts(request: ChatRequest | CompletionRequest, pictures: Iterator[Picture], engine: TextEngine) -> list[Prompt]:
+def _prompts(request: ChatRequest | CompletionRequest, pictures: Iterator[Picture], runner: TextRunner) -> list[Prompt]:
     if isinstance(request, CompletionRequest):
-        return [engine.prompter.raw(one) if isinstance(one, str) else Prompt(one) for one in request.prompts]
-    return [engine.prompter.chat([_turn(message, pictures) for message in request.messages])]
+        return [runner.prompter.raw(one) if isinstance(one, str) else Prompt(one) for one in request.prompts]
+    return [runner.prompter.chat([_turn(message, pictures) for message in request.messages])]
 
 
 def _turn(message: Message, pictures: Iterator[Picture]) -> Turn:

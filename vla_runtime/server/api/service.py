@@ -1,59 +1,63 @@
-"""A text engine as the HTTP thread sees it. Jobs cross to the engine's thread in a queue, and deltas come back."""
+"""A text runner as the HTTP thread sees it. Jobs cross to the engine's thread in a queue, and deltas come back."""
 
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any
 
-from vla_runtime.server.api.metrics import snapshot
-from vla_runtime.text.engine import TextEngine
+from vla_runtime.server.api.metrics import Snapshot
 from vla_runtime.text.job import Delta, TextJob
+from vla_runtime.text.runner import TextRunner
 
 Deliver = Callable[[TextJob, Delta], None]
+ORDERS_AT_ONCE = 16  # Checking a long prompt takes up to a millisecond, and robots must not wait for hundreds.
 
 
 class TextService:
-    def __init__(self, engine: TextEngine, speculation: str | int, wake: Callable[[], None]) -> None:
-        self.engine, self.speculation, self._wake = engine, speculation, wake
+    def __init__(self, runner: TextRunner, speculation: str | int, wake: Callable[[], None]) -> None:
+        self.runner = runner
+        self.speculation = speculation
         self.created = int(time.time())
-        self._orders: deque[tuple[TextJob, Deliver | None]] = deque()  # None cancels
+        self._wake = wake
+        self._orders: deque[tuple[TextJob, Deliver | None]] = deque()  # An order with no receiver cancels its job.
         self._receivers: dict[TextJob, Deliver] = {}
         self._finished: Counter[str] = Counter()
-        self.figures: dict[str, Any] = snapshot(engine, self._finished)  # replaced whole, so any thread may read it
+        self.snapshot = Snapshot.of(runner, self._finished)  # It is replaced whole, so any thread may read it.
 
     @property
     def busy(self) -> bool:
         return bool(self._orders or self._receivers)
 
     def submit(self, jobs: list[TextJob], deliver: Deliver) -> None:
-        """From any thread. `deliver` is called on the engine's."""
+        """Any thread may call this. `deliver` is called on the engine's."""
         self._orders.extend([(job, deliver) for job in jobs])
         self._wake()
 
     def cancel(self, jobs: list[TextJob]) -> None:
-        """From any thread."""
+        """Any thread may call this."""
         self._orders.extend([(job, None) for job in jobs])
         self._wake()
 
-    def step(self) -> None:
-        """On the engine's thread."""
-        while self._orders:
+    def exchange(self) -> None:
+        """Takes orders and delivers new text, on the engine's thread."""
+        has_changed = bool(self._orders)
+        for _ in range(min(len(self._orders), ORDERS_AT_ONCE)):
             job, deliver = self._orders.popleft()
             if deliver is not None:
                 self._receivers[job] = deliver
-                self.engine.submit(job)
-                self.engine.decoder.runner.pause()
+                self.runner.submit(job)
             elif self._receivers.pop(job, None) is not None:
-                self.engine.cancel(job)
+                self.runner.cancel(job)
                 self._finished["cancelled"] += 1
-        deltas = self.engine.step()
-        self._finished.update(delta.finish_reason for _, delta in deltas if delta.finish_reason)
-        self.figures = snapshot(self.engine, self._finished)
+        deltas = self.runner.collect()
+        if has_changed or deltas or self.snapshot.rounds != self.runner.tokens.rounds:
+            self._finished.update(delta.finish_reason for _, delta in deltas if delta.finish_reason)
+            self.snapshot = Snapshot.of(self.runner, self._finished)
         for job, delta in deltas:
-            (self._receivers.pop(job) if delta.finish_reason else self._receivers[job])(job, delta)
+            deliver = self._receivers.pop(job) if delta.finish_reason else self._receivers[job]
+            deliver(job, delta)
 
     def abort(self, reason: str) -> None:
-        """On the engine's thread, which will step no more."""
+        """The engine's thread calls this when it will run no more."""
         self._receivers.update({job: deliver for job, deliver in list(self._orders) if deliver is not None})
         for job, deliver in self._receivers.items():
             deliver(job, Delta(text="", finish_reason="error", error=reason))

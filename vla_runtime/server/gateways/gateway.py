@@ -44,7 +44,7 @@ class Gateway(ABC, Generic[Config]):
     def attach(self, server: Server) -> None:
         """Once the server has its fleet."""
         self._name = self.config.policy or next(iter(server.fleet.policies))
-        self._policy = server.fleet.policies[self._name].engine.spec
+        self._policy = server.fleet.policies[self._name].runner.spec
         self.config.check(self._policy)
         self._keys = KeyMap(self.config, self._policy)
         self._sessions = Sessions(server.socket.context, self._name, self._policy, self.config)

@@ -1,0 +1,73 @@
+"""Packs weights for the CPU's kernels, and runs a network on as many of those kernels as fit it."""
+
+import logging
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vla_runtime.backends.base import Executor, Network
+from vla_runtime.backends.cache import KVCache
+from vla_runtime.backends.choose import Rounding
+from vla_runtime.backends.cpu.executor import CpuExecutor, fits_the_kernels
+from vla_runtime.backends.cpu.matmul import Layout
+from vla_runtime.backends.cpu.packed import PackedLinear, lossless_storage
+from vla_runtime.backends.memory import Arena
+from vla_runtime.backends.reference.backend import TorchBackend, TorchExecutor
+from vla_runtime.backends.weights import Linear
+from vla_runtime.errors import named
+
+CHECK_EVERY_OUTPUTS = 13  # It is coprime with a panel's width, so every lane is tried.
+CHECK_TOLERANCES = {None: 1e-4, "int8": 0.05, "int6": 0.15}
+
+
+class CpuBackend(TorchBackend):
+    name = "cpu"
+
+    def __init__(self, lanes: int, rounding: Rounding = None) -> None:
+        super().__init__(torch.device("cpu"), torch.float32)
+        self.rounding = rounding
+        self._lanes = lanes
+        self._arena = Arena()
+
+    def linear(self, weights: list[Tensor], bias: Tensor | None, is_head: bool = False) -> Linear:
+        """Each product is compared with torch's here, since the check of a whole pass has it on both sides."""
+        if self.name == "torch":
+            return super().linear(weights, bias)
+        # A draft model's head feels rounding the most.
+        rounding: Rounding = "int8" if is_head and self.rounding == "int6" else self.rounding
+        try:
+            packed = PackedLinear(
+                weights, bias, Layout(rounding or lossless_storage(weights), self._lanes), self._arena
+            )
+            if not _differs(packed, weights, bias, CHECK_TOLERANCES[rounding]):
+                return packed
+            problem = "differs from torch's"
+        except RuntimeError as error:  # This is how llvmlite reports code that it cannot compile.
+            problem = f"failed ({named(error)})"
+        logging.getLogger(__name__).warning("Using the torch back end: the cpu back end's product %s.", problem)
+        self.name = "torch"
+        return super().linear(weights, bias)
+
+    def executor(self, network: Network, cache: KVCache, context_tokens: int, max_batch: int) -> Executor:
+        if self.name == "torch":
+            return TorchExecutor(network, cache)
+        rounded = f" as {self.rounding}" if self.rounding else ""
+        op_by_op = TorchExecutor(network, cache, "cpu", f"packed products{rounded}")
+        if network.weights is None or not fits_the_kernels(network.weights):
+            return op_by_op
+        return CpuExecutor(network.weights, cache, op_by_op, f"compiled layers{rounded}")
+
+
+def _differs(packed: PackedLinear, weights: list[Tensor], bias: Tensor | None, tolerance: float) -> bool:
+    """Weights that hold NaN do not count as a difference. The check of the whole pass names those."""
+    x = torch.randn(2, packed.in_features, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
+    products = packed(x) if bias is None else packed(x) - bias
+    for weight, product in zip(weights, products.split([len(weight) for weight in weights], dim=1), strict=True):
+        sample = weight[::CHECK_EVERY_OUTPUTS].float()
+        expected = F.linear(x, sample)
+        # The later terms keep the scale up where the few sums cancel, or are lost beside the bias.
+        scale = expected.norm() + sample.norm() + (0 if bias is None else bias.float().norm())
+        if (product[:, ::CHECK_EVERY_OUTPUTS] - expected).norm() > tolerance * scale:
+            return True
+    return False

@@ -1,0 +1,35 @@
+"""Runs our own transformer on the Triton kernels, where they fit its sizes."""
+
+import torch
+
+from vla_runtime.backends.base import Executor, Network
+from vla_runtime.backends.cache import KVCache
+from vla_runtime.backends.cuda.device import Device, Gpu, Interpreter
+from vla_runtime.backends.cuda.executor import CudaExecutor
+from vla_runtime.backends.reference.backend import TorchBackend, TorchExecutor
+
+HEAD_DIMS = (16, 32, 64, 128, 256)
+MAX_GROUP = 64  # The most query heads that may share one key head.
+MAX_VOCABULARY = 2**24  # A chosen token comes back as a float32.
+
+
+class CudaBackend(TorchBackend):
+    name = "cuda"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, recorder: Device | None = None) -> None:
+        super().__init__(device, dtype)
+        self._recorder = recorder
+
+    def executor(self, network: Network, cache: KVCache, context_tokens: int, max_batch: int) -> Executor:
+        weights = network.weights
+        if weights is None:
+            return TorchExecutor(network, cache)
+        sizes = weights.architecture
+        if sizes.head_dim not in HEAD_DIMS:
+            raise ValueError(f"it has no kernel for heads of width {sizes.head_dim}")
+        if sizes.heads // sizes.kv_heads > MAX_GROUP or sizes.vocabulary > MAX_VOCABULARY:
+            raise ValueError("it has no kernel for so many query heads on one key head, or for so many tokens")
+        if self.device.type != "cuda" and self.dtype == torch.bfloat16:
+            raise ValueError("Triton's interpreter has no bfloat16")
+        device = self._recorder or (Gpu(self.device) if self.device.type == "cuda" else Interpreter())
+        return CudaExecutor(network, weights, cache, context_tokens, max_batch, device)

@@ -1,1 +1,0 @@
-"""The draft-verify core. It knows nothing of robots or sockets."""

@@ -1,0 +1,213 @@
+"""One policy's sessions and requests, the most urgent first. It does no I/O."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+from vla_runtime.common.clock import SECOND_NS
+from vla_runtime.common.compatibility import Layout, check_robot, replan_ticks, with_stand_ins
+from vla_runtime.config import Batching, EngineOptions, resolve_depth
+from vla_runtime.contracts import ActionChunk, AnyPolicy, ChunkRequest, Policy, PolicySpec, TokenPolicy
+from vla_runtime.engine.call_job import CallJob
+from vla_runtime.engine.jobs import Job
+from vla_runtime.engine.load_meter import LoadMeter
+from vla_runtime.engine.loading import load_placed_policy, model_for
+from vla_runtime.engine.token_job import TokenJob
+from vla_runtime.models.costs import CostModel
+from vla_runtime.models.model import FIXED_COSTS
+from vla_runtime.runners.base import Runner, WorkItem
+from vla_runtime.runners.opaque import OpaqueRunner
+from vla_runtime.runners.tokens import TokenRunner
+from vla_runtime.speculation.drafters.actions import ActionDrafters
+from vla_runtime.speculation.speculator import Speculator
+
+STARTING_NS = 20_000_000  # So long may go on new prompts, before the running chunks get their next pass.
+FLOOR_TICKS = 6  # They are added to each robot's time left. With fewer, an overloaded engine gives up much throughput.
+REWEIGH_NS = 2_000_000  # Urgency changes little in this time.
+BURST_REQUESTS = 8  # A session that asks this many times at over twice the usual rate is demoted.
+DEMOTION_NS = SECOND_NS  # It then counts as having this much more time.
+
+
+@dataclass(eq=False)
+class Session:
+    """One robot."""
+
+    spec: PolicySpec  # The policy's, completed by this robot's.
+    depth: int | None
+    last_job: Job | None = None
+    paid_until_ns: int = 0  # Each request moves this on. It runs ahead of the clock while the robot asks too often.
+
+    @property
+    def chunks_per_second(self) -> float:
+        return self.spec.rate_hz / replan_ticks(self.spec)
+
+
+class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
+    """Its work items are a token policy's prompts, with their vision passes, and the items of the runner inside it."""
+
+    def __init__(
+        self,
+        policy: AnyPolicy,
+        speculation: str | int = "auto",
+        backend: str = "auto",
+        max_batch: int = EngineOptions.max_batch,
+        clock: Callable[[], int] = time.monotonic_ns,
+    ) -> None:
+        self.policy = policy
+        self.spec = policy.spec
+        self.clock = clock
+        self.meter = LoadMeter()
+        self.tokens: TokenRunner | None = None
+        self._depth = resolve_depth(speculation)
+        batching = Batching(max_batch=max_batch)
+        self._inner: TokenRunner | OpaqueRunner
+        if isinstance(policy, TokenPolicy):
+            self._inner = self.tokens = TokenRunner(model_for(policy, backend, max_batch), batching=batching)
+            self._drafters = ActionDrafters(policy.codec, len(self.spec.action_names))
+            self.max_batch = max_batch
+        else:
+            self._inner = OpaqueRunner(policy, max_batch, clock)
+            self.max_batch = self._inner.max_batch
+        self._jobs: dict[Session, Job] = {}
+        self._unstarted: list[Job] = []
+        self._starting_ns = 0  # The time spent on prompts since the last pass.
+        self._prompt_s = 0.0  # What the last one took.
+        self._weighed_at_ns: int | None = None  # None if the jobs have changed since.
+        self._deadline_ns = 0
+        self._launched_at_ns = 0
+        self._inner_is_launched = False
+
+    @classmethod
+    def load(cls, options: EngineOptions) -> "PolicyRunner":
+        return cls(load_placed_policy(options), options.speculation, options.wanted_backend, options.max_batch)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    @property
+    def backend(self) -> str:
+        """A policy that is one call runs its own code, which our back ends have no part in."""
+        return "torch" if self.tokens is None else self.tokens.model.backend
+
+    @property
+    def path(self) -> str:
+        """How the policy is run, for reports."""
+        if self.tokens is None:
+            return "one call for each chunk" if self.max_batch == 1 else "one call for each batch of chunks"
+        depth = "auto" if self._depth is None else self._depth
+        return f"{self.tokens.model.path}, {self.tokens.model.device}, depth {depth}"
+
+    def plan_repeatably(self) -> None:
+        """Forgets what the planner has learnt, and gives it a fixed cost table in place of this machine's timings."""
+        if self.tokens is not None:
+            self.tokens.speculator = Speculator(CostModel(FIXED_COSTS, learns=False), None)
+
+    def open_session(self, task: str, robot: Layout | None = None) -> Session:
+        spec = with_stand_ins(self.spec) if robot is None else check_robot(self.spec, robot)
+        self.policy.check_task(task)
+        return Session(spec, self._depth)
+
+    def submit(self, session: Session, request: ChunkRequest) -> None:
+        """Replaces the session's unfinished request, if it has one."""
+        self.cancel(session)
+        job: Job
+        if isinstance(self._inner, TokenRunner):
+            drafters = None if session.depth == 0 else self._drafters
+            policy = cast(TokenPolicy, self.policy)
+            job = TokenJob(policy, session.spec, request, session.last_job, self._inner, drafters, session.depth)
+        else:
+            job = CallJob(cast(Policy, self.policy), session.spec, request, session.last_job, self._inner)
+        now_ns = self.clock()
+        price_ns = int(SECOND_NS / session.chunks_per_second / 2)
+        owed_ns = max(session.paid_until_ns - now_ns, 0)
+        session.paid_until_ns = now_ns + min(owed_ns + price_ns, 2 * BURST_REQUESTS * price_ns)
+        job.arrive(now_ns, DEMOTION_NS if owed_ns > BURST_REQUESTS * price_ns else 0)
+        self._jobs[session] = session.last_job = job
+        self._unstarted.append(job)
+        self._weighed_at_ns = None
+
+    def cancel(self, session: Session) -> None:
+        if (job := self._jobs.pop(session, None)) is not None:
+            if job.started_ns is None:
+                self._unstarted.remove(job)
+            job.cancel()
+            self._weighed_at_ns = None
+
+    def propose(self, now_ns: int) -> WorkItem | None:
+        if not self._jobs:
+            return None
+        if self._weighed_at_ns is None or now_ns - self._weighed_at_ns > REWEIGH_NS:
+            self._weigh(now_ns)
+        is_prompt = self.tokens is not None and self._unstarted
+        return WorkItem(self, self._prompt_s if is_prompt else self._inner.next_item_s, self._deadline_ns)
+
+    def launch(self, work: WorkItem) -> bool:
+        self._launched_at_ns = self.clock()
+        # A token policy's prompts are an item of their own. For other policies, starting a job only checks it.
+        if self._unstarted and self._start_jobs() and self.tokens is not None:
+            return False
+        self._starting_ns = 0
+        self._inner_is_launched = True
+        return self._inner.launch(work)
+
+    def finish(self) -> None:
+        if self._inner_is_launched:
+            self._inner_is_launched = False
+            self._inner.finish()
+        self.meter.add_time((self.clock() - self._launched_at_ns) / SECOND_NS)
+
+    def collect(self) -> list[tuple[Session, ActionChunk]]:
+        """The verified steps that are due, and the faults."""
+        now_ns = self.clock()
+        due = [(session, job) for session, job in self._jobs.items() if job.has_news(now_ns)]
+        chunks = []
+        for session, job in due:
+            if (chunk := job.collect(now_ns)) is not None:
+                chunks.append((session, chunk))
+                self._weighed_at_ns = None
+                if chunk.final:
+                    self.meter.end_chunk(chunk)
+                    self.cancel(session)
+        return chunks
+
+    def now_ns(self) -> int:
+        return self.clock()
+
+    def weights(self, jobs: list[Job], now_ns: int) -> list[float]:
+        """About inverse to the time that each robot has left, and 1 for the most urgent."""
+        left_ns = [max(job.deadline_ns - now_ns, 0) + FLOOR_TICKS * job.tick_ns for job in jobs]
+        least_ns = min(left_ns)
+        return [least_ns / ns for ns in left_ns]
+
+    def run(self, session: Session, request: ChunkRequest) -> list[ActionChunk]:
+        """All parts of one chunk, for a caller that has the runner to itself."""
+        self.submit(session, request)
+        chunks = []
+        while self._jobs:
+            for _, chunk in self.step():
+                chunks.append(chunk)
+        return chunks
+
+    def _weigh(self, now_ns: int) -> None:
+        jobs = list(self._jobs.values())
+        for job, weight in zip(jobs, self.weights(jobs, now_ns), strict=True):
+            job.weigh(weight)
+        self._deadline_ns = min([job.deadline_ns for job in jobs])
+        self._weighed_at_ns = now_ns
+
+    def _start_jobs(self) -> bool:
+        """Starts the jobs that are urgent enough for the next batch, and says whether there were any."""
+        urgent = sorted(self._jobs.values(), key=lambda job: -job.weight)[: self.max_batch]
+        started_any = False
+        for job in urgent:
+            if job.started_ns is None and self._starting_ns < STARTING_NS:
+                began_ns = self.clock()
+                self._unstarted.remove(job)
+                job.start(began_ns)
+                took_ns = self.clock() - began_ns
+                self._starting_ns += took_ns
+                self._prompt_s = took_ns / SECOND_NS
+                started_any = True
+        return started_any

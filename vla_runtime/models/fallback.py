@@ -1,0 +1,95 @@
+"""Runs any other transformers decoder on our batch and our cache, by standing in for its attention function."""
+
+from collections.abc import Generator
+from typing import Any
+
+import torch
+import transformers
+from greenlet import getcurrent, greenlet
+from torch import Tensor
+
+from vla_runtime.backends.base import Backend
+from vla_runtime.backends.cache import LayerShape
+from vla_runtime.backends.memory import to_device
+from vla_runtime.backends.reference.ops import TorchInputs
+from vla_runtime.models.limits import context_tokens, layer_windows
+
+ATTENTION_NAME = "vla_runtime_paged"
+
+
+class TransformersNetwork:
+    weights = None
+
+    def __init__(self, model: Any, backend: Backend) -> None:
+        config = model.config.get_text_config()
+        # No mask function is registered under this name, so the model builds no mask, and the batch does all masking.
+        transformers.AttentionInterface.register(ATTENTION_NAME, _attend)
+        model.set_attn_implementation(ATTENTION_NAME)
+        self._model = model
+        self.backend = backend
+        self.context_tokens = context_tokens(config)
+        self.vocabulary, self.hidden_size = map(int, model.get_input_embeddings().weight.shape)
+        self.windows = layer_windows(config)
+        self.cache_shapes: dict[int, LayerShape] = {}  # The first pass fills it in.
+        self.weight_bytes = _bytes_for_a_token(model)
+
+    def forward(self, inputs: TorchInputs, sliced: bool) -> Generator[None, None, Tensor]:
+        if not sliced:
+            return self._logits(inputs, False)
+        # The loop over the layers is transformers' own, so stopping in the middle of it takes a coroutine.
+        coroutine = greenlet(self._logits)
+        logits: Tensor = coroutine.switch(inputs, True)
+        while not coroutine.dead:
+            yield
+            coroutine.parent = getcurrent()
+            logits = coroutine.switch()
+        return logits
+
+    @torch.inference_mode()
+    def embed(self, tokens: Tensor) -> Tensor:
+        embedded: Tensor = self._model.get_input_embeddings()(tokens)
+        return embedded
+
+    def _logits(self, inputs: TorchInputs, sliced: bool) -> Tensor:
+        batch = inputs.batch
+        positions = batch.rope_positions() if batch.has_rope_positions else batch.positions
+        logits: Tensor = self._model(
+            inputs_embeds=inputs.with_given_embeddings(self.embed(inputs.tokens.clamp(min=0)))[None],
+            position_ids=to_device(positions, self.backend.device).unsqueeze(-2),
+            use_cache=False,
+            logits_to_keep=inputs.logit_rows,
+            vla_pass=(self, inputs, sliced),
+        ).logits
+        return logits[0]
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    vla_pass: tuple[TransformersNetwork, TorchInputs, bool],
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """[1, heads, rows, dim] in, and [1, rows, heads, dim] out."""
+    network, inputs, sliced = vla_pass
+    layer = module.layer_idx
+    if layer not in inputs.cache.shapes:
+        network.cache_shapes[layer] = inputs.cache.shapes[layer] = LayerShape(
+            key.shape[1], key.shape[3], value.shape[3]
+        )
+    inputs.attention.store(layer, key[0], value[0])
+    settings = [options.get(name) for name in ("sliding_window", "scaling", "softcap", "s_aux")]
+    attended = inputs.attention.attend(layer, query[0], *settings)
+    if sliced and (caller := getcurrent().parent) is not None:
+        caller.switch()
+    return attended[None].contiguous(), None
+
+
+def _bytes_for_a_token(model: Any) -> int:
+    """The weights that a pass of one row reads: every linear layer's, and those of the experts that it is sent to."""
+    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 0
+    experts = sum(stack[:chosen].nbytes for stack in model.parameters() if stack.ndim == 3)
+    return int(experts + sum(getattr(module, "weight_bytes", 0) for module in model.modules()))

@@ -1,0 +1,72 @@
+"""The server's only loop: take in requests, run one work item of the engine, and send what is ready."""
+
+import contextlib
+import socket
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import zmq
+
+from vla_runtime.engine.engine import Engine
+from vla_runtime.server.zeromq import Server
+
+if TYPE_CHECKING:
+    from vla_runtime.server.api.service import TextService
+
+IDLE_MS = 500
+
+
+class Bell:
+    """Wakes the loop from another thread."""
+
+    def __init__(self) -> None:
+        self._sender, self.receiver = socket.socketpair()
+        self._sender.setblocking(False)
+        self.receiver.setblocking(False)
+
+    def ring(self) -> None:
+        with contextlib.suppress(OSError):
+            self._sender.send(b"!")
+
+    def silence(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self.receiver.recv(4096)
+
+    def close(self) -> None:
+        self._sender.close()
+        self.receiver.close()
+
+
+class Loop:
+    def __init__(self, server: Server | None, texts: "list[TextService] | None" = None, text_share: float = 0) -> None:
+        self._server = server
+        self._texts = texts or []
+        self._policies = [] if server is None else [served.runner for served in server.fleet.policies.values()]
+        self._engine = Engine(self._policies, [text.runner for text in self._texts], text_share)
+        self._has_exchanged = False
+
+    def step(self) -> bool:
+        """It never waits for a client. With False, there was nothing to do."""
+        # On a GPU the exchange happens while the device works, so that sockets, JPEGs and text never keep it waiting.
+        if not self._has_exchanged:
+            self._exchange()
+        self._has_exchanged = False
+        runner = self._engine.step(self._exchange)
+        if self._server is not None and runner in self._policies:
+            self._server.send_chunks(runner.collect())
+        return runner is not None
+
+    def run(self, bell: Bell | None = None) -> NoReturn:
+        sources: list[Any] = [] if bell is None else [bell.receiver.fileno()]
+        sources += [] if self._server is None else [self._server.socket]
+        while True:
+            if not self.step() and not any(text.busy for text in self._texts):
+                zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], IDLE_MS)
+                if bell is not None:
+                    bell.silence()
+
+    def _exchange(self) -> None:
+        self._has_exchanged = True
+        for text in self._texts:
+            text.exchange()
+        if self._server is not None:
+            self._server.receive()

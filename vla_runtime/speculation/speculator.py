@@ -1,0 +1,183 @@
+"""Gets each sequence its draft for one step: asks the drafters and the planner, and learns from the outcome."""
+
+import logging
+import math
+from collections.abc import Generator
+from itertools import takewhile
+from typing import cast
+
+from vla_runtime.backends.batch import MAX_TREE_NODES
+from vla_runtime.models.costs import CostModel, PassSize
+from vla_runtime.models.model import Progress
+from vla_runtime.speculation import planner
+from vla_runtime.speculation.acceptance import HOPELESS, Acceptance
+from vla_runtime.speculation.draft import NO_DRAFT, Draft
+from vla_runtime.speculation.drafters import trees
+from vla_runtime.speculation.drafters.model import ModelDrafter
+from vla_runtime.speculation.model_planning import UNSEEN, ModelPlanning
+from vla_runtime.speculation.offer import Offer, StepLimits
+from vla_runtime.speculation.planner import Prices, Prospect
+from vla_runtime.speculation.sequence import SHORT_ROWS, Sequence
+
+MAX_PLANNED_DEPTH = 32
+MAX_LOGIT_ROWS = 512  # In one pass. Each is as wide as the vocabulary.
+PLAN_EVERY_S = 0.005  # For each sequence. Planning every step would slow a tiny model by a third.
+EAGER_STEPS = 200  # At first, acceptance is learnt from the steps between plans too.
+BRANCHING_PRICE = 0.04  # In tokens for a row. Dearer rows go to a chain, which is cheaper to draft.
+GROWING_S = 3e-5  # The time that it takes to add a token to a tree.
+
+
+class Speculator:
+    def __init__(self, costs: CostModel, model: ModelDrafter | None) -> None:
+        self.costs = costs
+        self.model = model
+        self._acceptance = Acceptance()
+        self._model_planning = None if model is None else ModelPlanning(model, self._acceptance)
+        self._offers: dict[Sequence, Offer] = {}  # Those of this step from which there is something to learn.
+        self._unplanned_s = math.inf
+        self._unplanned_steps = 0
+        # These are kept from the last plan, for the steps before the next. Prices are in tokens of average weight.
+        self._plain_s = 0.0
+        self._row_price = 0.0
+        self._branch_price = math.inf
+        self._deepest = 0
+
+    def draft(self, sequences: list[Sequence], limits: StepLimits) -> Generator[Progress, None, list[Draft]]:
+        """It yields only inside the draft model's passes."""
+        self._unplanned_s += self._plain_s
+        is_due = self._unplanned_s >= PLAN_EVERY_S * len(sequences)
+        if self.model is None and not (is_due and any(sequence.depth is None for sequence in sequences)):
+            return self._draft_at_last_price(sequences)
+        self._offers = offers = {sequence: self._offer(sequence, len(sequences)) for sequence in sequences}
+        prospects = {sequence: self._prospect(sequence) for sequence in sequences if sequence.depth is None}
+        if prospects:
+            fixed_rows = sum(offer.depth for offer in offers.values())
+            prices = self._prices(limits, len(prospects), limits.rows + fixed_rows)
+            if self._model_planning is None:
+                plan = planner.plan(list(prospects.values()), prices)
+                for sequence, depth in zip(prospects, plan.depths, strict=True):
+                    offers[sequence].depth = depth
+            else:
+                plan = yield from self._model_planning.plan(offers, prospects, prices, limits)
+            self._remember(plan, list(prospects.values()), prices)
+        if self._model_planning is not None:
+            yield from self._model_planning.complete(offers, limits)
+        return [offer.chosen for offer in offers.values()]
+
+    def learn(self, sequence: Sequence, known_before: int) -> None:
+        """Only the tokens up to the first miss are evidence, since the later ones followed a wrong one."""
+        if (offer := self._offers.pop(sequence, None)) is None or sequence.depth is not None:
+            return
+        gained = sequence.output[known_before:]
+        offsets = sequence.acceptance_offsets
+        if offer.tree_chances is not None:
+            trees.learn(cast(trees.Branching, sequence.drafter), sequence.output, len(gained), self._acceptance)
+        for draft in (offer.free, offer.model):
+            for token, category, truth in zip(draft.tokens, draft.categories, gained, strict=False):
+                self._acceptance.observe(draft.drafter, category, offsets[draft.drafter], token == truth)
+                if draft is offer.model:
+                    self._acceptance.observe(UNSEEN, UNSEEN, offsets[UNSEEN], token == truth)
+                if token != truth:
+                    break
+        if self._model_planning is not None:
+            self._model_planning.learn(sequence, offer, gained)
+
+    def release(self, sequence: Sequence) -> None:
+        self._offers.pop(sequence, None)
+        if self.model is not None:
+            self.model.release(sequence)
+
+    def _draft_at_last_price(self, sequences: list[Sequence]) -> list[Draft]:
+        """Between plans, each sequence takes the rows that are worth the price which the last plan put on a row."""
+        count = len(sequences)
+        price = self._row_price * sum([sequence.weight for sequence in sequences]) / count
+        most_rows = MAX_LOGIT_ROWS // count - 1
+        self._unplanned_steps += 1
+        self._offers = {}
+        drafts = []
+        for sequence in sequences:
+            if sequence.depth is not None:
+                drafts.append(self._propose(sequence, min(sequence.depth, most_rows))[0])
+                continue
+            draft, chances = self._propose(sequence, min(self._deepest, most_rows), count)
+            least = price / sequence.weight
+            if self._unplanned_steps <= EAGER_STEPS:
+                self._offers[sequence] = Offer(len(draft.tokens), draft, tree_chances=chances)
+            if chances is None:
+                offset = sequence.acceptance_offsets[draft.drafter]
+                depth = len(self._acceptance.chances(draft.drafter, draft.categories, offset, max(least, HOPELESS)))
+            else:
+                depth = sum(chance > least for chance in chances)
+            drafts.append(draft.first(depth))
+        return drafts
+
+    def _offer(self, sequence: Sequence, count: int) -> Offer:
+        """A fixed depth is settled here, and goes to the draft model if there is one."""
+        wanted = MAX_PLANNED_DEPTH if sequence.depth is None else sequence.depth
+        # The pass adds one token of its own after the last accepted draft.
+        offer = Offer(min(wanted, sequence.max_tokens - len(sequence.output) - 1, MAX_LOGIT_ROWS // count - 1))
+        if self.model is not None:
+            offer.model_limit = max(min(offer.limit, self.model.room(sequence)), 0)
+        if sequence.depth is not None and offer.model_limit:
+            offer.by_model = True
+            offer.depth = offer.model_limit
+        else:
+            offer.free, offer.tree_chances = self._propose(sequence, offer.limit, count)
+            offer.depth = 0 if sequence.depth is None else len(offer.free.tokens)
+        return offer
+
+    def _propose(self, sequence: Sequence, depth: int, count: int = 1) -> tuple[Draft, list[float] | None]:
+        """The free drafter's chain, or where rows are cheap its tree with each token's chance."""
+        drafter = sequence.drafter
+        room = sequence.max_tokens - len(sequence.output) - 1
+        if drafter is None or depth <= 0 or room <= 0:
+            return NO_DRAFT, None
+        try:
+            if self._branch_price < BRANCHING_PRICE and sequence.depth is None and hasattr(drafter, "options"):
+                most_rows = min(MAX_TREE_NODES + 1, MAX_LOGIT_ROWS // count)
+                nodes = max(most_rows - min(sequence.uncached, SHORT_ROWS), 1)
+                branching = cast(trees.Branching, drafter)
+                return trees.grow(branching, sequence.output, self._acceptance, nodes, room, self._branch_price)
+            depth = depth if depth < room else room
+            return drafter.propose(sequence, depth).first(depth), None
+        except Exception as error:  # A sequence is exact without its drafter.
+            logging.getLogger(__name__).warning("A drafter failed, and its sequence goes on without: %r", error)
+            sequence.drafter = None
+            return NO_DRAFT, None
+
+    def _prospect(self, sequence: Sequence) -> Prospect:
+        offer = self._offers[sequence]
+        chances = offer.tree_chances
+        if chances is None:
+            name = offer.free.drafter
+            chances = self._acceptance.chances(name, offer.free.categories, sequence.acceptance_offsets[name])
+        return Prospect(weight=sequence.weight, free=chances, row_s=self.costs.attended_s * sequence.length)
+
+    def _prices(self, limits: StepLimits, planned: int, rows: int) -> Prices:
+        """An accepted token saves its sequence a place in a later pass, so a later pass's cost sets its worth."""
+        count = len(limits.batch)
+        context = sum([sequence.length for sequence in limits.batch])
+        later_pass = PassSize(count, 0, count, context, context)
+        plain_s = (self.costs.seconds(later_pass) + self.costs.overhead_s) * planned / count
+        extra_s = self.costs.extra_s(rows)
+        if limits.pass_s < math.inf:
+            spare_s = max(limits.pass_s - self.costs.seconds_for_rows(rows), 0.0)
+            extra_s = list(takewhile(lambda seconds: seconds <= spare_s, extra_s))
+        if self.model is None:
+            return Prices(plain_s=plain_s, extra_s=extra_s)
+        pass_s, row_s = self.model.pass_and_row_s(planned, context // count)
+        return Prices(plain_s=plain_s, extra_s=extra_s, draft_pass_s=pass_s, draft_row_s=row_s)
+
+    def _remember(self, plan: planner.Plan, prospects: list[Prospect], prices: Prices) -> None:
+        """The price of a row is the slope of the cost curve near this plan."""
+        drafted = sum(plan.depths)
+        low = max(drafted - 6, 0)
+        high = min(drafted + 6, len(prices.extra_s) - 1)
+        row_s = (prices.extra_s[high] - prices.extra_s[low]) / (high - low) if high > low else prices.plain_s
+        row_s += sum([prospect.row_s for prospect in prospects]) / len(prospects)
+        mean_weight = sum([prospect.weight for prospect in prospects]) / len(prospects)
+        self._row_price = plan.rate * row_s / mean_weight
+        self._branch_price = self._row_price + plan.rate * GROWING_S
+        self._unplanned_s = 0.0
+        self._plain_s = prices.plain_s
+        self._deepest = min(max(*plan.depths, 4) + 4, MAX_PLANNED_DEPTH)
