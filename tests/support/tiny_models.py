@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from vla_runtime.backends.choose import make_backend
 from vla_runtime.errors import DecodeError
+from vla_runtime.models.costs import CostModel
 from vla_runtime.models.loading import from_module
 from vla_runtime.models.model import Model
 from vla_runtime.speculation.draft import Draft
@@ -52,6 +53,11 @@ def greedy(model, prompt, count, **options):
 def model_of(module, backend="auto", dtype=torch.float32, device="cpu", rounding=None, **options):
     """Takes a transformers model over. The options are those of `Model`."""
     return Model(from_module(module, make_backend(backend, torch.device(device), dtype, rounding)), **options)
+
+
+def fixed_costs(seconds_by_rows):
+    """With these, what the planner does depends on no timing."""
+    return CostModel(seconds_by_rows, learns=False)
 
 
 def finish(runner, *sequences):

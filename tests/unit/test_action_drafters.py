@@ -14,10 +14,10 @@ from vla_policies.codecs.integers import IntegerCodec
 from vla_runtime.bench import recorded
 from vla_runtime.bench.recorded_actions import read_episodes
 from vla_runtime.cli.main import main
-from vla_runtime.decode.lookup import LookupDrafter
-from vla_runtime.decode.sequence import Sequence
-from vla_runtime.engine.action_drafter import drafter_for
 from vla_runtime.errors import InputError
+from vla_runtime.speculation.drafters.actions import ActionDrafters
+from vla_runtime.speculation.drafters.lookup import LookupDrafter
+from vla_runtime.speculation.sequence import Sequence
 
 LOW, HIGH = np.array([-1.0, -1.0, 0.0]), np.array([1.0, 1.0, 5.0])
 NOTHING = np.empty((0, 3))
@@ -28,6 +28,10 @@ def motion(seed, steps=16):
     random = np.random.default_rng(seed)
     waves = np.sin(random.uniform(0, 7, 3) + np.arange(steps)[:, None] * random.uniform(0.02, 0.15, 3))
     return LOW + (0.5 + 0.45 * waves) * (HIGH - LOW)
+
+
+def drafter_for(codec, previous, played=None):
+    return ActionDrafters(codec, previous.shape[1]).for_chunk(previous, played)
 
 
 def column(*values):

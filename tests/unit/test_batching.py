@@ -13,7 +13,7 @@ from vla_runtime.common.compatibility import Layout, check_robot
 from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.history import History
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.protocol.client import served_policies
 from vla_runtime.rollout.episodes import play
 from vla_runtime.rollout.virtual_link import VirtualLink
@@ -47,33 +47,33 @@ class Counter:
 
 def served():
     policy = Counter()
-    return policy, Engine(policy, clock=lambda: policy.now_ns)
+    return policy, PolicyRunner(policy, clock=lambda: policy.now_ns)
 
 
-def ask(engine, session, task="go", episode=0, budget_ms=1000, state=(0, 0)):
+def ask(runner, session, task="go", episode=0, budget_ms=1000, state=(0, 0)):
     seen = Observation(state=np.array(state), task=task)
     prefix = np.empty((0, 2))
     request = ChunkRequest(request_id=0, episode=episode, tick=0, observation=seen, prefix=prefix)
-    engine.submit(session, replace(request, budget_ns=budget_ms * MS))
+    runner.submit(session, replace(request, budget_ns=budget_ms * MS))
 
 
 def test_robots_share_a_call_and_keep_their_own_memory():
-    policy, engine = served()
-    first, second = engine.open_session("go"), engine.open_session("go")
+    policy, runner = served()
+    first, second = runner.open_session("go"), runner.open_session("go")
     counts = []
     for asks in ([(first, 0)], [(first, 0), (second, 0)], [(first, 1), (second, 0)]):
         for session, episode in asks:
-            ask(engine, session, episode=episode)
-        counts.append([piece.actions[0, 0] for _, piece in engine.step()])
+            ask(runner, session, episode=episode)
+        counts.append([chunk.actions[0, 0] for _, chunk in runner.step()])
     assert counts == [[1], [2, 1], [1, 2]]
     assert list(map(len, policy.batches)) == [1, 2, 2]
 
 
 def test_one_robot_s_bad_request_costs_the_others_nothing():
-    _, engine = served()
+    _, runner = served()
     for options in ({}, {"task": "explode"}, {"state": (np.nan, 0)}, {}):
-        ask(engine, engine.open_session("go"), **options)
-    faults = [piece.fault and piece.fault[:20] for _, piece in engine.step()]
+        ask(runner, runner.open_session("go"), **options)
+    faults = [chunk.fault and chunk.fault[:20] for _, chunk in runner.step()]
     assert faults == [None, "RuntimeError: boom", "InputError: The stat", None]
 
 
@@ -87,21 +87,21 @@ def test_one_robot_s_bad_request_costs_the_others_nothing():
     ],
 )
 def test_a_batch_is_as_large_as_the_deadlines_allow(budgets_ms, sizes):
-    policy, engine = served()
-    sessions = [engine.open_session("go") for _ in range(8)]
+    policy, runner = served()
+    sessions = [runner.open_session("go") for _ in range(8)]
     for round_ms in ([1000], [1000] * 8, budgets_ms):
         policy.batches.clear()
         for session, budget_ms in zip(sessions, round_ms, strict=False):
-            ask(engine, session, budget_ms=budget_ms)
-        while engine.busy:
-            engine.step()
+            ask(runner, session, budget_ms=budget_ms)
+        while runner.busy:
+            runner.step()
     assert list(map(len, policy.batches)) == sizes
 
 
 @pytest.mark.parametrize(("execution", "every"), [("sync", 30), ("async", 20)])
 def test_the_policy_says_how_often_to_ask_and_gets_consecutive_ticks(execution, every):
     policy, clock = Counter(history_ticks=2, replan_steps=30), VirtualClock()
-    link = VirtualLink(Engine(policy), "go", clock, 0, Layout.of(Rail.spec))
+    link = VirtualLink(PolicyRunner(policy), "go", clock, 0, Layout.of(Rail.spec))
     list(play(Rail(), link, clock, Pacing(execution=execution), [0, 1]))
     ticks = [[seen.state[1] for seen in (*request.history, request.observation)] for (request,) in policy.batches]
     assert ticks == 2 * [[0, 0, 0], *([tick - 2, tick - 1, tick] for tick in range(every, 120, every))]
@@ -109,7 +109,7 @@ def test_the_policy_says_how_often_to_ask_and_gets_consecutive_ticks(execution, 
 
 def test_in_stop_and_go_a_request_tells_how_many_steps_were_played():
     policy, clock = Counter(replan_steps=2), VirtualClock()
-    link = VirtualLink(Engine(policy), "go", clock, 100 * MS, Layout.of(Rail.spec))
+    link = VirtualLink(PolicyRunner(policy), "go", clock, 100 * MS, Layout.of(Rail.spec))
     list(play(Rail(), link, clock, Pacing(execution="sync"), [0]))
     ticks = [(request.tick, request.tick - request.slipped_ticks) for (request,) in policy.batches]
     assert ticks[:3] == [(0, 0), (5, 2), (10, 4)]

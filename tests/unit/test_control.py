@@ -15,7 +15,7 @@ from vla_runtime.control.controller import Pacing
 from vla_runtime.control.link import Arrival
 from vla_runtime.control.loop import ControlLoop
 from vla_runtime.control.safety import Limits
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.rollout.episodes import play
 from vla_runtime.rollout.report import summarise
 from vla_runtime.rollout.virtual_link import VirtualLink
@@ -23,7 +23,7 @@ from vla_runtime.rollout.virtual_link import VirtualLink
 
 def run(delay_ticks, policy=None, link_type=VirtualLink, rail=None, **pacing):
     rail, clock, delay_ns = rail or Rail(), VirtualClock(), ticks_to_ns(delay_ticks, 30)
-    link = link_type(Engine(policy or Clockwork()), "go", clock, delay_ns)
+    link = link_type(PolicyRunner(policy or Clockwork()), "go", clock, delay_ns)
     (episode,) = play(rail, link, clock, Pacing(**{"expected_delay_ns": delay_ns} | pacing), [0])
     assert rail.sent[-1] == [rail.sent[-2][0], 0]  # the closing hold
     return rail.sent[:-1], episode.trace, summarise([episode])
@@ -152,7 +152,7 @@ def test_the_robot_holds_at_once_when_the_engine_is_gone():
 
 def test_ticks_missed_in_a_stall_are_holds_and_not_a_burst_of_old_actions():
     rail, clock = Rail(), VirtualClock()
-    loop = ControlLoop(rail, VirtualLink(Engine(Clockwork()), "go", clock, 0), clock, Pacing(), 0, 0)
+    loop = ControlLoop(rail, VirtualLink(PolicyRunner(Clockwork()), "go", clock, 0), clock, Pacing(), 0, 0)
     for tick in range(40):
         if tick == 3:
             clock.sleep_until(ticks_to_ns(33, 30))

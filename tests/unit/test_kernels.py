@@ -1,25 +1,30 @@
+import ctypes
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_models import tiny
+from tiny_models import finish, greedy, model_of, tiny
 
-from vla_runtime.decode import runner as runner_module
-from vla_runtime.decode.batch import Feed
-from vla_runtime.decode.blocks import BlockTable
-from vla_runtime.decode.linears import packing_lanes
-from vla_runtime.errors import DecodeError
+from vla_runtime.backends import choose
+from vla_runtime.backends.batch import BlockTable, Segment
+from vla_runtime.backends.weights import Architecture
+from vla_runtime.runners.tokens import TokenRunner
+from vla_runtime.speculation.sequence import Sequence
 
-LANES = packing_lanes(torch.device("cpu"), torch.float32)
+LANES = choose.cpu_lanes(torch.device("cpu"), torch.float32)
 if LANES is None:
-    pytest.skip("this machine takes the portable path", allow_module_level=True)
+    pytest.skip("the cpu back end cannot run on this machine", allow_module_level=True)
 
-from vla_runtime.decode.kernels import packed  # noqa: E402
-from vla_runtime.decode.kernels.compile import Library  # noqa: E402
-from vla_runtime.decode.kernels.layer_ops import Sizes, layer_module  # noqa: E402
-from vla_runtime.decode.kernels.matmul import Layout  # noqa: E402
-from vla_runtime.decode.kernels.packed import PackedLinear, lossless_storage  # noqa: E402
-from vla_runtime.decode.kernels.store import cached  # noqa: E402
+from llvmlite import ir  # noqa: E402
+
+from vla_runtime.backends.cpu import packed  # noqa: E402
+from vla_runtime.backends.cpu.builder import RUN  # noqa: E402
+from vla_runtime.backends.cpu.compile import Library  # noqa: E402
+from vla_runtime.backends.cpu.layers import write_operations  # noqa: E402
+from vla_runtime.backends.cpu.matmul import Layout  # noqa: E402
+from vla_runtime.backends.cpu.packed import PackedLinear, lossless_storage  # noqa: E402
+from vla_runtime.backends.cpu.store import cached  # noqa: E402
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -28,6 +33,18 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(threads)
+
+
+def onto_residual(layer, x, residual):
+    """Calls the product as a compiled pass does, which has it add its result to the residual stream in place."""
+    stream = torch.nn.functional.pad(residual, (0, layer.padded_outputs - layer.out_features)).clone()
+    staged = torch.empty(len(x), layer.in_features + 2 * RUN)
+    team = torch.zeros(1, dtype=torch.int64)
+    kernel, product = layer.addresses
+    multiply = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(kernel)
+    if len(x):
+        multiply(product, x.data_ptr(), len(x), *(tensor.data_ptr() for tensor in (stream, stream, staged, team)))
+    return stream[:, : layer.out_features]
 
 
 @pytest.mark.parametrize("lanes", sorted({8, LANES}))
@@ -41,26 +58,28 @@ def two_threads():
 def test_product_equals_torch(lanes, storage, rows, inputs, outputs, biased):
     torch.manual_seed(rows)
     weight = torch.randn(outputs, inputs).to(torch.float32 if "int" in storage else getattr(torch, storage))
-    bias, x, residual = torch.randn(outputs) if biased else None, torch.randn(rows, inputs), torch.randn(rows, outputs)
-    layer = PackedLinear(weight, bias, Layout(storage, lanes))
+    bias = torch.randn(outputs) if biased else None
+    x = torch.randn(rows, inputs)
+    residual = torch.randn(rows, outputs)
+    layer = PackedLinear([weight], bias, Layout(storage, lanes))
     rounding = weight.abs().max().item() * {"int8": 0.51, "int6": 3.01}.get(storage, 0) / 127
     torch.testing.assert_close(layer.weight, weight.float(), atol=rounding, rtol=0)
     expected = torch.nn.functional.linear(x, layer.weight, bias)
     close = {"atol": 5e-3 if "int" in storage else 2e-4, "rtol": 1e-4}  # there, inputs are rounded to 16 bits
     torch.testing.assert_close(layer(x[None])[0], expected, **close)
-    torch.testing.assert_close(layer.multiply(x, residual), expected + residual, **close)
+    torch.testing.assert_close(onto_residual(layer, x, residual), expected + residual, **close)
 
 
 @pytest.mark.parametrize("storage", ["float32", "int6"])
 def test_a_row_does_not_depend_on_its_neighbours(storage):
     torch.manual_seed(0)
-    layer, x = PackedLinear(torch.randn(512, 700), None, Layout(storage, LANES)), torch.randn(100, 700)
+    layer, x = PackedLinear([torch.randn(512, 700)], None, Layout(storage, LANES)), torch.randn(100, 700)
     assert torch.equal(layer(x), torch.cat([layer(row[None]) for row in x]))
 
 
 @pytest.mark.parametrize("lanes", sorted({8, LANES}))
 def test_integer_sums_neither_overflow_nor_hide_nan(lanes):
-    layer = PackedLinear(torch.ones(3, 20_001), None, Layout("int8", lanes))
+    layer = PackedLinear([torch.ones(3, 20_001)], None, Layout("int8", lanes))
     x = torch.tensor([1.0, -1e20, 1e-20, 0, 1, 1])[:, None].repeat(1, 20_001)
     x[4, -1], x[5, 7] = torch.nan, torch.inf
     out = layer(x)
@@ -85,24 +104,32 @@ def test_compiled_code_is_kept_and_a_damaged_or_shared_file_is_not_run(tmp_path,
 
 def test_storage_is_narrowed_only_without_loss():
     weight = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
-    assert lossless_storage(weight) == "float32"
-    assert lossless_storage(weight.bfloat16().float()) == "bfloat16"
-    assert lossless_storage(weight.half().float()) == "float16"
-    assert lossless_storage(torch.cat([torch.zeros(1, 8), weight])) == "float32"
+    assert lossless_storage([weight]) == "float32"
+    assert lossless_storage([weight.bfloat16().float()]) == "bfloat16"
+    assert lossless_storage([weight.half().float()]) == "float16"
+    assert lossless_storage([torch.cat([torch.zeros(1, 8), weight])]) == "float32"
+    assert lossless_storage([weight.bfloat16().float(), weight]) == "float32"
 
 
 @pytest.mark.parametrize("x", [torch.zeros(2, 7), torch.zeros(2, 8, dtype=torch.float16), torch.zeros(2, 8, 1)])
 def test_input_that_would_be_read_out_of_bounds_is_refused(x):
     with pytest.raises(TypeError):
-        PackedLinear(torch.zeros(4, 8), None, Layout("float32", LANES)).multiply(x)
+        PackedLinear([torch.zeros(4, 8)], None, Layout("float32", LANES))(x)
+
+
+def operations_module(sizes):
+    module = ir.Module()
+    write_operations(module, sizes, False)
+    return module
 
 
 @pytest.mark.parametrize("lanes", sorted({8, LANES}))
 def test_swiglu_equals_torch_out_to_the_extremes(lanes):
-    library = Library(layer_module(Sizes(16, 4096, 1, 1, 16, 1e-6)), lanes)
+    sizes = Architecture(vocabulary=16, hidden=16, intermediate=4096, heads=1, kv_heads=1, head_dim=16, eps=1e-6)
+    library = Library(operations_module, (sizes,), lanes)
     gate = torch.cat([torch.linspace(-30, 30, 4090), torch.tensor([-300, -100, 100, 1e30, 0, torch.nan])])
     gate_up, out = torch.cat([gate, torch.full((4096,), 2.0)]), torch.empty(4096)
-    library.function("swiglu")(gate_up.data_ptr(), 1, out.data_ptr())
+    library.function("gate", 3)(gate_up.data_ptr(), 1, out.data_ptr())
     expected = 2 * torch.nn.functional.silu(gate.double()).float()
     torch.testing.assert_close(out, expected, rtol=4e-7, atol=1e-18, equal_nan=True)
 
@@ -110,26 +137,29 @@ def test_swiglu_equals_torch_out_to_the_extremes(lanes):
 @pytest.mark.parametrize("lanes", sorted({8, LANES}))
 @pytest.mark.parametrize("head_dim", [8, 16, 40, 128])
 def test_the_compiled_pass_takes_many_rows(monkeypatch, lanes, head_dim):
-    monkeypatch.setattr(runner_module, "packing_lanes", lambda *_: lanes)
+    monkeypatch.setattr(choose, "cpu_lanes", lambda *_: lanes)
     model, tokens = tiny(head_dim=head_dim, max_position_embeddings=400), [(7 * i * i + i) % 61 for i in range(300)]
     expected = model(torch.tensor([tokens])).logits[0, 229:].detach()
-    runner, table = runner_module.Runner(model), BlockTable()
-    assert runner.path == "compiled, packed"
-    logits = runner.forward([Feed(table, tokens[:230], 1)]) + runner.forward([Feed(table, tokens[230:], 70)])
+    ours = model_of(model)
+    table = BlockTable()
+    assert ours.path == "cpu back end, compiled layers"
+    logits = [ours.logits([Segment(table, tokens[:230], 1)]), ours.logits([Segment(table, tokens[230:], 70)])]
     torch.testing.assert_close(torch.cat(logits), expected, atol=2e-4, rtol=1e-4)
 
 
-def test_a_kernel_that_disagrees_with_torch_is_caught_at_load(monkeypatch):
-    honest = packed._pack
-    monkeypatch.setattr(packed, "_pack", lambda weight, *rest: honest(weight.flip(0), *rest))
-    with pytest.raises(DecodeError, match="disagrees with torch"):
-        runner_module.Runner(tiny())
+def test_a_kernel_that_disagrees_with_torch_is_caught_at_load(monkeypatch, caplog):
+    honest = packed._transpose
+    monkeypatch.setattr(packed, "_transpose", lambda words, *rest: honest(words.flip(0), *rest))
+    model = model_of(tiny())
+    assert "the cpu back end's product differs from torch's" in caplog.text
+    assert model.backend == "torch"
+    assert finish(TokenRunner(model), Sequence(prompt=[5, 9], max_tokens=20)).output == greedy(tiny(), [5, 9], 20)
 
 
 def test_the_default_dtype_does_not_reach_the_kernel():
     weight, x = torch.eye(32), torch.arange(32.0)[None]
     torch.set_default_dtype(torch.float64)
     try:
-        assert torch.equal(PackedLinear(weight, None, Layout("float32", LANES))(x), x)
+        assert torch.equal(PackedLinear([weight], None, Layout("float32", LANES))(x), x)
     finally:
         torch.set_default_dtype(torch.float32)

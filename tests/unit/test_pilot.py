@@ -12,7 +12,7 @@ from vla_runtime.contracts import Axis, RobotSpec
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.link import Arrival
 from vla_runtime.control.safety import Limits
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.robot.pilot import Pilot
 from vla_runtime.rollout.virtual_link import VirtualLink
 
@@ -20,7 +20,7 @@ from vla_runtime.rollout.virtual_link import VirtualLink
 class Flight:
     def __init__(self, delay_ticks=2, max_step=50, **pacing):
         self.rail, self.clock, self.notices, self.policy = Rail(), VirtualClock(), [], Clockwork()
-        self.link = VirtualLink(Engine(self.policy), "go", self.clock, ticks_to_ns(delay_ticks, 30))
+        self.link = VirtualLink(PolicyRunner(self.policy), "go", self.clock, ticks_to_ns(delay_ticks, 30))
         spec = replace(Rail.spec, axes=(replace(Rail.spec.axes[0], max_step=max_step), Rail.spec.axes[1]))
         pacing = Pacing(**{"expected_delay_ns": ticks_to_ns(2, 30)} | pacing)
         self.pilot = Pilot(spec, self.link, self.clock, pacing, self.rail.observe(), notify=self.notices.append)

@@ -7,9 +7,8 @@ from statistics import fmean
 
 import pytest
 
-from vla_runtime.decode.acceptance import Acceptance, Belief
-from vla_runtime.decode.costs import CostCurve, Load
-from vla_runtime.decode.planner import Bid, Prices, plan
+from vla_runtime.speculation.acceptance import Acceptance, Belief
+from vla_runtime.speculation.planner import Prices, Prospect, plan
 
 CURVES = {  # seconds for a pass of so many rows
     "flat": lambda rows: 0.01 + 1e-5 * rows,
@@ -27,23 +26,24 @@ def chances(random, most):
     return list(accumulate((random.uniform(0.1, 1) for _ in range(random.randint(0, most))), mul))
 
 
-def rate(bids, prices, depths, by_model):
+def rate(prospects, prices, depths, by_model):
     tokens, seconds, passes = 0, prices.plain_s + prices.extra_s[sum(depths)], 0
-    for bid, depth, modelled in zip(bids, depths, by_model, strict=True):
-        tokens += bid.weight * (1 + sum((bid.model if modelled else bid.free)[:depth]))
-        seconds += depth * (bid.row_s + modelled * prices.draft_row_s)
+    for prospect, depth, modelled in zip(prospects, depths, by_model, strict=True):
+        tokens += prospect.weight * (1 + sum((prospect.model if modelled else prospect.free)[:depth]))
+        seconds += depth * (prospect.row_s + modelled * prices.draft_row_s)
         passes = max(passes, depth * modelled)
     return tokens / (seconds + passes * prices.draft_pass_s)
 
 
-def share_of_the_best(bids, prices):
+def share_of_the_best(prospects, prices):
     options = [
-        [(depth, False) for depth in range(len(bid.free) + 1)] + [(d + 1, True) for d in range(len(bid.model))]
-        for bid in bids
+        [(depth, False) for depth in range(len(prospect.free) + 1)]
+        + [(d + 1, True) for d in range(len(prospect.model))]
+        for prospect in prospects
     ]
-    best = max(rate(bids, prices, *zip(*choice, strict=True)) for choice in product(*options))
-    ours = plan(bids, prices)
-    return rate(bids, prices, ours.depths, ours.by_model) / best
+    best = max(rate(prospects, prices, *zip(*choice, strict=True)) for choice in product(*options))
+    ours = plan(prospects, prices)
+    return rate(prospects, prices, ours.depths, ours.by_model) / best
 
 
 @pytest.mark.parametrize("drafter", ["free", "model"])
@@ -51,62 +51,50 @@ def share_of_the_best(bids, prices):
 def test_with_one_drafter_the_plan_is_the_best(curve, drafter):
     random = Random(0)
     for _ in range(150):
-        bids = [
-            Bid(weight=random.choice([1, 1, 4]), row_s=random.choice([0, 5e-4]), **{drafter: chances(random, 5)})
+        prospects = [
+            Prospect(weight=random.choice([1, 1, 4]), row_s=random.choice([0, 5e-4]), **{drafter: chances(random, 5)})
             for _ in range(random.randint(1, 4))
         ]
-        prices = prices_on(CURVES[curve], len(bids), draft_pass_s=random.uniform(0, 0.004), draft_row_s=2e-4)
-        assert share_of_the_best(bids, prices) == pytest.approx(1)
+        prices = prices_on(CURVES[curve], len(prospects), draft_pass_s=random.uniform(0, 0.004), draft_row_s=2e-4)
+        assert share_of_the_best(prospects, prices) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("curve", CURVES)
 def test_with_two_drafters_the_plan_is_near_the_best(curve):
     random, shares = Random(1), []
     for _ in range(150):
-        bids = [Bid(free=chances(random, 4), model=chances(random, 4)) for _ in range(random.randint(1, 3))]
-        prices = prices_on(CURVES[curve], len(bids), draft_pass_s=random.uniform(0, 0.004), draft_row_s=2e-4)
-        shares.append(share_of_the_best(bids, prices))
+        prospects = [Prospect(free=chances(random, 4), model=chances(random, 4)) for _ in range(random.randint(1, 3))]
+        prices = prices_on(CURVES[curve], len(prospects), draft_pass_s=random.uniform(0, 0.004), draft_row_s=2e-4)
+        shares.append(share_of_the_best(prospects, prices))
     assert min(shares) > 0.93
     assert fmean(shares) > 0.998
 
 
 def test_depth_falls_to_nothing_as_the_machine_fills():
-    bid = Bid(model=[0.7**depth for depth in range(1, 9)])
+    prospect = Prospect(model=[0.7**depth for depth in range(1, 9)])
     curve = lambda rows: max(0.02, 0.002 * rows)  # noqa: E731
-    depths = [fmean(plan([bid] * n, prices_on(curve, n, draft_pass_s=0.001)).depths) for n in (1, 2, 5, 16)]
+    depths = [fmean(plan([prospect] * n, prices_on(curve, n, draft_pass_s=0.001)).depths) for n in (1, 2, 5, 16)]
     assert depths == [6, 4, 1, 0]
 
 
 def test_rows_go_to_the_predictable_and_to_the_urgent():
     easy, hard = ([chance**depth for depth in range(1, 9)] for chance in (0.97, 0.3))
     prices = prices_on(CURVES["steep"], 2)
-    assert plan([Bid(free=easy), Bid(free=hard)], prices).depths == [8, 0]
-    urgent, idle = plan([Bid(free=easy, weight=9), Bid(free=easy)], prices).depths
+    assert plan([Prospect(free=easy), Prospect(free=hard)], prices).depths == [8, 0]
+    urgent, idle = plan([Prospect(free=easy, weight=9), Prospect(free=easy)], prices).depths
     assert urgent > idle == 0
 
 
-def test_acceptance_is_calibrated_for_each_grade_and_each_sequence():
+def test_acceptance_is_calibrated_for_each_category_and_each_sequence():
     random, acceptance, truth = Random(0), Acceptance(), {"sure": 0.9, "weak": 0.3}
-    said = {grade: [] for grade in truth}
+    said = {category: [] for category in truth}
     for _ in range(100):
-        knack = Belief()
-        for grade in random.choices(list(truth), k=30):
-            said[grade].append(acceptance.chances("d", [grade], knack)[0])
-            acceptance.observe("d", grade, knack, random.random() < truth[grade])
-    assert {grade: fmean(own[200:]) for grade, own in said.items()} == pytest.approx(truth, abs=0.03)
+        offset = Belief()
+        for category in random.choices(list(truth), k=30):
+            said[category].append(acceptance.chances("d", [category], offset)[0])
+            acceptance.observe("d", category, offset, random.random() < truth[category])
+    assert {category: fmean(rates[200:]) for category, rates in said.items()} == pytest.approx(truth, abs=0.03)
     lucky = Belief()
     for _ in range(15):
         acceptance.observe("d", "weak", lucky, True)
     assert acceptance.chances("d", ["weak"], lucky)[0] > 0.65 > 0.5 > acceptance.chances("d", ["weak"], Belief())[0]
-
-
-def test_the_cost_curve_learns_a_shape_that_it_was_not_told_and_follows_the_machine():
-    random, costs = Random(0), CostCurve({1: 0.02, 32: 0.03})
-    true = lambda rows: 0.02 + 0.002 * rows  # noqa: E731
-    for slowdown, passes in ((1, 1500), (2, 40)):
-        for _ in range(passes):
-            rows = random.randint(1, 32 if slowdown == 1 else 2)  # the slowdown shows only in small passes
-            costs.observe(Load(rows), slowdown * true(rows) * random.uniform(0.9, 1.1))
-        for rows in (1, 8, 30):
-            assert costs.seconds(Load(rows)) == pytest.approx(slowdown * true(rows), rel=0.15)
-    assert (costs.is_compute_bound(1), costs.is_compute_bound(16)) == (False, True)

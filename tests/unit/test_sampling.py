@@ -4,17 +4,27 @@ import torch
 from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from vla_runtime.decode import sampling
-from vla_runtime.decode.sampling import NO_TOKEN, Sampling, fetch
+from vla_runtime.backends.base import completed
+from vla_runtime.backends.choices import NO_TOKEN, Choices
+from vla_runtime.backends.reference import sampler
+from vla_runtime.backends.reference.backend import finish_on_cpu
 from vla_runtime.errors import DecodeError
+from vla_runtime.models.sampling import Sampling, add_rows
 
 LOGITS = torch.linspace(-1.5, 1.5, 16)[torch.randperm(16, generator=torch.Generator().manual_seed(0))][None]
 DRAWS = 8000
 
 
 def choose(logits, settings, first_position, allowed):
-    positions = list(range(first_position, first_position + len(logits)))
-    return fetch({0: sampling.choose(logits, settings, positions, allowed)})[0]
+    """Row j is at position `first_position + j`. The way of a GPU and the way of a CPU must choose alike."""
+    rows, vocabulary = logits.shape
+    choices = Choices()
+    for row in range(rows):
+        output = range(first_position + row)  # With no penalty, only the output's length counts.
+        add_rows(choices, settings, output, [[]], [allowed[row] if allowed else range(vocabulary)], vocabulary)
+    tokens = sampler.sample(logits, choices).tolist()
+    assert completed(finish_on_cpu(logits, choices, sampler.best_on_cpu(logits, choices), False)).tokens == tokens
+    return tokens
 
 
 def fit_to_transformers(temperature, top_k=0, top_p=1.0):
@@ -35,8 +45,8 @@ def test_draws_follow_the_distribution(settings):
 
 
 def test_slightly_weak_noise_is_caught(monkeypatch):
-    honest = sampling._gumbel
-    monkeypatch.setattr(sampling, "_gumbel", lambda *key: 0.88 * honest(*key))
+    honest = sampler.gumbel_noise
+    monkeypatch.setattr(sampler, "gumbel_noise", lambda *key: 0.88 * honest(*key))
     assert fit_to_transformers(1.0) < 0.001
 
 

@@ -1,82 +1,86 @@
 """What `auto` does with real models, on made-up cost curves."""
 
 import pytest
-from tiny_models import Scripted, finish, greedy, tiny
+import torch
+from tiny_models import Scripted, finish, fixed_costs, greedy, model_of, tiny
 
+from vla_runtime.backends.choose import make_backend
 from vla_runtime.config import Batching
-from vla_runtime.decode.costs import CostCurve
-from vla_runtime.decode.decoder import Decoder
-from vla_runtime.decode.draft_model import ModelDrafter
-from vla_runtime.decode.runner import Runner
-from vla_runtime.decode.sequence import Sequence
+from vla_runtime.models.loading import from_module
+from vla_runtime.models.model import Model
+from vla_runtime.runners.tokens import TokenRunner
+from vla_runtime.speculation.drafters.model import ModelDrafter
+from vla_runtime.speculation.sequence import Sequence
 
 KNEE = {1: 0.05, 8: 0.055, 12: 0.06, 64: 0.32}  # from 12 rows on, each costs its full share
 
 
-class Watched(Runner):
-    """The target's own weights. It counts its passes, and can be made wrong."""
+class Watched(Model):
+    """The target's own weights. It counts its passes, which take 5 ms each on its clock, and can be made wrong."""
 
-    passes, useless = 0, False
+    passes = 0
+    useless = False
 
-    def forward(self, feeds):
+    def run(self, *arguments, **options):
+        busy_s = self.busy_s
+        sampled = yield from super().run(*arguments, **options)
         self.passes += 1
-        return [logits.roll(int(self.useless), dims=1) for logits in super().forward(feeds)]
+        self.busy_s = busy_s + 0.005
+        sampled.tokens = [(token + self.useless) % 61 for token in sampled.tokens]
+        return sampled
 
 
 @pytest.fixture
-def decoder():
-    small = ModelDrafter(Watched(tiny()), 61)
-    small.costs, small.runner.passes = CostCurve({1: 0.005, 32: 0.03}, learns=False), 0
-    return Decoder(Runner(tiny()), small, costs=CostCurve(KNEE, learns=False))
+def runner():
+    network = from_module(tiny(), make_backend("auto", torch.device("cpu"), torch.float32))
+    small = Watched(network, costs=fixed_costs({1: 0.005, 32: 0.03}))
+    return TokenRunner(Model(network, costs=fixed_costs(KNEE)), ModelDrafter(small, 61))
 
 
-def serve(decoder, concurrent, rounds=1):
+def serve(runner, concurrent, rounds=1):
     """The draft model's passes, and the tokens for each of the target's."""
-    small, done = decoder.speculator.model.runner, []
+    small, done = runner.speculator.model.model, []
     small.passes = 0
     for number in range(rounds):
         done += (batch := [Sequence(prompt=[number, n], max_tokens=60, depth=None) for n in range(concurrent)])
-        finish(decoder, *batch)
+        finish(runner, *batch)
     return small.passes, 60 * len(done) / sum(sequence.passes for sequence in done)
 
 
-def test_nothing_is_drafted_at_saturation_and_drafting_comes_back(decoder):
-    assert serve(decoder, 1)[1] > 4
-    assert serve(decoder, 32) == (0, 1)
-    assert serve(decoder, 1)[1] > 4
-    assert min(decoder.stats.steps["memory"], decoder.stats.steps["compute"]) > 0
+def test_nothing_is_drafted_at_saturation_and_drafting_comes_back(runner):
+    assert serve(runner, 1)[1] > 4
+    assert serve(runner, 32) == (0, 1)
+    assert serve(runner, 1)[1] > 4
+    assert min(runner.stats.steps["memory"], runner.stats.steps["compute"]) > 0
 
 
-def test_a_useless_drafter_is_dropped_and_taken_up_again_when_it_mends(decoder):
-    decoder.speculator.model.clock = lambda: decoder.speculator.model.runner.passes * 0.005
-    decoder.speculator.model.runner.useless = True
-    serve(decoder, 1)
-    decoder.stats.clear()
-    passes, _ = serve(decoder, 1, rounds=5)
+def test_a_useless_drafter_is_dropped_and_taken_up_again_when_it_mends(runner):
+    runner.speculator.model.model.useless = True
+    serve(runner, 1)
+    runner.stats.clear()
+    passes, _ = serve(runner, 1, rounds=5)
     assert passes * 0.005 < 0.02 * 300 * 0.05  # under 2% of the time
-    decoder.speculator.model.runner.useless = False
-    serve(decoder, 1, rounds=2)
-    assert serve(decoder, 1)[1] > 4
+    runner.speculator.model.model.useless = False
+    serve(runner, 1, rounds=2)
+    assert serve(runner, 1)[1] > 4
 
 
 def test_in_one_batch_the_predictable_goes_deep_and_the_unpredictable_gets_little():
-    decoder, answer = (
-        Decoder(Runner(tiny()), costs=CostCurve({1: 0.05, 32: 0.3}, learns=False)),
-        greedy(tiny(), [1], 90),
-    )
+    runner = TokenRunner(model_of(tiny(), costs=fixed_costs({1: 0.05, 32: 0.3})))
+    answer = greedy(tiny(), [1], 90)
     easy, hard = (
         Sequence(prompt=[1], max_tokens=90, drafter=Scripted(answer, wrong), depth=None) for wrong in ((), range(90))
     )
-    finish(decoder, easy, hard)
-    summary = decoder.stats.summary()
+    finish(runner, easy, hard)
+    summary = runner.stats.summary()
     assert easy.passes < 20
     assert summary["wasted_tokens"] < 60  # in the other's 90 passes
     assert set(summary["drafters"]["scripted"]["acceptance_by_position"][1:]) == {1}  # so it never got two
 
 
 @pytest.mark.parametrize("depth", [4, None])
-def test_the_switch_disables_speculation_above_a_batch_size(decoder, depth):
-    decoder.batching = Batching(disable_speculation_above=2)
+def test_the_switch_disables_speculation_above_a_batch_size(runner, depth):
+    runner.batching = Batching(disable_speculation_above=2)
     for concurrent, drafts in ((3, False), (2, True)):
-        first = finish(decoder, *(Sequence(prompt=[n], max_tokens=30, depth=depth) for n in range(concurrent)))
-        assert (first.passes < 30, decoder.speculator.model.runner.passes > 0) == (drafts, drafts)
+        first = finish(runner, *(Sequence(prompt=[n], max_tokens=30, depth=depth) for n in range(concurrent)))
+        assert (first.passes < 30, runner.speculator.model.model.passes > 0) == (drafts, drafts)

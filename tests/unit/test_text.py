@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from vla_runtime import DecodeError, TextGenerator
-from vla_runtime.decode.sequence import Sequence
+from vla_runtime.speculation.sequence import Sequence
 from vla_runtime.text.detokenizer import Detokenizer
 from vla_runtime.text.job import TextJob
 from vla_runtime.text.prompts import Prompt
@@ -74,7 +74,7 @@ def test_a_batch_and_interleaved_streams_give_what_each_prompt_gets_alone(folder
     firsts = [next(stream) for stream in streams]
     streams[2].close()
     assert [first + "".join(stream) for first, stream in zip(firsts, streams, strict=True)] == [*alone[:2], firsts[2]]
-    assert generator._engine.decoder.pool.used_blocks == 0
+    assert generator._runner.tokens.model.pool.used_blocks == 0
 
 
 def test_a_special_token_spelt_in_a_message_stays_text(folder):

@@ -1,6 +1,5 @@
 """Drafter, depth and batch change the time, and never the tokens."""
 
-import copy
 from itertools import pairwise
 from random import Random
 
@@ -8,35 +7,32 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_models import Scripted, finish, greedy, tiny
+from tiny_models import Scripted, finish, fixed_costs, greedy, model_of, tiny
 
 from vla_runtime.config import Batching
-from vla_runtime.decode import decoder as decoder_module
-from vla_runtime.decode.blocks import BlockPool
-from vla_runtime.decode.cache import KVCache
-from vla_runtime.decode.costs import CostCurve
-from vla_runtime.decode.decoder import Decoder
-from vla_runtime.decode.draft_model import ModelDrafter
-from vla_runtime.decode.lookup import LookupDrafter, continuation
-from vla_runtime.decode.runner import Runner
-from vla_runtime.decode.sampling import Sampling
-from vla_runtime.decode.sequence import Sequence
 from vla_runtime.errors import DecodeError
+from vla_runtime.models.model import Model
+from vla_runtime.models.sampling import Sampling
+from vla_runtime.runners import tokens as tokens_module
+from vla_runtime.runners.tokens import TokenRunner
+from vla_runtime.speculation.drafters.lookup import LookupDrafter, continuation
+from vla_runtime.speculation.drafters.model import ModelDrafter
+from vla_runtime.speculation.sequence import Sequence
 
 PROMPT = [5, 9, 2, 44, 17]
 STOCK = tiny()
 ANSWER = greedy(STOCK, PROMPT, 40)
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["tuned", "portable"])
-def decoder(request):
-    return Decoder(Runner(tiny(), portable=request.param))
+@pytest.fixture(scope="module", params=["auto", "torch"])
+def runner(request):
+    return TokenRunner(model_of(tiny(), request.param))
 
 
 @pytest.fixture(scope="module")
-def twinned(decoder):
+def twinned(runner):
     """Its draft model has the target's own weights, rounded: mostly right."""
-    return Decoder(copy.copy(decoder.runner), ModelDrafter(Runner(tiny(), rounding="int8"), 61))
+    return TokenRunner(emptied(runner.model), ModelDrafter(model_of(tiny(), rounding="int8"), 61))
 
 
 def spaced(output):
@@ -67,79 +63,80 @@ requests = st.fixed_dictionaries(
 arrivals = st.tuples(requests, st.sampled_from(["perfect", "partly", "useless", "lookup"]), st.integers(0, 8))
 
 
-def emptied(runner, blocks=2**31):
-    runner = copy.copy(runner)
-    runner.cache = KVCache(BlockPool(blocks))
-    return runner
+def emptied(model, blocks=2**20, costs=None):
+    """The same weights, with a cache of their own."""
+    return Model(model.network, blocks, costs=costs or model.costs)
 
 
 @settings(max_examples=60)
 @given(st.lists(arrivals, min_size=2, max_size=7), st.sampled_from([6, 9, 99]), st.booleans(), st.integers(0, 999))
 def test_drafter_depth_arrivals_cancellations_and_memory_change_no_token(twinned, plans, blocks, with_model, seed):
-    random, costs = Random(seed), CostCurve({1: 0.02, 32: 0.03}, learns=False)
-    alone = [finish(Decoder(emptied(twinned.runner), costs=costs), Sequence(**request)) for request, _, _ in plans]
-    small = twinned.speculator.model
-    small.runner, small.costs = emptied(small.runner, blocks), CostCurve({1: 0.001, 32: 0.002}, learns=False)
+    random = Random(seed)
+    costs = fixed_costs({1: 0.02, 32: 0.03})
+    alone = [finish(TokenRunner(emptied(twinned.model, costs=costs)), Sequence(**request)) for request, _, _ in plans]
+    small = emptied(twinned.speculator.model.model, blocks, fixed_costs({1: 0.001, 32: 0.002}))
     batching = Batching(max_batch=random.choice([2, 64]))
-    decoder = Decoder(emptied(twinned.runner, blocks), small if with_model else None, batching, costs)
+    runner = TokenRunner(
+        emptied(twinned.model, blocks, costs), ModelDrafter(small, 61) if with_model else None, batching
+    )
     together, depths = [], [None, None, None, *range(13)]
     for (request, kind, steps_before_next), plain in zip(plans, alone, strict=True):
         wrong_at = {"partly": range(1, 99, 3), "useless": range(99)}.get(kind, ())
         drafter = LookupDrafter() if kind == "lookup" else Scripted(plain.output, wrong_at)
         together.append(Sequence(**request, drafter=drafter, depth=random.choice(depths)))
-        decoder.add(together[-1])
+        runner.add(together[-1])
         for _ in range(steps_before_next):
-            decoder.step()
+            runner.step()
             random.choice(together).depth = random.choice(depths)
             if random.random() < 0.05:
-                decoder.cancel(random.choice(together))
-    while decoder.sequences:
-        decoder.step()
+                runner.cancel(random.choice(together))
+    while runner.sequences:
+        runner.step()
     for ours, plain in zip(together, alone, strict=True):
         if ours.finish_reason == "cancelled":
             assert ours.output == plain.output[: len(ours.output)]
         else:
             assert (ours.output, ours.finish_reason) == (plain.output, plain.finish_reason)
             assert (ours.chosen_tokens, ours.grammar_tokens) == (plain.chosen_tokens, plain.grammar_tokens)
-    assert decoder.pool.used_blocks == small.runner.cache.pool.used_blocks == 0
-    assert decoder.pool.capacity_blocks <= blocks
+    assert runner.model.pool.used_blocks == small.pool.used_blocks == 0
+    assert runner.model.pool.capacity_blocks <= blocks
 
 
-def test_beyond_the_budget_a_seeded_sequence_is_recomputed_to_the_same_tokens(decoder):
+def test_beyond_the_budget_a_seeded_sequence_is_recomputed_to_the_same_tokens(runner):
     def asks():
         return [Sequence(prompt=[n], max_tokens=60, sampling=Sampling(temperature=1.0, seed=n)) for n in range(4)]
 
-    tight, roomy, squeezed = Decoder(emptied(decoder.runner, 7)), asks(), asks()
-    finish(decoder, *roomy)
+    tight, roomy, squeezed = TokenRunner(emptied(runner.model, 7)), asks(), asks()
+    finish(runner, *roomy)
     finish(tight, *squeezed)
     assert tight.stats.preemptions > 0
     assert [sequence.output for sequence in squeezed] == [sequence.output for sequence in roomy]
 
 
-def test_a_shared_prefix_is_computed_once(decoder):
-    decoder, system = Decoder(emptied(decoder.runner)), list(range(50))
+def test_a_shared_prefix_is_computed_once(runner):
+    runner, system = TokenRunner(emptied(runner.model)), list(range(50))
     first, second = (Sequence(prompt=[*system, token], max_tokens=20) for token in (1, 2))
-    finish(decoder, first, second)
-    next_turn = finish(decoder, Sequence(prompt=[*first.tokens, 3], max_tokens=5))
+    finish(runner, first, second)
+    next_turn = finish(runner, Sequence(prompt=[*first.tokens, 3], max_tokens=5))
     assert (first.reused_tokens, second.reused_tokens, next_turn.reused_tokens) == (0, 48, 64)
     for sequence in first, second, next_turn:
         assert sequence.output == greedy(STOCK, sequence.prompt, sequence.max_tokens)
 
 
 def test_a_long_prompt_does_not_stall_the_others():
-    decoder = Decoder(Runner(tiny(max_position_embeddings=600)), costs=CostCurve({1: 0.02, 32: 0.05}, learns=False))
+    runner = TokenRunner(model_of(tiny(max_position_embeddings=600), costs=fixed_costs({1: 0.02, 32: 0.05})))
     talking, long = Sequence(prompt=PROMPT, max_tokens=99), Sequence(prompt=[7, 8, 9] * 170, max_tokens=1)
-    decoder.add(talking)
-    decoder.add(long)
+    runner.add(talking)
+    runner.add(long)
     for steps in range(1, 99):
-        decoder.step()
+        runner.step()
         assert len(talking.output) == steps
         if long.finish_reason:
             break
     assert 10 < steps < 20  # 42 rows take three times as long as one
 
 
-def test_penalties_and_logprobs_are_those_of_their_definitions_at_any_depth(decoder):
+def test_penalties_and_logprobs_are_those_of_their_definitions_at_any_depth(runner):
     expected, logprobs = [], []
     for _ in range(30):
         logits = STOCK(torch.tensor([PROMPT + expected])).logits[0, -1].detach()
@@ -150,14 +147,14 @@ def test_penalties_and_logprobs_are_those_of_their_definitions_at_any_depth(deco
     sampling = Sampling(frequency_penalty=0.5, presence_penalty=1.0)
     for depth in (0, 29):
         asked = {"sampling": sampling, "top_logprobs": 2, "drafter": Scripted(expected), "depth": depth}
-        done = finish(decoder, Sequence(prompt=PROMPT, max_tokens=30, **asked))
+        done = finish(runner, Sequence(prompt=PROMPT, max_tokens=30, **asked))
         assert (done.output, done.passes) == (expected, 30 - depth)
-        assert [own.chosen for own in done.logprobs] == pytest.approx(logprobs, abs=1e-3)
+        assert [scored.chosen for scored in done.logprobs] == pytest.approx(logprobs, abs=1e-3)
 
 
 @pytest.mark.parametrize(("depth", "wrong_at", "passes"), [(0, (), 40), (7, (), 5), (7, range(40), 40), (39, {9}, 2)])
-def test_passes_follow_from_what_is_accepted(decoder, depth, wrong_at, passes):
-    done = finish(decoder, Sequence(prompt=PROMPT, max_tokens=40, drafter=Scripted(ANSWER, wrong_at), depth=depth))
+def test_passes_follow_from_what_is_accepted(runner, depth, wrong_at, passes):
+    done = finish(runner, Sequence(prompt=PROMPT, max_tokens=40, drafter=Scripted(ANSWER, wrong_at), depth=depth))
     assert (done.output, done.passes, done.finish_reason) == (ANSWER, passes, "length")
 
 
@@ -167,97 +164,98 @@ def test_a_good_draft_model_is_mostly_accepted(twinned, options):
     assert len(done.output) / done.passes > 3.5
 
 
-def test_six_bits_still_make_a_good_draft_model(decoder):
-    rounded = Decoder(copy.copy(decoder.runner), ModelDrafter(Runner(tiny(), rounding="int6"), 61))
+def test_six_bits_still_make_a_good_draft_model(runner):
+    rounded = TokenRunner(emptied(runner.model), ModelDrafter(model_of(tiny(), rounding="int6"), 61))
     done = finish(rounded, Sequence(prompt=PROMPT, max_tokens=60, depth=5))
     assert (done.output[:40], len(done.output) / done.passes > 2.5) == (ANSWER, True)
 
 
-def test_a_draft_model_catches_up_after_a_spell_at_depth_0(decoder):
-    decoder = Decoder(decoder.runner, ModelDrafter(Runner(tiny()), 61))
-    decoder.add(sequence := Sequence(prompt=PROMPT, max_tokens=40))
+def test_a_draft_model_catches_up_after_a_spell_at_depth_0(runner):
+    runner = TokenRunner(runner.model, ModelDrafter(model_of(tiny()), 61))
+    runner.add(sequence := Sequence(prompt=PROMPT, max_tokens=40))
     for depth in (4, 0, 0, 0, 4):
         sequence.depth = depth
-        decoder.step()
+        runner.step()
     assert sequence.output == ANSWER[:13]
-    decoder.cancel(sequence)
+    runner.cancel(sequence)
 
 
 @pytest.mark.parametrize("depth", [4, None])
 @pytest.mark.parametrize("changes", [{"vocab_size": 50}, {"vocab_size": 80}, {"max_position_embeddings": 12}])
-def test_a_drafter_of_another_size_changes_nothing(decoder, changes, depth, caplog):
-    costs = CostCurve({1: 1.0, 32: 1.1}, learns=False)
-    decoder = Decoder(decoder.runner, ModelDrafter(Runner(tiny(seed=1, **changes)), 61), costs=costs)
-    assert finish(decoder, Sequence(prompt=PROMPT, max_tokens=40, depth=depth)).output == ANSWER
-    assert decoder.stats.drafted["model"].total() > 0
+def test_a_drafter_of_another_size_changes_nothing(runner, changes, depth, caplog):
+    target = emptied(runner.model, costs=fixed_costs({1: 1.0, 32: 1.1}))
+    runner = TokenRunner(target, ModelDrafter(model_of(tiny(seed=1, **changes)), 61))
+    assert finish(runner, Sequence(prompt=PROMPT, max_tokens=40, depth=depth)).output == ANSWER
+    assert runner.stats.drafted["model"].total() > 0
     assert not caplog.text
 
 
-def test_an_end_inside_an_accepted_block(decoder):
+def test_an_end_inside_an_accepted_block(runner):
     stop = ANSWER[6]
     length = ANSWER.index(stop) + 1
     for max_tokens in (40, length):  # the second: both ends at once
         request = Sequence(prompt=PROMPT, max_tokens=max_tokens, stop_tokens={stop}, drafter=Scripted(ANSWER), depth=20)
-        assert (finish(decoder, request).output, request.finish_reason) == (ANSWER[:length], "stop")
+        assert (finish(runner, request).output, request.finish_reason) == (ANSWER[:length], "stop")
 
 
-def test_a_drafted_end_or_an_impossible_token_is_just_a_miss(decoder):
+def test_a_drafted_end_or_an_impossible_token_is_just_a_miss(runner):
     unused = next(token for token in range(61) if token not in ANSWER)
     for token in (unused, 61, -5):
         request = Sequence(prompt=PROMPT, max_tokens=40, stop_tokens={unused}, drafter=Scripted([token] * 40), depth=4)
-        assert finish(decoder, request).output == ANSWER
+        assert finish(runner, request).output == ANSWER
 
 
-def test_drafting_stops_at_the_context_limit(decoder):
+def test_drafting_stops_at_the_context_limit(runner):
     prompt = list(range(45)) * 2
-    done = finish(decoder, Sequence(prompt=prompt, max_tokens=50, drafter=Scripted([3] * 50), depth=20))
+    done = finish(runner, Sequence(prompt=prompt, max_tokens=50, drafter=Scripted([3] * 50), depth=20))
     assert (done.output, done.finish_reason) == (greedy(STOCK, prompt, 6), "length")
 
 
-def test_tokens_that_the_grammar_fixes_cost_no_pass(decoder):
-    done = finish(decoder, Sequence(prompt=PROMPT, max_tokens=50, grammar=spaced))
+def test_tokens_that_the_grammar_fixes_cost_no_pass(runner):
+    done = finish(runner, Sequence(prompt=PROMPT, max_tokens=50, grammar=spaced))
     allowed = lambda _, ids: list(spaced(ids[len(PROMPT) :]))  # noqa: E731
     assert done.output == greedy(STOCK, PROMPT, 21, prefix_allowed_tokens_fn=allowed)
     assert (done.passes, done.chosen_tokens, done.grammar_tokens, done.finish_reason) == (11, 11, 10, "stop")
 
 
 @pytest.mark.parametrize("embedded", [False, True])
-def test_a_forced_prefix_after_a_prompt_fed_in_pieces(twinned, monkeypatch, embedded):
-    monkeypatch.setattr(decoder_module, "PREFILL_ROWS", 2)
+def test_a_forced_prefix_after_a_prompt_prefilled_in_chunks(twinned, monkeypatch, embedded):
+    monkeypatch.setattr(tokens_module, "MAX_PREFILL_ROWS", 2)
     prompt = STOCK.model.embed_tokens(torch.tensor(PROMPT * 3)).detach() if embedded else PROMPT * 3
     done = finish(twinned, Sequence(prompt=prompt, output=[4, 4, 33], max_tokens=20, depth=3))
     assert done.output == [4, 4, 33, *greedy(STOCK, [*PROMPT * 3, 4, 4, 33], 17)]
     assert done.chosen_tokens == 17
 
 
-@pytest.mark.parametrize("portable", [False, True])
-def test_scattered_blocks_are_read_in_order(portable):
-    decoder = Decoder(Runner(tiny(), portable=portable))
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_scattered_blocks_are_read_in_order(backend):
+    runner = TokenRunner(model_of(tiny(), backend))
     sequence = Sequence(prompt=PROMPT, max_tokens=40, drafter=Scripted(ANSWER, {14}), depth=9)
-    decoder.add(sequence)
+    runner.add(sequence)
     while sequence.finish_reason is None:
         blocks = list(sequence.table.blocks)
-        decoder.add(Sequence(prompt=[1], max_tokens=15))  # takes the next block
-        decoder.step()
+        runner.add(Sequence(prompt=[1], max_tokens=15))  # takes the next block
+        runner.step()
     assert all(later > earlier + 1 for earlier, later in pairwise(blocks))
     assert sequence.output == ANSWER
 
 
-def test_nan_fails_its_sequence_alone(decoder):
+def test_nan_fails_its_sequence_alone(runner):
     broken, healthy = (
         Sequence(prompt=torch.full((3, 64), torch.nan), max_tokens=40),
         Sequence(prompt=PROMPT, max_tokens=40),
     )
-    finish(decoder, broken, healthy)
+    finish(runner, broken, healthy)
     assert (broken.finish_reason, broken.output, healthy.output) == ("error", [], ANSWER)
 
 
-def test_nan_in_a_prompts_piece_spoils_no_later_prompt_that_begins_alike(monkeypatch):
-    monkeypatch.setattr(decoder_module, "PREFILL_ROWS", 24)
-    decoder, start = Decoder(Runner(tiny(), portable=True)), list(range(17))
-    decoder.runner.embed.weight[59] = torch.nan
-    assert finish(decoder, Sequence(prompt=[*start, 59, *start, *start], max_tokens=5)).finish_reason == "error"
-    assert finish(decoder, Sequence(prompt=start, max_tokens=5)).output == greedy(STOCK, start, 5)
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_nan_in_a_prefill_chunk_spoils_no_later_prompt_that_begins_alike(monkeypatch, backend):
+    monkeypatch.setattr(tokens_module, "MAX_PREFILL_ROWS", 24)
+    runner, start = TokenRunner(model_of(tiny(), backend)), list(range(17))
+    runner.model.network.weights.embedding[59] = torch.nan
+    assert finish(runner, Sequence(prompt=[*start, 59, *start, *start], max_tokens=5)).finish_reason == "error"
+    assert finish(runner, Sequence(prompt=start, max_tokens=5)).output == greedy(STOCK, start, 5)
 
 
 @pytest.mark.parametrize(
@@ -272,16 +270,16 @@ def test_nan_in_a_prompts_piece_spoils_no_later_prompt_that_begins_alike(monkeyp
         ([[1]], 5, "list of token ids"),
     ],
 )
-def test_a_bad_sequence_is_refused(decoder, prompt, max_tokens, message):
+def test_a_bad_sequence_is_refused(runner, prompt, max_tokens, message):
     with pytest.raises(DecodeError, match=message):
-        decoder.add(Sequence(prompt=prompt, max_tokens=max_tokens))
-    assert not decoder.sequences
+        runner.add(Sequence(prompt=prompt, max_tokens=max_tokens))
+    assert not runner.sequences
 
 
-def test_a_grammar_or_a_drafter_that_raises_harms_no_other_sequence(decoder):
+def test_a_grammar_or_a_drafter_that_raises_harms_no_other_sequence(runner):
     broken = Sequence(prompt=PROMPT, max_tokens=40, grammar=lambda output: range(61 // (len(output) < 3)))
     undrafted = Sequence(prompt=PROMPT, max_tokens=40, drafter=object(), depth=3)
-    finish(decoder, broken, undrafted)
+    finish(runner, broken, undrafted)
     assert (broken.finish_reason, undrafted.output) == ("error", ANSWER)
     assert "ZeroDivisionError" in broken.error
 
