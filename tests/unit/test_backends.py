@@ -25,13 +25,6 @@ from vla_runtime.speculation.sequence import Sequence
 CPU = torch.device("cpu")
 PROMPT = [5, 9, 2, 44, 17]
 ANSWER = greedy(tiny(), PROMPT, 20)
-FAMILIES = {
-    "llama": {},
-    "mistral": {"sliding_window": 6},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
-    "qwen3": {"head_dim": 32},
-    "gemma": {"head_dim": 16, "num_key_value_heads": 1},
-}
 needs_cpu_backend = pytest.mark.skipif(
     cpu_lanes(CPU, torch.float32) is None, reason="the cpu back end cannot run on this machine"
 )
@@ -42,16 +35,28 @@ def out_of_memory(*_):
 
 
 @needs_cpu_backend
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_cpu_back_end_equals_torch(family, caplog):
-    stock = tiny(family, **FAMILIES[family])
+@pytest.mark.parametrize(
+    ("family", "changes", "method"),
+    [
+        ("llama", {}, "compiled layers"),
+        ("llama", {"attention_bias": True}, "packed products"),
+        ("llama", {"mlp_bias": True}, "packed products"),
+        ("llama", {"intermediate_size": 100}, "packed products"),
+        ("mistral", {"sliding_window": 6}, "compiled layers"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}, "compiled layers"),
+        ("qwen3", {"head_dim": 32}, "compiled layers"),
+        ("gemma", {"head_dim": 32, "num_key_value_heads": 1, "tie_word_embeddings": True}, "compiled layers"),
+    ],
+)
+def test_the_cpu_back_end_equals_torch(family, changes, method, caplog):
+    stock = tiny(family, **changes)
     tokens = Random(0).choices(range(61), k=40)
     given = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
     answer = greedy(stock, PROMPT, 30)
     logits = {}
     for backend in ("cpu", "torch"):
-        model = model_of(tiny(family, **FAMILIES[family]), backend)
-        assert model.path == {"cpu": "cpu back end, compiled layers", "torch": "torch back end, op by op"}[backend]
+        model = model_of(tiny(family, **changes), backend)
+        assert model.path == {"cpu": f"cpu back end, {method}", "torch": "torch back end, op by op"}[backend]
         first = BlockTable()
         second = BlockTable()
         passes = [

@@ -82,7 +82,7 @@ def test_first_steps_are_used_before_the_chunk_is_whole():
         queue = ()
 
         def submit(self, request):
-            (whole,), now_ns = self._engine.run(self.session, request), self._clock.now_ns()
+            (whole,), now_ns = self._runner.run(self.session, request), self._clock.now_ns()
             self.queue = [
                 Arrival(replace(whole, actions=whole.actions[:6], final=False), now_ns + ticks_to_ns(2, 30)),
                 Arrival(replace(whole, actions=whole.actions[6:], first_step=8), now_ns + ticks_to_ns(7, 30)),

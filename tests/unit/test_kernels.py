@@ -67,7 +67,8 @@ def test_product_equals_torch(lanes, storage, rows, inputs, outputs, biased):
     expected = torch.nn.functional.linear(x, layer.weight, bias)
     close = {"atol": 5e-3 if "int" in storage else 2e-4, "rtol": 1e-4}  # there, inputs are rounded to 16 bits
     torch.testing.assert_close(layer(x[None])[0], expected, **close)
-    torch.testing.assert_close(onto_residual(layer, x, residual), expected + residual, **close)
+    # The residual takes the bias's place, so a model with a bias there is not compiled.
+    torch.testing.assert_close(onto_residual(layer, x, residual), x @ layer.weight.T + residual, **close)
 
 
 @pytest.mark.parametrize("storage", ["float32", "int6"])

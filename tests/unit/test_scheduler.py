@@ -124,6 +124,7 @@ class World(Clockwork):
     def __init__(self, model, call_ms, layer_ms, row_ms=0.0):
         self.now_ns = 0
         self.text_ns = 0
+        self.asked_ms = 0
         self.call_ms = call_ms
         self.robots = PolicyRunner(self, clock=lambda: self.now_ns)
         self.text = TextRunner(model, Batching(kv_cache_mb=4))
@@ -158,23 +159,28 @@ class World(Clockwork):
         self.text.submit(self.text.prepare(self.text.prompter.raw(prompt), settings))
 
     def run(self, robots_busy, milliseconds, prompt="hello"):
-        """The robots' work comes in a burst every 100 ms. Returns how long each text item that kept one waiting took."""
-        asked_ms = 0
-        runs = []
+        """Returns the seconds of each text item, and how many of them in a row have ended with a robot waiting."""
+        text_items_s = []
+        kept_waiting = []
+        self.ask(robots_busy)
         while self.now_ns < milliseconds * MS:
-            while asked_ms < robots_busy * 100 * (self.now_ns // (100 * MS) + 1):
-                self.robots.submit(self.robots.open_session("go"), request(Rail().observe(), 2))
-                asked_ms += self.call_ms
             if not self.text.jobs:
                 self.write(f"{self.now_ns} {prompt}", 40)
             started_ns = self.now_ns
-            was_waiting = self.robots.busy
             runner = self.engine.step()
-            faults = [result.fault if runner is self.robots else result.error for _, result in runner.collect()]
-            assert not any(faults)
-            runs.append((was_waiting and runner is self.text, (self.now_ns - started_ns) / 1e9))
-        self.waits = [[seconds for _, seconds in items] for kept, items in groupby(runs, lambda run: run[0]) if kept]
-        self.longest_text_s = max(seconds for _, seconds in runs if seconds != self.call_ms / 1000)
+            for _, result in runner.collect():
+                assert (result.fault if runner is self.robots else result.error) is None
+            self.ask(robots_busy)
+            kept_waiting.append(runner is self.text and self.robots.busy)
+            if runner is self.text:
+                text_items_s.append((self.now_ns - started_ns) / 1e9)
+        return text_items_s, {len(list(items)) for kept, items in groupby(kept_waiting) if kept}
+
+    def ask(self, robots_busy):
+        """The robots' work comes in a burst every 100 ms."""
+        while self.asked_ms < robots_busy * 100 * (self.now_ns // (100 * MS) + 1):
+            self.robots.submit(self.robots.open_session("go"), request(Rail().observe(), 2))
+            self.asked_ms += self.call_ms
 
 
 def request(observation, axes):
@@ -202,19 +208,19 @@ def test_text_gets_the_slack_and_never_less_than_its_share(model, robots_busy, s
 
 def test_text_gets_its_share_also_if_its_passes_are_far_shorter_than_the_robots_calls(model):
     world = World(model, call_ms=80, layer_ms=0.25)
-    world.run(1.0, 3000)
+    text_items_s, in_a_row = world.run(1.0, 3000)
     assert world.text_ns / world.now_ns == pytest.approx(0.2, abs=0.02)
-    assert {len(items) for items in world.waits} == {1}
-    assert world.longest_text_s <= 0.08 / 4 + OVERDUE_S
+    assert in_a_row == {1}
+    assert max(text_items_s) <= 0.08 / 4 + OVERDUE_S
 
 
 @pytest.mark.parametrize("robots_busy", [0.3, 1.0])
 def test_a_robot_waits_for_one_bounded_item_of_text_however_long_the_prompt(model, robots_busy):
     """In one pass, the prompt would take over two seconds, and a quarter of a second in each layer."""
     world = World(model, call_ms=5, layer_ms=2, row_ms=0.5)
-    world.run(robots_busy, 3000, "word " * 100)
-    assert {len(items) for items in world.waits} == {1}
-    assert LONGEST_SLICE_S / 2 < world.longest_text_s <= LONGEST_SLICE_S
+    text_items_s, in_a_row = world.run(robots_busy, 3000, "word " * 100)
+    assert in_a_row == {1}
+    assert LONGEST_SLICE_S / 2 < max(text_items_s) <= LONGEST_SLICE_S
 
 
 @pytest.fixture(scope="module")

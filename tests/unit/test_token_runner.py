@@ -14,6 +14,7 @@ from vla_runtime.errors import DecodeError
 from vla_runtime.models.model import Model
 from vla_runtime.models.sampling import Sampling
 from vla_runtime.runners import tokens as tokens_module
+from vla_runtime.runners.base import WorkItem
 from vla_runtime.runners.tokens import TokenRunner
 from vla_runtime.speculation.drafters.lookup import LookupDrafter, continuation
 from vla_runtime.speculation.drafters.model import ModelDrafter
@@ -33,6 +34,11 @@ def runner(request):
 def twinned(runner):
     """Its draft model has the target's own weights, rounded: mostly right."""
     return TokenRunner(emptied(runner.model), ModelDrafter(model_of(tiny(), rounding="int8"), 61))
+
+
+@pytest.fixture(scope="module")
+def fastest():
+    return model_of(tiny())
 
 
 def spaced(output):
@@ -70,10 +76,11 @@ def emptied(model, blocks=2**20, costs=None):
 
 @settings(max_examples=60)
 @given(st.lists(arrivals, min_size=2, max_size=7), st.sampled_from([6, 9, 99]), st.booleans(), st.integers(0, 999))
-def test_drafter_depth_arrivals_cancellations_and_memory_change_no_token(twinned, plans, blocks, with_model, seed):
+def test_drafter_depth_arrivals_slices_and_memory_change_no_token(twinned, fastest, plans, blocks, with_model, seed):
     random = Random(seed)
+    budget_s = random.choice([None, 0.0])  # With none to spend, an item ends after each layer of either model.
     costs = fixed_costs({1: 0.02, 32: 0.03})
-    alone = [finish(TokenRunner(emptied(twinned.model, costs=costs)), Sequence(**request)) for request, _, _ in plans]
+    alone = [finish(TokenRunner(emptied(fastest, costs=costs)), Sequence(**request)) for request, _, _ in plans]
     small = emptied(twinned.speculator.model.model, blocks, fixed_costs({1: 0.001, 32: 0.002}))
     batching = Batching(max_batch=random.choice([2, 64]))
     runner = TokenRunner(
@@ -86,7 +93,8 @@ def test_drafter_depth_arrivals_cancellations_and_memory_change_no_token(twinned
         together.append(Sequence(**request, drafter=drafter, depth=random.choice(depths)))
         runner.add(together[-1])
         for _ in range(steps_before_next):
-            runner.step()
+            runner.launch(WorkItem(runner, 0.0, budget_s=budget_s))
+            runner.finish()
             random.choice(together).depth = random.choice(depths)
             if random.random() < 0.05:
                 runner.cancel(random.choice(together))

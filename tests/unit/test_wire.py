@@ -60,7 +60,7 @@ def test_the_other_messages_round_trip():
     assert {name: [field.name for field in fields(kind)] for name, kind in wire.TYPES.items() if name != "chunk"} == {
         "hello": ["session", "robot", "task", "policy", "follows", "tried"],
         "referral": ["replica", "port", "host", "key"],
-        "welcome": ["name", "policy", "path", "max_message_bytes", "unchecked"],
+        "welcome": ["name", "policy", "path", "max_message_bytes", "unchecked", "backend"],
         "ask": ["session", "request", "cameras", "jpeg"],
         "ping": ["session"],
         "pong": [],

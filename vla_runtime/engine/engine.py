@@ -6,7 +6,7 @@ from typing import Any
 
 from vla_runtime.common.clock import SECOND_NS
 from vla_runtime.engine.scheduler import Scheduler
-from vla_runtime.runners.base import Runner
+from vla_runtime.runners.base import Runner, WorkItem
 
 
 class Engine:
@@ -27,8 +27,22 @@ class Engine:
         proposals = [item for runner in self._runners if (item := runner.propose(now_ns)) is not None]
         if (work := self._scheduler.pick(proposals, now_ns)) is None:
             return None
-        if work.runner.launch(work) and while_device_works is not None:
-            while_device_works()
-        work.runner.finish()
-        self._scheduler.charge(work, (self._clock() - now_ns) / SECOND_NS)
+        part: WorkItem | None = work
+        while part is not None:
+            if part.runner.launch(part) and while_device_works is not None:
+                while_device_works()
+            part.runner.finish()
+            seconds = (self._clock() - now_ns) / SECOND_NS
+            part = self._next_part(work, seconds)
+        self._scheduler.charge(work, seconds)
         return work.runner
+
+    def _next_part(self, work: WorkItem, spent_s: float) -> WorkItem | None:
+        """A runner stops at the end of a pass. If passes are short, it takes several to give text what it is owed."""
+        if (left_s := self._scheduler.owed_s(work) - spent_s) <= 0:
+            return None
+        part = work.runner.propose(self._clock())
+        if part is None or part.seconds > left_s:
+            return None
+        part.budget_s = left_s
+        return part

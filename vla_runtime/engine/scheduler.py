@@ -43,6 +43,10 @@ class Scheduler:
             text.budget_s = max(self._owed_s, TEXT_TURN_S)
         return text
 
+    def owed_s(self, item: WorkItem) -> float:
+        """How long the item that was picked should last, if its runner has the work. It is never past its budget."""
+        return self._owed_s if item.deadline_ns is None else 0.0
+
     def charge(self, item: WorkItem, seconds: float) -> None:
         """Takes note of the time that an item really took."""
         self._text_went_last = item.deadline_ns is None
