@@ -128,21 +128,21 @@ class TokenRunner(Runner[None]):
         self.rounds += 1
 
     def _verify(self, scheduled: dict[Sequence, int], drafts: dict[Sequence, Draft]) -> Generator[Progress, None, None]:
-        """If the pass fails, each sequence is tried alone, so that only the one that caused it fails."""
+        """If the pass fails, each sequence is tried alone and with no draft, so that only its cause fails."""
         entries, choices = self._lay_out(scheduled, drafts)
         if not entries:
             return
         try:
             sampled = yield from self.model.run([entry.segment for entry in entries], choices, self._is_sliced)
         except Exception as error:
-            if len(entries) == 1:
+            if len(entries) == 1 and not entries[0].draft.tokens:
                 entries[0].sequence.fail(error)
                 return
         else:
             self._commit(entries, sampled)
             return
         for entry in entries:
-            yield from self._verify({entry.sequence: scheduled[entry.sequence]}, drafts)
+            yield from self._verify({entry.sequence: scheduled[entry.sequence]}, {})
 
     def _schedule(self, batch: list[Sequence]) -> tuple[dict[Sequence, int], StepLimits]:
         """How many of each sequence's uncached tokens go into the pass."""
