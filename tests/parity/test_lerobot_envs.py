@@ -12,7 +12,7 @@ from vla_envs.gym.packages import choose_gl, free_renderers
 from vla_runtime import InputError
 from vla_runtime.config import EngineOptions
 from vla_runtime.contracts import Observation
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.rollout.simulators import prepare_simulator
 
 envs = pytest.importorskip("lerobot.envs")
@@ -75,7 +75,7 @@ def test_a_checkpoint_plays_pusht_by_id_alone_as_it_does_in_lerobot(tmp_path):
     pixels = {"mean": torch.full((2,), 256.0), "std": torch.full((2,), 40.0)}
     statistics = {"action": pixels, "observation.state": pixels}
     save_act(tmp_path, cameras={"image": (96, 96)}, state=2, action=2, statistics=statistics)
-    engine = Engine.load(EngineOptions(policy=str(tmp_path)))
+    engine = PolicyRunner.load(EngineOptions(policy=str(tmp_path)))
     simulator = make("gym_pusht/PushT-v0", engine.spec, max_episode_steps=20)
     (episode,) = run(simulator, engine, [5], execution="sync")
     original, theirs, actions = Original(tmp_path), envs.make_task_env(envs.make_env_config("pusht")), []

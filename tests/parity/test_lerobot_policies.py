@@ -29,7 +29,7 @@ from vla_policies.lerobot.sessions import noise_seed
 from vla_runtime.bench import calls
 from vla_runtime.common.addresses import Address
 from vla_runtime.contracts import Axis, RobotSpec
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.engine.fleet import Fleet
 from vla_runtime.engine.loading import load_policy
 from vla_runtime.protocol.client import RemoteLink
@@ -107,7 +107,7 @@ class Robots:
     """Sessions of one engine, which ask together."""
 
     def __init__(self, policy, requests):
-        self.engine = Engine(policy, clock=lambda: 0)
+        self.engine = PolicyRunner(policy, clock=lambda: 0)
         self.sessions = [self.engine.open_session("go", robot_for(request)) for request in requests]
 
     def ask(self, requests):
@@ -166,7 +166,7 @@ def test_chunks_are_lerobots_over_the_wire(cases, name):
             server.step()
 
     with Server(Address("127.0.0.1", 0)) as server, ExitStack() as stack:
-        server.fleet = Fleet({name: Engine(case.policy)}, max_robots=2)
+        server.fleet = Fleet({name: PolicyRunner(case.policy)}, max_robots=2)
         (thread := threading.Thread(target=serve)).start()
         stack.callback(thread.join)
         stack.callback(stop.set)

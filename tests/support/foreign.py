@@ -13,7 +13,7 @@ import zmq
 from websockets.sync.client import connect
 
 from vla_runtime.common.addresses import Address
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.engine.fleet import Fleet
 from vla_runtime.server.config import make_config
 from vla_runtime.server.gateways.groot import GrootGateway
@@ -99,7 +99,7 @@ class Lab:
         self._stack, self.running, done = stack, threading.Event(), threading.Event()
         config = make_config(None, {name: {"bind": "127.0.0.1:0"} | table for name, table in tables.items()})
         self.server = stack.enter_context(Server(Address("127.0.0.1", 0)))
-        self.fleet = self.server.fleet = Fleet({"toy": Engine(policy)}, max_robots)
+        self.fleet = self.server.fleet = Fleet({"toy": PolicyRunner(policy)}, max_robots)
         kinds = {"openpi": OpenpiGateway, "groot": GrootGateway}
         self.gateways = {own.name: stack.enter_context(kinds[own.name](own, api_key)) for own in config.gateways}
 

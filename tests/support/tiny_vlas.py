@@ -9,7 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from vla_runtime.contracts import ChunkRequest, Observation
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.engine.loading import load_policy
 
 STEPS, AXES = 4, 2
@@ -179,7 +179,7 @@ def edit_json(path, **changes):
 
 
 def engine_for(folder, speculation="off", **options):
-    return Engine(load_policy(str(folder), options, device="cpu", dtype=torch.float32), speculation)
+    return PolicyRunner(load_policy(str(folder), options, device="cpu", dtype=torch.float32), speculation)
 
 
 def request(observation, tick=0, prefix=(), axes=AXES):
@@ -228,7 +228,7 @@ def check_exact(engine, case):
 
 def check_logits(engine, case, monkeypatch):
     """A model that knows its answers by heart would give them from a slightly wrong prompt too."""
-    runner, rows = engine.decoder.runner, {}
+    runner, rows = engine.tokens.model, {}
 
     def recording(feeds, forward=runner.forward):
         logits = forward(feeds)
@@ -249,7 +249,7 @@ def check_logits(engine, case, monkeypatch):
 
 def check_bfloat16(case, **options):
     """The default on a GPU. Rounding may turn a near tie, so only the first token must be the same."""
-    engine, observation = Engine(load_policy(str(case.folder), options, dtype=torch.bfloat16), 4), case.observations[0]
+    engine, observation = PolicyRunner(load_policy(str(case.folder), options, dtype=torch.bfloat16), 4), case.observations[0]
     own = request(observation, axes=len(engine.spec.action_names))
     ((tokens, _),) = run_together(engine, [open_session(engine, observation, 4)], [own])
-    assert (engine.decoder.runner.dtype, tokens[0]) == (torch.bfloat16, case.answers[0].tokens[0])
+    assert (engine.tokens.model.dtype, tokens[0]) == (torch.bfloat16, case.answers[0].tokens[0])

@@ -13,13 +13,13 @@ from vla_policies.reference.policy import SHIPPED_CHECKPOINT, load
 
 from vla_runtime import InputError, run_rollout
 from vla_runtime.contracts import ChunkRequest
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.engine.loading import load_policy
 
 
 @pytest.fixture(scope="module")
 def engine():
-    return Engine(load())
+    return PolicyRunner(load())
 
 
 def request_for(seed, prefix_steps=0, **changes):
@@ -68,13 +68,13 @@ def test_robots_in_one_batch_get_their_own_chunks_in_pieces(engine):
     for own, expected in zip(good, alone, strict=True):
         assert len(own) > 1
         assert np.array_equal(np.concatenate([piece.actions for piece in own]), expected)
-    assert engine.decoder.pool.used_blocks == 0
+    assert engine.tokens.model.pool.used_blocks == 0
 
 
 def test_nan_inside_the_policy_is_a_fault_and_no_pose():
     policy = load()
     policy.network.prompter.fuse[0].bias.data[0] = torch.nan
-    engine = Engine(policy)
+    engine = PolicyRunner(policy)
     (piece,) = engine.run(engine.open_session("red left"), request_for(0))
     assert "NaN" in piece.fault
     assert len(piece.actions) == 0
@@ -120,7 +120,7 @@ def test_the_shipped_checkpoint_of_version_1_gives_the_same_chunk_as_version_2(e
     assert json.loads((SHIPPED_CHECKPOINT / "vla_policy.json").read_text())["format_version"] == 1
     load().config.save(shutil.copytree(SHIPPED_CHECKPOINT, tmp_path / "copy"))
     assert json.loads((tmp_path / "copy/vla_policy.json").read_text())["format_version"] == 2
-    assert np.array_equal(chunk(Engine(load(tmp_path / "copy")), request_for(0)), chunk(engine, request_for(0)))
+    assert np.array_equal(chunk(PolicyRunner(load(tmp_path / "copy")), request_for(0)), chunk(engine, request_for(0)))
 
 
 def test_bins_round_trip_and_refuse_another_axis_token():

@@ -19,7 +19,7 @@ from vla_runtime import InputError
 from vla_runtime.common.compatibility import check_robot
 from vla_runtime.contracts import Observation
 from vla_runtime.control.safety import Limits
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.rollout.report import headlines, summarise
 from vla_runtime.rollout.run import run_rollout
 from vla_runtime.rollout.simulators import prepare_simulator
@@ -29,16 +29,16 @@ PUCK, PUSHT, BOTH = "toy_envs:toy/Puck-v0", "gym_pusht/PushT-v0", {"state": "at+
 
 @pytest.mark.parametrize("env", [PUCK, "toy/Puck-v0", "toy/Puck", "toy_envs:Puck"])
 def test_an_id_or_a_factory_solves_episodes_under_delay(env):
-    episodes = run(make(env, Homing.spec, BOTH, judge="success"), Engine(Homing()), range(3), delay_ticks=3)
+    episodes = run(make(env, Homing.spec, BOTH, judge="success"), PolicyRunner(Homing()), range(3), delay_ticks=3)
     assert [episode.outcome for episode in episodes] == ["success"] * 3
     assert all(len(episode.rewards) == len(episode.trace.ticks) for episode in episodes)
     assert episodes[0].rewards[0] == episodes[0].rewards[2] < 0  # it stood still until the first chunk
 
 
 def test_outcomes_tell_a_timeout_from_an_environment_that_does_not_judge():
-    assert run(make(PUCK, Homing.spec, BOTH, max_episode_steps=2), Engine(Homing()))[0].outcome == "timeout"
-    assert len(run(make("toy_envs:Puck", Homing.spec, BOTH, vla={"max_ticks": 2}), Engine(Homing()))[0].rewards) == 2
-    report = summarise(episodes := run(make(PUCK, Homing.spec, BOTH, judge=None), Engine(Homing())))
+    assert run(make(PUCK, Homing.spec, BOTH, max_episode_steps=2), PolicyRunner(Homing()))[0].outcome == "timeout"
+    assert len(run(make("toy_envs:Puck", Homing.spec, BOTH, vla={"max_ticks": 2}), PolicyRunner(Homing()))[0].rewards) == 2
+    report = summarise(episodes := run(make(PUCK, Homing.spec, BOTH, judge=None), PolicyRunner(Homing())))
     assert (report["outcomes"], report["success_rate"], report["success_interval"]) == ({"ended": 1}, None, None)
     assert report["mean_return"] == sum(episodes[0].rewards) < report["mean_max_reward"]
     assert "not judged" in headlines(report)["success"]
@@ -339,7 +339,7 @@ class Scripted(Homing):
 @pytest.mark.filterwarnings("ignore:Constant")
 def test_meta_world_is_solved_by_its_script_though_the_robot_holds_between_steps():
     simulator = make("Meta-World/pick-place-v3", Scripted.spec)
-    episodes = run(simulator, Engine(Scripted()), (0, 1, 0), delay_ticks=2, execution="sync")
+    episodes = run(simulator, PolicyRunner(Scripted()), (0, 1, 0), delay_ticks=2, execution="sync")
     assert [episode.outcome for episode in episodes] == ["success"] * 3
     assert episodes[0].rewards == episodes[2].rewards != episodes[1].rewards
     holds = [tick.command.tolist() for tick in episodes[0].trace.ticks if tick.request_id is None]

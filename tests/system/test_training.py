@@ -13,7 +13,7 @@ from vla_policies.reference.train import train, train_on_dataset
 from vla_runtime import InputError, run_rollout
 from vla_runtime.cli.main import main
 from vla_runtime.contracts import ChunkRequest, Observation
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 
 
 def test_the_exported_tables_give_the_logits_that_were_trained():
@@ -160,7 +160,7 @@ def test_training_on_a_dataset_resumes_without_reading_it_again(two_cameras, tmp
     assert sorted(path.name for path in out.iterdir()) == ["model.safetensors", "vla_policy.json"]
 
     images = {"wide": np.zeros((96, 256, 3), np.uint8), "image": spot(0)}
-    actions, _ = chunk_for(Engine(load(out)), images=images, state=np.zeros(3), task="put red on blue")
+    actions, _ = chunk_for(PolicyRunner(load(out)), images=images, state=np.zeros(3), task="put red on blue")
     assert actions.shape == (16, 2) and (actions >= 0).all() and (actions <= [9.001, 2.001]).all()
 
 
@@ -173,7 +173,7 @@ def test_vision_is_learnt_from_actions_alone_and_the_policy_speculates(tmp_path)
     ]
     source = write_dataset(tmp_path / "set", features, episodes)
     assert main(["train", "--dataset", source, "--effort", "0.012", "--out", str(tmp_path / "policy")]) == 0
-    engine = Engine(load(tmp_path / "policy"))
+    engine = PolicyRunner(load(tmp_path / "policy"))
     assert (engine.spec.action_names, engine.spec.state_names) == (("",), ())
     for place in (0, 0.5, 1):
         seen = {"images": {"top": spot(place)}, "state": np.ones(0), "task": "whatever"}
@@ -196,7 +196,7 @@ def test_a_dataset_with_no_camera_trains_after_a_wrong_one_was_named(tmp_path):
     train_on_dataset(out, state_only(tmp_path / "set"), **settings)
     policy = load(out)
     assert policy.spec.cameras == {}
-    assert chunk_for(Engine(policy), state=np.zeros(1), task="go")[0].shape == (16, 1)
+    assert chunk_for(PolicyRunner(policy), state=np.zeros(1), task="go")[0].shape == (16, 1)
 
 
 def as_version_2(root):
