@@ -29,10 +29,11 @@ from vla_policies.lerobot.sessions import noise_seed
 from vla_runtime.bench import calls
 from vla_runtime.common.addresses import Address
 from vla_runtime.contracts import Axis, RobotSpec
-from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.engine.fleet import Fleet
 from vla_runtime.engine.loading import load_policy
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.protocol.client import RemoteLink
+from vla_runtime.server.loop import Loop
 from vla_runtime.server.zeromq import Server
 
 TWO = {"top": (32, 48), "left_wrist": (32, 48)}
@@ -162,8 +163,9 @@ def test_chunks_are_lerobots_over_the_wire(cases, name):
     requests = [random_request(case.policy.spec, seed, 5, task=task) for seed, task in enumerate(TASKS[:2])]
 
     def serve():
+        loop = Loop(server)
         while not stop.wait(0.001):
-            server.step()
+            loop.step()
 
     with Server(Address("127.0.0.1", 0)) as server, ExitStack() as stack:
         server.fleet = Fleet({name: PolicyRunner(case.policy)}, max_robots=2)

@@ -13,11 +13,12 @@ import zmq
 from websockets.sync.client import connect
 
 from vla_runtime.common.addresses import Address
-from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.engine.fleet import Fleet
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.server.config import make_config
 from vla_runtime.server.gateways.groot import GrootGateway
 from vla_runtime.server.gateways.openpi import OpenpiGateway
+from vla_runtime.server.loop import Loop
 from vla_runtime.server.zeromq import Server
 
 OPENPI_PYTHON = Path(__file__).parents[2] / ".venv-openpi/bin/python"
@@ -102,11 +103,12 @@ class Lab:
         self.fleet = self.server.fleet = Fleet({"toy": PolicyRunner(policy)}, max_robots)
         kinds = {"openpi": OpenpiGateway, "groot": GrootGateway}
         self.gateways = {own.name: stack.enter_context(kinds[own.name](own, api_key)) for own in config.gateways}
+        loop = Loop(self.server)
 
         def serve():
             while not done.wait(0.001):
                 if self.running.is_set():
-                    self.server.step()
+                    loop.step()
 
         (thread := threading.Thread(target=serve)).start()
         stack.callback(thread.join)

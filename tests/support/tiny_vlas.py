@@ -9,8 +9,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from vla_runtime.contracts import ChunkRequest, Observation
-from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.engine.loading import load_policy
+from vla_runtime.engine.policy import PolicyRunner
 
 STEPS, AXES = 4, 2
 LOW, HIGH = np.array([-3.0, 10.0]), np.array([5.0, 12.0])
@@ -228,15 +228,16 @@ def check_exact(engine, case):
 
 def check_logits(engine, case, monkeypatch):
     """A model that knows its answers by heart would give them from a slightly wrong prompt too."""
-    runner, rows = engine.tokens.model, {}
+    model = engine.tokens.model
+    rows = {}
 
-    def recording(feeds, forward=runner.forward):
-        logits = forward(feeds)
-        if len(logits[0]):
-            rows[feeds[0].table.length] = logits[0][0]
-        return logits
+    def recording(segments, *arguments, run=model.run):
+        sampled = yield from run(segments, *arguments)
+        if segments[0].logit_rows:
+            rows[segments[0].table.length] = sampled.logits()[0].clone()
+        return sampled
 
-    monkeypatch.setattr(runner, "forward", recording)
+    monkeypatch.setattr(model, "run", recording)
     for observation, answer in zip(case.observations, case.answers, strict=True):
         rows.clear()
         session = open_session(engine, observation, 0)
@@ -249,7 +250,8 @@ def check_logits(engine, case, monkeypatch):
 
 def check_bfloat16(case, **options):
     """The default on a GPU. Rounding may turn a near tie, so only the first token must be the same."""
-    engine, observation = PolicyRunner(load_policy(str(case.folder), options, dtype=torch.bfloat16), 4), case.observations[0]
+    engine = PolicyRunner(load_policy(str(case.folder), options, dtype=torch.bfloat16), 4)
+    observation = case.observations[0]
     own = request(observation, axes=len(engine.spec.action_names))
     ((tokens, _),) = run_together(engine, [open_session(engine, observation, 4)], [own])
     assert (engine.tokens.model.dtype, tokens[0]) == (torch.bfloat16, case.answers[0].tokens[0])

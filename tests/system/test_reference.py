@@ -13,8 +13,8 @@ from vla_policies.reference.policy import SHIPPED_CHECKPOINT, load
 
 from vla_runtime import InputError, run_rollout
 from vla_runtime.contracts import ChunkRequest
-from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.engine.loading import load_policy
+from vla_runtime.engine.policy import PolicyRunner
 
 
 @pytest.fixture(scope="module")

@@ -37,7 +37,9 @@ def test_an_id_or_a_factory_solves_episodes_under_delay(env):
 
 def test_outcomes_tell_a_timeout_from_an_environment_that_does_not_judge():
     assert run(make(PUCK, Homing.spec, BOTH, max_episode_steps=2), PolicyRunner(Homing()))[0].outcome == "timeout"
-    assert len(run(make("toy_envs:Puck", Homing.spec, BOTH, vla={"max_ticks": 2}), PolicyRunner(Homing()))[0].rewards) == 2
+    assert (
+        len(run(make("toy_envs:Puck", Homing.spec, BOTH, vla={"max_ticks": 2}), PolicyRunner(Homing()))[0].rewards) == 2
+    )
     report = summarise(episodes := run(make(PUCK, Homing.spec, BOTH, judge=None), PolicyRunner(Homing())))
     assert (report["outcomes"], report["success_rate"], report["success_interval"]) == ({"ended": 1}, None, None)
     assert report["mean_return"] == sum(episodes[0].rewards) < report["mean_max_reward"]
