@@ -3,18 +3,17 @@
 import pytest
 import torch
 from safetensors.torch import save_file
-from tiny_models import Scripted, byte_tokenizer, finish, greedy, tiny
+from tiny_models import Scripted, byte_tokenizer, finish, greedy, model_of, tiny
 from transformers import AutoModelForCausalLM
 
-from vla_runtime.decode.batch import Feed
-from vla_runtime.decode.blocks import BlockTable
-from vla_runtime.decode.decoder import Decoder
-from vla_runtime.decode.fused import FusedForward
-from vla_runtime.decode.limits import PASS_THEIR_WINDOW
-from vla_runtime.decode.runner import Runner
-from vla_runtime.decode.sequence import Sequence
-from vla_runtime.decode.weights import read_safetensors
+from vla_runtime.backends.batch import BlockTable, Segment
+from vla_runtime.backends.choose import cpu_lanes
+from vla_runtime.backends.reference.ops import TorchOps
 from vla_runtime.errors import DecodeError
+from vla_runtime.models.limits import PASS_THEIR_WINDOW
+from vla_runtime.models.weights import read_safetensors
+from vla_runtime.runners.tokens import TokenRunner
+from vla_runtime.speculation.sequence import Sequence
 from vla_runtime.text.checkpoint import Checkpoint
 
 WINDOW = {"sliding_window": 9}
@@ -25,6 +24,7 @@ FAMILIES = {
     "mistral": WINDOW,
     "qwen2": MIXED | {"use_sliding_window": True},
     "qwen3": MIXED | {"use_sliding_window": True},
+    "gemma": {"head_dim": 16},
     "ministral": MIXED,
     "mixtral": WINDOW | EXPERTS | {"num_local_experts": 4},
     "qwen3_moe": WINDOW | EXPERTS | {"use_sliding_window": True, "num_experts": 4, "moe_intermediate_size": 16},
@@ -39,28 +39,30 @@ FAMILIES = {
     "gpt_neox": {},
 }
 PROMPTS = [[5, 9, 2, 44, 17, 3, 3, 60, 21, 8, 30, 1], [7]]
+FALLBACK = "in transformers' layers"
+HAS_KERNELS = cpu_lanes(torch.device("cpu"), torch.float32) is not None
 
 
 def test_every_family_trusted_with_its_window_is_tested_past_it():
     assert all("sliding_window" in FAMILIES[family] for family in PASS_THEIR_WINDOW)
 
 
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("backend", ["auto", "torch"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_ragged_speculation_equals_generate(family, portable):
+def test_ragged_speculation_equals_generate(family, backend):
     model = tiny(family, **FAMILIES[family])
     answers = [greedy(model, prompt, 30) for prompt in PROMPTS]
     assert len(set(answers[0] + answers[1])) > 5
-    runner = Runner(model, portable=portable)
-    packed = runner.path.endswith("packed")
-    plain_layers = "compiled" if packed else "fused"  # the others have output biases or normalised queries
-    expected = {"mistral": plain_layers, "qwen2": plain_layers, "llama": "fused", "qwen3": "fused"}
-    assert runner.path.startswith(expected.get(family, "hooked"))
+    ours = model_of(model, backend)
+    assert ours.backend == ("cpu" if backend == "auto" and HAS_KERNELS else "torch")
+    assert (FALLBACK not in ours.path) == (family in ("llama", "mistral", "qwen2", "qwen3", "gemma"))
+    # This Llama has output biases, which the compiled layers cannot add.
+    assert ("compiled" in ours.path) == (ours.backend == "cpu" and family in ("mistral", "qwen2", "qwen3", "gemma"))
     sequences = [
         Sequence(prompt=prompt, max_tokens=30, drafter=Scripted(answer, wrong_at={2, 3, 11, 20}), depth=depth)
         for prompt, answer, depth in zip(PROMPTS, answers, (12, 3), strict=True)
     ]
-    finish(Decoder(runner), *sequences)
+    finish(TokenRunner(ours), *sequences)
     assert [sequence.output for sequence in sequences] == answers
 
 
@@ -70,34 +72,34 @@ def test_ragged_speculation_equals_generate(family, portable):
 )
 def test_a_model_that_we_cannot_run_is_refused_by_name(family, changes):
     with pytest.raises(DecodeError, match=f"{family} models are not supported"):
-        Runner(tiny(family, **changes))
+        model_of(tiny(family, **changes))
 
 
-def test_a_wrong_fused_pass_falls_back_to_the_stock_layers(monkeypatch, caplog):
+def test_a_wrong_pass_of_our_transformer_falls_back_to_the_stock_layers(monkeypatch, caplog):
     model = tiny()
     answer = greedy(model, PROMPTS[0], 10)
-    monkeypatch.setattr(FusedForward, "_norm", lambda self, x, weight: x * weight)
-    runner = Runner(model, portable=True)
-    assert runner.path.startswith("hooked")
+    monkeypatch.setattr(TorchOps, "add_norm", lambda self, stream, delta, weight: stream * weight)
+    ours = model_of(model, "torch")
+    assert FALLBACK in ours.path
     assert "differs from the model's plain one" in caplog.text
-    assert finish(Decoder(runner), Sequence(prompt=PROMPTS[0], max_tokens=10)).output == answer
+    assert finish(TokenRunner(ours), Sequence(prompt=PROMPTS[0], max_tokens=10)).output == answer
 
 
 def test_the_context_ends_where_a_cached_pass_would_go_wrong():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
-    assert Runner(tiny("phi3", rope_parameters=rope, original_max_position_embeddings=24)).context_tokens == 24
-    assert Runner(tiny("phimoe", num_local_experts=4, sliding_window=20)).context_tokens == 20
+    assert model_of(tiny("phi3", rope_parameters=rope, original_max_position_embeddings=24)).context_tokens == 24
+    assert model_of(tiny("phimoe", num_local_experts=4, sliding_window=20)).context_tokens == 20
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_bfloat16_runs_on_the_portable_path(family):
-    runner = Runner(tiny(family, initializer_range=0.1), dtype=torch.bfloat16)
-    assert runner.path.endswith("portable")
-    assert len(finish(Decoder(runner), Sequence(prompt=[1, 2], max_tokens=5)).output) == 5
+def test_bfloat16_runs_on_the_torch_back_end(family):
+    ours = model_of(tiny(family, initializer_range=0.1), dtype=torch.bfloat16)
+    assert (ours.backend, ours.dtype) == ("torch", torch.bfloat16)
+    assert len(finish(TokenRunner(ours), Sequence(prompt=[1, 2], max_tokens=5)).output) == 5
 
 
 def test_a_token_reads_only_the_experts_that_it_is_sent_to():
-    one, two = (Runner(tiny("mixtral", num_local_experts=4, num_experts_per_tok=n), portable=True) for n in (1, 2))
+    one, two = (model_of(tiny("mixtral", num_local_experts=4, num_experts_per_tok=n), "torch").network for n in (1, 2))
     assert two.weight_bytes - one.weight_bytes == 2 * 3 * 64 * 128 * 4  # layers, matrices, their size, fp32
 
 
@@ -113,20 +115,21 @@ def test_nan_weights_are_refused():
     model = tiny()
     model.model.norm.weight.data[0] = torch.nan
     with pytest.raises(DecodeError, match="NaN"):
-        Runner(model)
+        model_of(model)
 
 
 def test_layers_of_different_sizes_stay_off_the_compiled_path():
     model = tiny()
     model.model.layers[1].mlp = tiny(intermediate_size=512).model.layers[1].mlp
-    answer, runner = greedy(model, PROMPTS[0], 10), Runner(model)
-    assert runner.path.startswith("fused")
-    assert finish(Decoder(runner), Sequence(prompt=PROMPTS[0], max_tokens=10)).output == answer
+    answer = greedy(model, PROMPTS[0], 10)
+    ours = model_of(model)
+    assert "compiled" not in ours.path
+    assert finish(TokenRunner(ours), Sequence(prompt=PROMPTS[0], max_tokens=10)).output == answer
 
 
 def test_a_pass_beyond_the_context_is_refused():
     with pytest.raises(DecodeError, match="past the model's context"):
-        Runner(tiny(max_position_embeddings=64)).forward([Feed(BlockTable(), [1] * 80, 1)])
+        model_of(tiny(max_position_embeddings=64)).logits([Segment(BlockTable(), [1] * 80, 1)])
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -134,6 +137,7 @@ def test_a_bfloat16_checkpoint_gives_the_logits_of_transformers_in_fp32(tmp_path
     tiny(family, hidden_size=96).bfloat16().save_pretrained(tmp_path)  # the root of 96 is not a bfloat16
     byte_tokenizer().save_pretrained(tmp_path)
     stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="eager")
-    runner = Runner(Checkpoint(str(tmp_path)).load_model(torch.float32), dtype=torch.float32)
-    (ours,), theirs = runner.forward([Feed(BlockTable(), PROMPTS[0], 12)]), stock(torch.tensor(PROMPTS[:1])).logits[0]
+    model = model_of(Checkpoint(str(tmp_path)).load_model(torch.float32))
+    ours = model.logits([Segment(BlockTable(), PROMPTS[0], 12)])
+    theirs = stock(torch.tensor(PROMPTS[:1])).logits[0]
     assert (ours - theirs).norm() < 2e-5 * theirs.norm()

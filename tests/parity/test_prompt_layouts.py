@@ -3,14 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from tiny_models import Scripted, finish, greedy, tiny
+from tiny_models import Scripted, finish, greedy, model_of, tiny
 
-from vla_runtime.decode import decoder as decoding
-from vla_runtime.decode.decoder import Decoder
-from vla_runtime.decode.runner import Runner
-from vla_runtime.decode.sampling import Sampling
-from vla_runtime.decode.sequence import Sequence
 from vla_runtime.errors import DecodeError
+from vla_runtime.models.sampling import Sampling
+from vla_runtime.runners.tokens import TokenRunner
+from vla_runtime.speculation.sequence import Sequence
 
 PROMPTS = np.random.default_rng(0).integers(0, 61, (3, 40)).tolist()
 
@@ -25,18 +23,19 @@ def two_way_greedy(model, prompt, count):
     return ids[len(prompt) :]
 
 
-def test_a_two_way_prompt_is_neither_cut_nor_shared_with_a_causal_one(monkeypatch):
-    monkeypatch.setattr(decoding, "PREFILL_ROWS", 16)
-    model = tiny()  # on the compiled path where there is one, whose kernels are causal
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_a_two_way_prompt_is_neither_cut_nor_shared_with_a_causal_one(monkeypatch, backend):
+    monkeypatch.setattr("vla_runtime.runners.tokens.MAX_PREFILL_ROWS", 16)
+    model = tiny()
     causal, *answers = greedy(model, PROMPTS[0], 12), *(two_way_greedy(model, prompt, 12) for prompt in PROMPTS)
     assert causal != answers[0]
-    decoder = Decoder(Runner(model))
+    runner = TokenRunner(model_of(model, backend))
     sequences = [
         Sequence(prompt=prompt, two_way=True, max_tokens=12, drafter=Scripted(answer, {3}), depth=5)
         for prompt, answer in zip(PROMPTS, answers, strict=True)
     ]
     before, after = (Sequence(prompt=PROMPTS[0], max_tokens=12) for _ in range(2))
-    finish(decoder, before, *sequences, after)
+    finish(runner, before, *sequences, after)
     assert [sequence.output for sequence in (before, *sequences, after)] == [causal, *answers, causal]
 
 
@@ -46,9 +45,9 @@ def test_the_repetition_penalty_is_that_of_transformers():
     assert answer != greedy(model, prompt, 30)
     sampling = Sampling(repetition_penalty=1.5, said_before=prompt)
     sequence = Sequence(prompt=prompt, max_tokens=30, sampling=sampling, drafter=Scripted(answer, {7}), depth=12)
-    assert finish(Decoder(Runner(model)), sequence).output == answer
+    assert finish(TokenRunner(model_of(model)), sequence).output == answer
 
 
 def test_positions_must_fit_the_prompt():
     with pytest.raises(DecodeError, match=r"positions must be \[3, 2\]"):
-        Decoder(Runner(tiny())).add(Sequence(prompt=[1, 2], positions=np.zeros((3, 5), int), max_tokens=1))
+        TokenRunner(model_of(tiny())).add(Sequence(prompt=[1, 2], positions=np.zeros((3, 5), int), max_tokens=1))
