@@ -24,10 +24,12 @@ def architecture_of(config: Any) -> Architecture | None:
     """None for a model that our transformer does not cover."""
     if config.model_type not in FAMILIES or config.hidden_act not in ACTIVATIONS:
         return None
-    rope = config.rope_parameters
-    if rope.get("rope_type") not in ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
+    if not getattr(config, "is_causal", True):  # With this, transformers lets every token see the later ones.
         return None
-    if config.num_attention_heads % config.num_key_value_heads or not config.num_hidden_layers:
+    if not config.num_hidden_layers or not config.num_key_value_heads:
+        return None
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if config.num_attention_heads % config.num_key_value_heads or not _covers_rope(config, head_dim):
         return None
     return Architecture(
         vocabulary=config.vocab_size,
@@ -35,7 +37,7 @@ def architecture_of(config: Any) -> Architecture | None:
         intermediate=config.intermediate_size,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        head_dim=head_dim,
         eps=config.rms_norm_eps,
         gelu=config.hidden_act != "silu",
         qk_norm=config.model_type == "qwen3",
@@ -114,6 +116,17 @@ def build_transformer(
         head=linear([HEAD]),
     )
     return Transformer(weights, backend, context_tokens(config))
+
+
+def _covers_rope(config: Any, head_dim: int) -> bool:
+    """Our kernels turn all of a head, and read as many angles as that takes."""
+    parameters = config.rope_parameters
+    if parameters.get("rope_type") not in ROPE_TYPES or parameters.get("partial_rotary_factor", 1) != 1:
+        return False
+    try:
+        return _rope(config, head_dim, torch.device("cpu")).table(1).shape[1] == head_dim
+    except Exception:  # A broken setting may raise anything. The reader of transformers' own model then names it.
+        return False
 
 
 def _rope(config: Any, head_dim: int, device: torch.device) -> Rope:

@@ -23,12 +23,14 @@ def from_files(config: Any, files: WeightFiles, backend: Backend) -> Transformer
     if (sizes := building.architecture_of(config)) is None:
         return None
     embedding_name = f"{building.EMBEDDING}.weight"
+    head_name = f"{building.HEAD}.weight"
     expected = building.expected_shapes(config, sizes)
-    is_tied = config.tie_word_embeddings and f"{building.HEAD}.weight" not in files
-    if is_tied:
-        del expected[f"{building.HEAD}.weight"]
+    if config.tie_word_embeddings and head_name not in files:
+        del expected[head_name]
     if any(files.shapes.get(name) != shape for name, shape in expected.items()):
         return None
+    # Some checkpoints store a tied head too. As in transformers, it counts only if it differs from the embedding.
+    is_tied = config.tie_word_embeddings and (head_name not in files or files[head_name].equal(files[embedding_name]))
     # The cpu back end widens each row as it reads it, which halves a large table.
     stays_narrow = backend.name == "cpu" and files[embedding_name].dtype == torch.bfloat16
     embedding = files.copy(embedding_name, backend.device, torch.bfloat16 if stays_narrow else backend.dtype)
