@@ -1,7 +1,7 @@
 """How a vision-language model of the SmolVLM or Idefics3 family cuts an image into tiles, and encodes those."""
 
 from collections import OrderedDict
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ class Tiling:
         from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
         from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
 
-        self._prompt_string = get_image_prompt_string
+        self._prompt_string: Callable[..., str] = get_image_prompt_string
         self._processor: Any = SmolVLMImageProcessorPil.from_pretrained(folder)
         patches = config.vision_config.image_size // config.vision_config.patch_size
         self._tile_tokens = patches**2 // config.scale_factor**2
@@ -35,7 +35,7 @@ class Tiling:
         _, rows, columns = self._processor.get_number_of_image_patches(
             picture.height, picture.width, self._options(picture)
         )
-        return str(self._prompt_string(rows, columns, self._tile_tokens, *MARKERS))
+        return self._prompt_string(rows, columns, self._tile_tokens, *MARKERS)
 
     def tiles(self, picture: Picture) -> Tensor:
         """[tiles, 3, height, width]"""
