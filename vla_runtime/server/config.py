@@ -97,12 +97,19 @@ def make_config(file: str | Path | None, given: dict[str, Any]) -> ServeConfig:
         if (ref := merged.pop(single, None)) is not None:
             named = named | {str(ref): {"ref": ref}}
         defaults, overrides = ({key: side[key] for key in shared & side.keys()} for side in (table, given))
-        merged[group] = {name: reduce(tables.overlaid, (defaults, one, overrides)) for name, one in named.items()}
+        merged[group] = {name: reduce(_overlaid, (defaults, one, overrides)) for name, one in named.items()}
     if not merged["models"] and (idle := sorted(merged.keys() & model_keys - policy_keys)):
         raise InputError(f"{idle[0]} is an option of a text model, and there is no --model.")
     if not merged["policies"] and (idle := sorted(merged.keys() & ROBOT_OPTIONS)):
         raise InputError(f"{idle[0]} is an option for robots, and there is no --policy.")
     return tables.build(ServeConfig, {key: merged[key] for key in merged if key not in model_keys | policy_keys})
+
+
+def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """`portable` and `backend` are two ways to make one choice, so either one replaces both."""
+    if "backend" in above or above.get("portable") is True:
+        below = {key: value for key, value in below.items() if key not in ("portable", "backend")}
+    return tables.overlaid(below, above)
 
 
 def _locate(table: dict[str, Any], file: str | Path) -> None:
