@@ -20,6 +20,8 @@ def compare_runs(a: str | Path, b: str | Path) -> dict[str, Any]:
     settings = {
         key: [one["settings"].get(key) for one in (first, second)] for key in first["settings"] | second["settings"]
     }
+    if None in settings.get("backend", ()):  # The first release names no back end, so nothing is known to differ.
+        del settings["backend"]
     judged = None not in (first["success_rate"], second["success_rate"])
     return {
         "format_version": FORMAT_VERSION,
