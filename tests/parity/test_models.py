@@ -6,11 +6,14 @@ from safetensors.torch import save_file
 from tiny_models import Scripted, byte_tokenizer, finish, greedy, model_of, tiny
 from transformers import AutoModelForCausalLM
 
+from vla_runtime.backends.base import completed
 from vla_runtime.backends.batch import BlockTable, Segment
+from vla_runtime.backends.choices import Choices
 from vla_runtime.backends.choose import cpu_lanes
 from vla_runtime.backends.reference.ops import TorchOps
 from vla_runtime.errors import DecodeError
 from vla_runtime.models.limits import PASS_THEIR_WINDOW
+from vla_runtime.models.model import Model
 from vla_runtime.models.weights import read_safetensors
 from vla_runtime.runners.tokens import TokenRunner
 from vla_runtime.speculation.sequence import Sequence
@@ -141,3 +144,19 @@ def test_a_bfloat16_checkpoint_gives_the_logits_of_transformers_in_fp32(tmp_path
     ours = model.logits([Segment(BlockTable(), PROMPTS[0], 12)])
     theirs = stock(torch.tensor(PROMPTS[:1])).logits[0]
     assert (ours - theirs).norm() < 2e-5 * theirs.norm()
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2", "mixtral"])
+def test_a_pass_in_transformers_layers_lets_other_work_run_after_each_layer(family):
+    module = tiny(family, **FAMILIES[family])
+    expected = [greedy(module, prompt, 1) for prompt in PROMPTS]
+    first = model_of(module)
+    second = Model(first.network)
+    table = BlockTable()
+    assert first.pool.reserve(table, len(PROMPTS[0]))
+    steps = first.run([Segment(table, PROMPTS[0], 1)], Choices([0], [first.vocabulary]), sliced=True)
+    for _ in range(1 + module.config.num_hidden_layers):  # It also stops before the first layer.
+        next(steps)
+        assert not torch.is_inference_mode_enabled()
+        assert second.logits([Segment(BlockTable(), PROMPTS[1], 1)]).argmax(dim=1).tolist() == expected[1]
+    assert completed(steps).tokens == expected[0]

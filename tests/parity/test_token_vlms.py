@@ -80,7 +80,6 @@ def run(vla0, tmp_path):
 
 
 def test_vla0_gives_its_own_tokens(vla0, vla0_engine, monkeypatch):
-    assert "transformers' layers" not in vla0_engine.path
     tiny.check_exact(vla0_engine, vla0)
     tiny.check_logits(vla0_engine, vla0, monkeypatch)
     tiny.check_bfloat16(vla0)

@@ -212,6 +212,7 @@ def actions_of(pieces):
 
 def check_exact(engine, case):
     """Alone and together, at each depth; the second round drafts from the first."""
+    assert engine.tokens.model.network.weights is not None, "It fell back to transformers' layers."
     assert len({tuple(answer.tokens) for answer in case.answers}) == len(case.answers)
     requests = [request(observation, axes=len(engine.spec.action_names)) for observation in case.observations]
     for depth, group in ((0, slice(0, 1)), (6, slice(1, 2)), (0, slice(None)), (6, slice(None)), (None, slice(1, 3))):
