@@ -94,8 +94,9 @@ def _candidates(scores, tail, low, list_start, count, start, BLOCK: tl.constexpr
     """The next tokens that the row may choose, from its list or else from its range, and their scores."""
     n = start + tl.arange(0, BLOCK)
     inside = n < count
-    listed = tl.load(tail + list_start + n, inside & (list_start >= 0), 0)
-    tokens = tl.where(list_start >= 0, listed, low + n)
+    tokens = low + n
+    if list_start >= 0:
+        tokens = tl.load(tail + list_start + n, inside, 0)
     return tokens, tl.load(scores + tokens, inside, float("-inf"))
 
 
