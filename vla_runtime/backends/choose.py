@@ -60,7 +60,8 @@ def make_backend(name: str, device: torch.device, dtype: torch.dtype, rounding: 
         from vla_runtime.backends.cpu.backend import CpuBackend
 
         return CpuBackend(lanes, rounding)
-    if name == "cuda" or (name == "auto" and device.type == "cuda"):
+    # torch calls AMD's GPUs "cuda" too, and the kernels' launches are sized for NVIDIA's.
+    if name == "cuda" or (name == "auto" and device.type == "cuda" and torch.version.hip is None):
         try:
             from vla_runtime.backends.cuda.backend import CudaBackend
         except ImportError as error:

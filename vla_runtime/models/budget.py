@@ -17,6 +17,7 @@ MEGABYTE = 2**20
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 START_BYTES = 256 * MEGABYTE
 START_BLOCKS = 4096
+NO_MEMORY_SIGNS = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
 def block_bytes(networks: Sequence[AnyNetwork]) -> int:
@@ -67,7 +68,10 @@ def memory_for(what: str, device: torch.device, remedy: str) -> Iterator[None]:
     free = free_bytes(device)
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        # The driver and cuBLAS take memory too, and report the lack of it in errors of no special class.
+        if not isinstance(error, torch.OutOfMemoryError) and not any(sign in str(error) for sign in NO_MEMORY_SIGNS):
+            raise
         raise DecodeError(f"{device} had {gigabytes(free)} free, which is too little for {what}. {remedy}") from error
 
 

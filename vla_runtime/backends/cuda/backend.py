@@ -4,7 +4,7 @@ import torch
 
 from vla_runtime.backends.base import Executor, Network
 from vla_runtime.backends.cache import KVCache
-from vla_runtime.backends.cuda.device import Device, Gpu, Interpreter
+from vla_runtime.backends.cuda.device import Device, device_for
 from vla_runtime.backends.cuda.executor import CudaExecutor
 from vla_runtime.backends.reference.backend import TorchBackend, TorchExecutor
 
@@ -17,6 +17,7 @@ class CudaBackend(TorchBackend):
     name = "cuda"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, recorder: Device | None = None) -> None:
+        """`recorder` stands in for the device's own way to run the work, for example to count it."""
         super().__init__(device, dtype)
         self._recorder = recorder
 
@@ -29,7 +30,7 @@ class CudaBackend(TorchBackend):
             raise ValueError(f"it has no kernel for heads of width {sizes.head_dim}")
         if sizes.heads // sizes.kv_heads > MAX_GROUP or sizes.vocabulary > MAX_VOCABULARY:
             raise ValueError("it has no kernel for so many query heads on one key head, or for so many tokens")
-        if self.device.type != "cuda" and self.dtype == torch.bfloat16:
+        if self.device.type == "cpu" and self.dtype == torch.bfloat16:
             raise ValueError("Triton's interpreter has no bfloat16")
-        device = self._recorder or (Gpu(self.device) if self.device.type == "cuda" else Interpreter())
+        device = self._recorder or device_for(self.device)
         return CudaExecutor(network, weights, cache, context_tokens, max_batch, device)

@@ -1,12 +1,14 @@
-"""What the cuda back end asks of its device: to record work as a graph, and to be waited for."""
+"""What the cuda back end asks of its device: to copy, to record work as a graph, and to be waited for."""
 
 import gc
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 Work = Callable[[], object]
 
@@ -19,10 +21,20 @@ class Device(Protocol):
     def current(self) -> AbstractContextManager[Any]:
         """Inside it, kernels are launched on this device."""
 
+    def upload(self, target: Tensor, pinned: Tensor) -> None:
+        """The copy is only queued, so `pinned` must not change before the next wait."""
+
+    def download(self, pinned: Tensor, source: Tensor) -> None:
+        """`pinned` holds the values after the next wait."""
+
     def record(self, work: Work) -> Work:
         """`work` reads and writes tensors that never move. Calling the result does it again."""
 
     def wait(self) -> None: ...
+
+
+def device_for(device: torch.device) -> Device:
+    return Gpu(device) if device.type == "cuda" else Interpreter()
 
 
 class Gpu:
@@ -40,29 +52,64 @@ class Gpu:
     def current(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self._device)
 
+    def upload(self, target: Tensor, pinned: Tensor) -> None:
+        target.copy_(pinned, non_blocking=True)
+
+    def download(self, pinned: Tensor, source: Tensor) -> None:
+        pinned.copy_(source, non_blocking=True)
+
     def record(self, work: Work) -> Work:
-        graph = torch.cuda.CUDAGraph()
-        with self.current():
+        with self.current(), self._on_side_stream():
             # A first run compiles the kernels and lets cuBLAS set itself up, neither of which may be recorded.
-            self._side_stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._side_stream):
+            # Work that waits for the device must fail here, since a recording that fails can leave torch unusable.
+            with on_implicit_waits("error"):
                 work()
-            torch.cuda.current_stream().wait_stream(self._side_stream)
-            was_collecting = gc.isenabled()
-            gc.disable()  # Freeing another graph in the middle of a recording would spoil it.
-            try:
-                # The server has other threads, whose calls to CUDA must not count as errors.
-                with torch.cuda.graph(graph, self._pool, self._side_stream, capture_error_mode="thread_local"):
-                    work()
-            finally:
-                if was_collecting:
-                    gc.enable()
-        if torch.__version__ < "2.15":
-            _IMMORTAL_GRAPHS.append(graph)
+            graph = torch.cuda.CUDAGraph()
+            if torch.__version__ < "2.15":
+                _IMMORTAL_GRAPHS.append(graph)
+            # The server has other threads, whose calls to CUDA must not count as errors.
+            recording = torch.cuda.graph(graph, self._pool, self._side_stream, capture_error_mode="thread_local")
+            with _collector_paused(), recording:
+                work()
         return graph.replay
 
     def wait(self) -> None:
         torch.cuda.current_stream(self._device).synchronize()
+
+    @contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        """The streams are joined even if the work fails, because the torch back end then takes over the same cache."""
+        main_stream = torch.cuda.current_stream()
+        self._side_stream.wait_stream(main_stream)
+        try:
+            with torch.cuda.stream(self._side_stream):
+                yield
+        finally:
+            main_stream.wait_stream(self._side_stream)
+
+
+@contextmanager
+def on_implicit_waits(reaction: str) -> Iterator[None]:
+    """Inside it, torch reacts with "warn" or "error" to an operation that waits for a GPU, on any thread."""
+    previous = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
+        torch.cuda.set_sync_debug_mode(reaction)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Freeing another graph in the middle of a recording would spoil it."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 # In some releases of torch before 2.15, freeing one graph also frees a workspace of cuBLAS's that the others use.
@@ -79,6 +126,12 @@ class Interpreter:
     def current(self) -> AbstractContextManager[Any]:
         # A padding row holds NaN, which numpy would warn of and a GPU does not.
         return np.errstate(all="ignore")
+
+    def upload(self, target: Tensor, pinned: Tensor) -> None:
+        target.copy_(pinned)
+
+    def download(self, pinned: Tensor, source: Tensor) -> None:
+        pinned.copy_(source)
 
     def record(self, work: Work) -> Work:
         return work

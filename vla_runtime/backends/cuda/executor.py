@@ -34,9 +34,6 @@ class Buffers:
         self.input_array = self.host_inputs.numpy()
         self.result_array = self.host_results.numpy()
 
-    def upload(self, size: int) -> None:
-        self.inputs[:size].copy_(self.host_inputs[:size], non_blocking=True)
-
 
 class CudaExecutor:
     backend = "cuda"
@@ -66,16 +63,17 @@ class CudaExecutor:
         count = len(batch.logit_rows)
         layout, buffers, work = self._prepare(batch, choices)
         layout.fill(buffers.input_array, batch, choices)
-        with self._device.current():
-            buffers.upload(layout.size(batch, choices))
-            if batch.embeddings:
-                torch.cat(batch.embeddings, out=buffers.given[: batch.embedding_rows])
-            work()
-            buffers.host_results.copy_(buffers.results, non_blocking=True)
         try:
+            with self._device.current():
+                self._upload(buffers, layout.size(batch, choices))
+                if batch.embeddings:
+                    torch.cat(batch.embeddings, out=buffers.given[: batch.embedding_rows])
+                work()
+                self._device.download(buffers.host_results, buffers.results)
             yield Stage.IN_FLIGHT
         finally:
-            self._device.wait()  # Even an abandoned pass is waited for, since the next one reuses its pinned memory.
+            # Even a pass that failed or was abandoned is waited for, since the next one reuses its pinned memory.
+            self._device.wait()
         tokens, probabilities = buffers.result_array[:count].T
         wanted = probabilities.tolist() if choices.want_probabilities else []
         return Sampled(tokens.astype(int).tolist(), wanted, lambda: buffers.logits[:count])
@@ -95,9 +93,12 @@ class CudaExecutor:
         """The recording is made on padding alone, which writes nothing to the cache."""
         layout.pad(self._buffers.input_array)
         with self._device.current():
-            self._buffers.upload(layout.tail_start)
+            self._upload(self._buffers, layout.tail_start)
         self._device.wait()
         return self._device.record(partial(self._pass, self._ops(layout, self._buffers), self._buffers))
+
+    def _upload(self, buffers: Buffers, size: int) -> None:
+        self._device.upload(buffers.inputs[:size], buffers.host_inputs[:size])
 
     def _pass(self, ops: CudaOps, buffers: Buffers) -> None:
         logits: Tensor = completed(self._network.forward(ops, False))
