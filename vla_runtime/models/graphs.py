@@ -17,8 +17,11 @@ def recorder_for(backend: str, device: torch.device) -> Record | None:
     """None where calls are not recorded."""
     if backend != "cuda" or device.type != "cuda":
         return None
-    gpu = Gpu(device)
-    return lambda function, *examples: graphed(gpu, function, examples)
+    return recorder_on(Gpu(device))
+
+
+def recorder_on(device: Device) -> Record:
+    return lambda function, *examples: graphed(device, function, examples)
 
 
 @torch.inference_mode()

@@ -27,18 +27,21 @@ class VisionTower:
             convert_linears(part, backend)
             part.to(self._device, self._dtype)
         self._whole: Function = lambda embedded: completed(self._encode(embedded))
+        self._is_sliced = self._device.type == "cpu"
         if (record := recorder_for(backend.name, self._device)) is not None:
+            self._is_sliced = False
             side = self._vision.config.image_size
             with torch.inference_mode():
                 self._whole = record(self._whole, self._embed(torch.zeros(3, side, side)))
 
     def encode(self, tile: Tensor) -> Generator[None, None, Tensor]:
         """[3, height, width] -> the tile's rows of the prompt. It yields between slices of the work."""
-        if self._device.type == "cpu":
+        if self._is_sliced:
             return (yield from self._encode(self._embed(tile)))
         rows = self._whole(self._embed(tile))
-        # The wait keeps tiles from queueing up on the device, ahead of a robot's work.
-        torch.accelerator.synchronize(self._device)
+        if not rows.is_cpu:
+            # The wait keeps tiles from queueing up on the device, ahead of a robot's work.
+            torch.accelerator.synchronize(self._device)
         yield
         return rows
 

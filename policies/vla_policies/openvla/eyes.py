@@ -10,6 +10,7 @@ from PIL import Image as Pillow
 from torch import Tensor
 
 from vla_runtime.contracts import Image
+from vla_runtime.models.graphs import Function, Record
 
 TOWERS = ("vision_backbone.featurizer", "vision_backbone.fused_featurizer")
 HEADS, NORM_EPS = 16, 1e-6  # in both towers; their other sizes are read from the weights
@@ -19,11 +20,23 @@ class Eyes:
     def __init__(self, weights: Mapping[str, Tensor], settings: Mapping[str, Any], crop_area: float) -> None:
         """`settings` is preprocessor_config.json."""
         self._weights, self._settings, self._crop_area = weights, settings, crop_area
+        self._rows: Function = self._encode
+
+    def record(self, record: Record, frame: Image) -> None:
+        """Every frame is resized to the same pixels, so any will do."""
+        self._rows = record(self._encode, *self._inputs(frame))
 
     def __call__(self, frame: Image) -> Tensor:
         """The image's rows of the prompt."""
+        return self._rows(*self._inputs(frame))
+
+    def _inputs(self, frame: Image) -> list[Tensor]:
+        """Each tower's pixels, on the device."""
         image = Pillow.fromarray(frame if self._crop_area == 1 else _cropped(frame, self._crop_area))
-        x = torch.cat([self._patches(tower, self._pixels(image, index)) for index, tower in enumerate(TOWERS)], dim=1)
+        return [self._pixels(image, index).to(self._weights["projector.fc1.weight"]) for index in range(len(TOWERS))]
+
+    def _encode(self, *pixels: Tensor) -> Tensor:
+        x = torch.cat([self._patches(*pair) for pair in zip(TOWERS, pixels, strict=True)], dim=1)
         for layer in ("projector.fc1", "projector.fc2"):
             x = F.gelu(self._linear(layer, x))
         return self._linear("projector.fc3", x)
@@ -43,7 +56,7 @@ class Eyes:
     def _patches(self, tower: str, pixels: Tensor) -> Tensor:
         """What the next-to-last block makes of them, [patches, width]."""
         weights, (kernel, bias) = self._weights, self._pair(f"{tower}.patch_embed.proj")
-        patches = F.conv2d(pixels.to(kernel), kernel, bias, stride=kernel.shape[-1]).flatten(1).T
+        patches = F.conv2d(pixels, kernel, bias, stride=kernel.shape[-1]).flatten(1).T
         is_dino = tower == TOWERS[0]  # which has a class token, registers, and a scale on each branch
         leading = [weights[f"{tower}.{name}"][0] for name in ("cls_token", "reg_token") if is_dino]
         x = torch.cat([*leading, patches + weights[f"{tower}.pos_embed"][0]])

@@ -13,6 +13,7 @@ from vla_policies.weights import build, read_weights, take
 from vla_runtime.common.checkpoints import read_json
 from vla_runtime.common.compatibility import blank_observation
 from vla_runtime.contracts import ActionCodec, Observation, PolicySpec, Prompt
+from vla_runtime.models.graphs import Record
 
 QUESTION = "In: What action should the robot take to {}?\nOut:"
 SPACE = 29871  # Llama's lone space, which stood before the actions in training
@@ -39,6 +40,10 @@ class OpenVlaPolicy:
         self._eyes = Eyes({name: t.to(device, dtype) for name, t in weights.items()}, read_json(file), crop_area)
         # A weight or a setting that is missing shows here, and not in the first chunk.
         self.prompt(blank_observation(spec, "go"))
+
+    def record_vision(self, record: Record) -> None:
+        (frame,) = blank_observation(self.spec, "go").images.values()
+        self._eyes.record(record, frame)
 
     def check_task(self, task: str) -> None:
         check_plain(task, self._tokenizer.get_added_tokens_decoder())

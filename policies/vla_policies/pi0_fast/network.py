@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vla_policies.weights import build, read_weights, take
 from vla_runtime.errors import InputError
+from vla_runtime.models.graphs import Function, Record
 
 PREFIX = "paligemma_with_expert.paligemma."
 VISION_HEADS = 16  # the other sizes are read from the weights
@@ -33,8 +34,12 @@ class Network:
         self._tower = build(transformers.SiglipVisionModel, _vision_config(vision), vision, folder, device, torch.float)
         self._projector = [tensor.to(device, torch.float32) for tensor in projector]
         self.side: int = self._tower.config.image_size
+        self.see: Function = self._see
 
-    def see(self, pixels: Tensor) -> Tensor:
+    def record_vision(self, record: Record, cameras: int) -> None:
+        self.see = record(self._see, self._projector[0].new_zeros(cameras, 3, self.side, self.side))
+
+    def _see(self, pixels: Tensor) -> Tensor:
         """[cameras, 3, side, side], from -1 to 1 -> their rows of the prompt."""
         return F.linear(self._tower(pixels).last_hidden_state, *self._projector).flatten(0, 1)
 

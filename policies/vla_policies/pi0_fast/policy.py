@@ -17,6 +17,7 @@ from vla_policies.reading import count, small_files
 from vla_policies.tasks import check_plain
 from vla_runtime.contracts import Image, Observation, Prompt
 from vla_runtime.errors import InputError
+from vla_runtime.models.graphs import Record
 
 STATE_BINS = 256
 
@@ -47,6 +48,9 @@ class Pi0FastPolicy:
         self.decoder = self._network.decoder
         if self._tokenizer.vocab_size > (known := self.decoder.config.vocab_size):
             raise ValueError(f"its tokenizer has {self._tokenizer.vocab_size} tokens, and its weights have {known}")
+
+    def record_vision(self, record: Record) -> None:
+        self._network.record_vision(record, len(self.spec.cameras))
 
     def check_task(self, task: str) -> None:
         check_plain(task, self._tokenizer.added_tokens_decoder)

@@ -12,13 +12,13 @@ from torchvision.transforms.functional import center_crop
 from vla_policies.reading import reading, small_files
 from vla_policies.tasks import check_plain
 from vla_policies.vlm.recipe import Framing, Recipe, check_model_type
+from vla_policies.vlm.vision import VisionPass
 from vla_policies.weights import build, read_weights, take
 from vla_runtime.common.checkpoints import read_json
 from vla_runtime.common.compatibility import blank_observation
 from vla_runtime.contracts import Floats, Image, Observation, Prompt
+from vla_runtime.models.graphs import Record
 from vla_runtime.models.loading import language_half
-
-PIXEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 
 
 class VlmPolicy:
@@ -40,6 +40,10 @@ class VlmPolicy:
             if recipe.shifted_patches:
                 _shift_patches(self._model)
             self.decoder = language_half(self._model)
+        self._vision = VisionPass(self._model)
+
+    def record_vision(self, record: Record) -> None:
+        self._vision.record(record, self._inputs(blank_observation(self.spec, "go")))
 
     def check_task(self, task: str) -> None:
         check_plain(task, self._processor.tokenizer.added_tokens_decoder)
@@ -47,15 +51,14 @@ class VlmPolicy:
     @torch.inference_mode()
     def prompt(self, observation: Observation) -> Prompt:
         model, origin = self._model, self._recipe.origin
-        inputs = self._inputs(observation).to(model.device, model.dtype)
-        ids, positions = inputs["input_ids"][0], None
+        inputs = self._inputs(observation)
+        ids = inputs["input_ids"][0]
+        positions = None
         in_image = ids == model.config.image_token_id  # in PaliGemma that is beyond the vocabulary
-        rows = model.get_input_embeddings()(ids.masked_fill(in_image, 0))
-        pixels = {name: inputs[name] for name in PIXEL_INPUTS if name in inputs}
-        features = model.model.get_image_features(**pixels, return_dict=True).pooler_output
-        rows[in_image] = torch.cat([part.reshape(-1, rows.shape[1]) for part in features]).to(rows.dtype)
+        rows = model.get_input_embeddings()(ids.masked_fill(in_image, 0).to(model.device))
+        rows[in_image] = self._vision(inputs).to(rows.dtype)
         if "image_grid_thw" in inputs:
-            positions = model.model.get_rope_index(**inputs)[0][:, 0].cpu().numpy()
+            positions = model.model.get_rope_index(**inputs)[0][:, 0].numpy()
         return Prompt(
             rows=rows,
             two_way=model.config.model_type == "paligemma",
