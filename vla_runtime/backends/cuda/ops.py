@@ -53,7 +53,7 @@ class CudaOps:
             SCALE=self._sizes.embedding_scale,
             WIDTH=self._sizes.hidden,
             BLOCK=self._row_block,
-            num_warps=self._row_warps,
+            **_options(warps=self._row_warps),
         )
         return stream
 
@@ -68,7 +68,7 @@ class CudaOps:
             ADD=delta is not None,
             WIDTH=self._sizes.hidden,
             BLOCK=self._row_block,
-            num_warps=self._row_warps,
+            **_options(warps=self._row_warps),
         )
         return out
 
@@ -94,7 +94,7 @@ class CudaOps:
             DIM=sizes.head_dim,
             QK_NORM=qk_norm is not None,
             THREE_AXES=axes is not None,
-            num_warps=2,
+            **_options(warps=2),
         )
 
     def attend(self, layer: int, qkv: Tensor, window: int | None) -> Tensor:
@@ -120,12 +120,12 @@ class CudaOps:
             DIM=sizes.head_dim,
             BLOCK_M=shape.block_m,
             BLOCK_N=self._block_n,
-            num_warps=4,
             num_stages=self._stages,
+            **_options(warps=4),
         )
         if shape.splits > 1:
             kernels.join[(shape.rows * sizes.heads,)](
-                parts, log_sums, out, shape.splits, DIM=sizes.head_dim, num_warps=2
+                parts, log_sums, out, shape.splits, DIM=sizes.head_dim, **_options(warps=2)
             )
         return out
 
@@ -133,7 +133,7 @@ class CudaOps:
         width = self._sizes.intermediate
         out = gate_up.new_empty(len(gate_up), width)
         kernels.gate[(len(out), cdiv(width, GATE_BLOCK))](
-            gate_up, out, WIDTH=width, BLOCK=GATE_BLOCK, GELU=self._sizes.gelu, num_warps=4
+            gate_up, out, WIDTH=width, BLOCK=GATE_BLOCK, GELU=self._sizes.gelu, **_options(warps=4)
         )
         return out
 
@@ -146,7 +146,7 @@ class CudaOps:
         settings = self._columns["settings"]
         tail = self._columns["tail"]
         scores = logits.to(torch.float32, copy=True)
-        sampler.edit_logits[(rows,)](scores, settings, tail, VOCABULARY=vocabulary, BLOCK=256, num_warps=4)
+        sampler.edit_logits[(rows,)](scores, settings, tail, VOCABULARY=vocabulary, BLOCK=256, **_options(warps=4))
         sampler.choose[(rows,)](
             scores,
             logits,
@@ -156,5 +156,10 @@ class CudaOps:
             results,
             VOCABULARY=vocabulary,
             BLOCK=min(next_power_of_2(vocabulary), SAMPLER_BLOCK),
-            num_warps=16,
+            **_options(warps=16),
         )
+
+
+def _options(warps: int) -> dict[str, int]:
+    """Triton 3.9 warns each user unless a launch says whether to fuse multiplying and adding. Older releases fuse."""
+    return {"num_warps": warps, "enable_fp_fusion": True}
