@@ -1,12 +1,25 @@
+import os
+from contextlib import suppress
+from pathlib import Path
+
 import forks
 import pytest
-from hypothesis import HealthCheck, settings
+
+# Triton reads this once, when it is first imported. The second device is the one that Windows gives to its Linux.
+if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 from processes import ANY_PORTS, serving
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+pytest.register_assert_rewrite("cuda_engine_checks", "cuda_operation_checks", "cuda_vision_checks")
+
+with suppress(ImportError):  # tests/gpu runs without hypothesis.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=[*HealthCheck]
+    )
+    settings.load_profile("seeded")
 
 POLICIES = """
 max_robots = 64
@@ -23,6 +36,7 @@ historian.ref = "probes:Historian"
 LONGEST = [
     "test_cluster.py",
     "test_cli.py",
+    "test_cuda_compile.py",
     "test_bench.py",
     "test_faults.py",
     "test_recording.py",
