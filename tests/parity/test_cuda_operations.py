@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cuda_operation_checks import OperationChecks
+from cuda_operation_checks import ATTENTION, SIZES, OperationChecks, Pair
 from cuda_support import needs_interpreter
 
 pytestmark = needs_interpreter
@@ -19,4 +19,6 @@ def dtype():
 
 
 class TestInterpreted(OperationChecks):
-    pass
+    def test_attention_in_16_bits_with_its_longer_runs_of_keys(self, device):
+        segments, window = ATTENTION["decoding"]
+        self.check_attention(Pair(device, torch.float16, segments, multiprocessors=24), SIZES, window)

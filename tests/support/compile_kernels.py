@@ -1,6 +1,6 @@
 """Compiles the cuda back end's kernels for chips that are not here, and prints what each needs, as lines of JSON.
 
-    python tests/support/compile_kernels.py [--dtypes DTYPE ...] [--chips CHIP ...] [MODEL ...]
+    python tests/support/compile_kernels.py [MODEL ...] [--dtypes DTYPE ...] [--chips CHIP ...] [--only KERNEL ...]
 
 It loads a model of one layer on the meta device, through the product's own code. Triton binds each launch of each
 graph as it would on a GPU, so the kernels get a real launch's constants, types and alignments, and only the launch
@@ -11,6 +11,7 @@ import argparse
 import json
 import os
 from contextlib import nullcontext
+from itertools import product
 
 os.environ.pop("TRITON_INTERPRET", None)  # Triton reads it when it is imported.
 
@@ -148,9 +149,13 @@ def describe(kernel):
     return {
         "name": kernel.name,
         "shared_bytes": kernel.metadata.shared,
-        "binary_bytes": len(kernel.asm["cubin"]),
-        "uses_tensor_cores": "mma" in kernel.asm["ptx"],
+        "uses_tensor_cores": any(name in kernel.asm["ptx"] for name in ("mma.sync", "wgmma.mma_async")),
     }
+
+
+def print_reports(jobs):
+    for job in jobs:
+        print(json.dumps(compile_model(*job)), flush=True)
 
 
 if __name__ == "__main__":
@@ -160,7 +165,4 @@ if __name__ == "__main__":
     parser.add_argument("--chips", nargs="+", type=int, default=list(CHIPS))
     parser.add_argument("--only", nargs="+")
     given = parser.parse_args()
-    for model in given.models:
-        for dtype in given.dtypes:
-            for capability in given.chips:
-                print(json.dumps(compile_model(model, dtype, capability, given.only)), flush=True)
+    print_reports(product(given.models, given.dtypes, given.chips, [given.only]))

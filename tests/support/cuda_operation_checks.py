@@ -143,7 +143,7 @@ class OperationChecks:
         if kind == "three axes":
             axes = torch.tensor([0, 0, 1, 1, 1, 2, 2, 2], device=device)
             segments[0].rope_positions = np.arange(12).reshape(3, 4) * 7
-        sizes = replace(SIZES, heads=3, kv_heads=1)
+        sizes = replace(SIZES, heads=3, kv_heads=1, head_dim=16 if kind == "three axes" else 64)
         both = pair(segments, sizes, axes=axes)
         qkv = both.random(5, sizes.qkv_width)
         norms = both.random(2, sizes.head_dim, dtype=torch.float32) if kind == "norms" else None

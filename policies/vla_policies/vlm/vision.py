@@ -69,7 +69,7 @@ def _record_tiles(model: Any, record: Record, example: Inputs) -> RecordedPass:
 
 
 def _record_qwen(model: Any, record: Record, example: Inputs) -> RecordedPass:
-    """What follows from the grid of patches is worked out once. Lengths stay on the host, where attention reads them."""
+    """What follows from the grid of patches is made once. Lengths stay on the host, where attention reads them."""
     tower = model.model.visual
     grid = example["image_grid_thw"]
     layout = {

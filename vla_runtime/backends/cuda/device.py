@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -124,8 +123,8 @@ class Interpreter:
     shared_bytes = 0
 
     def current(self) -> AbstractContextManager[Any]:
-        # A padding row holds NaN, which numpy would warn of and a GPU does not.
-        return np.errstate(all="ignore")
+        # A padding row may hold NaN, which numpy would warn of and a GPU does not.
+        return warnings.catch_warnings(action="ignore", category=RuntimeWarning)
 
     def upload(self, target: Tensor, pinned: Tensor) -> None:
         target.copy_(pinned)

@@ -8,17 +8,17 @@ import triton
 import triton.language as tl
 
 from vla_runtime.backends import batch
+from vla_runtime.backends.cuda import shapes
 
 BLOCK_TOKENS = tl.constexpr(batch.BLOCK_TOKENS)
 MAX_TREE_NODES = tl.constexpr(batch.MAX_TREE_NODES)
-HEADS_AT_ONCE = tl.constexpr(4)
-MAX_SPLITS = tl.constexpr(16)
+MAX_SPLITS = tl.constexpr(shapes.MAX_SPLITS)
 
 
 @triton.jit
 def embed(tokens, table, given, stream, SCALE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """One program for each row. A negative token stands for a row of the embeddings that were given."""
-    row = tl.program_id(0)
+    row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     token = tl.load(tokens + row)
@@ -36,7 +36,7 @@ def add_norm(
     """One program for each row: stream += delta, then out = the stream's RMS norm."""
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
-    here = tl.program_id(0) * WIDTH + column
+    here = tl.program_id(0).to(tl.int64) * WIDTH + column
     hidden = tl.load(stream + here, inside, 0.0)
     if ADD:
         hidden += tl.load(delta + here, inside, 0.0).to(tl.float32)
@@ -64,25 +64,27 @@ def rotate_and_cache(
     DIM: tl.constexpr,
     QK_NORM: tl.constexpr,
     THREE_AXES: tl.constexpr,
+    HEADS_AT_ONCE: tl.constexpr,
 ):
     """One program for each row and each few of its query, key and value heads."""
-    row = tl.program_id(0)
+    row = tl.program_id(0).to(tl.int64)
     index = tl.load(indices + row)
     if index < 0:
         return
     block = tl.load(blocks + tl.load(table_starts + row) + index // BLOCK_TOKENS)
     slot = block * BLOCK_TOKENS + index % BLOCK_TOKENS
-    head = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
+    head = tl.program_id(1).to(tl.int64) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
     half = tl.arange(0, DIM // 2)[None, :]
     is_query = head < HEADS
-    is_key = (head >= HEADS) & (head < HEADS + KV_HEADS)
+    is_rotated = head < HEADS + KV_HEADS
     inside = head < HEADS + 2 * KV_HEADS
-    is_value = inside & (head >= HEADS + KV_HEADS)
+    is_key = is_rotated & ~is_query
+    is_value = inside & ~is_rotated
     here = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + half
     low = tl.load(here, inside, 0.0).to(tl.float32)
     high = tl.load(here + DIM // 2, inside, 0.0).to(tl.float32)
 
-    value = values + ((head - HEADS - KV_HEADS).to(tl.int64) * slots + slot) * DIM + half
+    value = values + ((head - HEADS - KV_HEADS) * slots + slot) * DIM + half
     tl.store(value, low, is_value)
     tl.store(value + DIM // 2, high, is_value)
 
@@ -95,13 +97,14 @@ def rotate_and_cache(
         position = tl.load(rope_positions + row * 3 + tl.load(rope_axes + half))
     else:
         position = tl.load(rope_positions + row)
-    cos = tl.load(rope_table + position * DIM + half)
-    sin = tl.load(rope_table + position * DIM + half + DIM // 2)
+    angle = rope_table + position * DIM + half
+    cos = tl.load(angle)
+    sin = tl.load(angle + DIM // 2)
     rotated_low = low * cos - high * sin
     rotated_high = high * cos + low * sin
     tl.store(here, rotated_low, is_query)
     tl.store(here + DIM // 2, rotated_high, is_query)
-    key = keys + ((head - HEADS).to(tl.int64) * slots + slot) * DIM + half
+    key = keys + ((head - HEADS) * slots + slot) * DIM + half
     tl.store(key, rotated_low, is_key)
     tl.store(key + DIM // 2, rotated_high, is_key)
 

@@ -36,10 +36,7 @@ class CudaOps:
         self._weights = weights
         self._sizes = weights.architecture
         self._rope_table = rope_table
-        # With 64 keys a tile, float32 and the widest heads would not fit in shared memory.
-        is_tight = cache.dtype == torch.float32 or (self._sizes.head_dim == 256 and shared_bytes < ROOMY_SHARED_BYTES)
-        self._block_n = 32 if is_tight else 64
-        self._stages = 1 if cache.dtype == torch.float32 and self._sizes.head_dim == 256 else 2
+        self._block_n, self._stages = _key_tiling(self._sizes.head_dim, cache.dtype, shared_bytes)
         self._row_block = next_power_of_2(self._sizes.hidden)
         self._row_warps = min(max(self._row_block // 256, 1), 16)
 
@@ -76,7 +73,8 @@ class CudaOps:
         sizes = self._sizes
         columns = self._columns
         axes = self._weights.rope.axes
-        head_groups = cdiv(sizes.heads + 2 * sizes.kv_heads, kernels.HEADS_AT_ONCE.value)
+        heads_at_once = 4 if sizes.head_dim >= 64 else 16  # Four narrow heads would leave threads without work.
+        head_groups = cdiv(sizes.heads + 2 * sizes.kv_heads, heads_at_once)
         kernels.rotate_and_cache[(len(qkv), head_groups)](
             qkv,
             *self._cache.layer(layer),
@@ -94,6 +92,7 @@ class CudaOps:
             DIM=sizes.head_dim,
             QK_NORM=qk_norm is not None,
             THREE_AXES=axes is not None,
+            HEADS_AT_ONCE=heads_at_once,
             **_options(warps=2),
         )
 
@@ -158,6 +157,13 @@ class CudaOps:
             BLOCK=min(next_power_of_2(vocabulary), SAMPLER_BLOCK),
             **_options(warps=16),
         )
+
+
+def _key_tiling(head_dim: int, dtype: torch.dtype, shared_bytes: int) -> tuple[int, int]:
+    """The keys that attention takes at a time, and its pipeline's stages. More would not fit in shared memory."""
+    if dtype == torch.float32:
+        return (16, 1) if head_dim == 256 else (32, 2)
+    return (32, 2) if head_dim == 256 and shared_bytes < ROOMY_SHARED_BYTES else (64, 2)
 
 
 def _options(warps: int) -> dict[str, int]:
