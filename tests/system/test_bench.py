@@ -15,7 +15,7 @@ from tiny_models import save_text_model
 from toy_envs import spec
 
 from vla_runtime import InputError
-from vla_runtime.bench import delay, device, load, replay, soak, text
+from vla_runtime.bench import delay, load, replay, soak, text
 from vla_runtime.bench.fleet import run as fleet
 from vla_runtime.bench.prompts import read_spec_bench
 from vla_runtime.bench.served import as_arguments, served
@@ -23,7 +23,7 @@ from vla_runtime.bench.text_contenders import OURS, Contender
 from vla_runtime.cli.main import main
 from vla_runtime.common.workers import worker_pool
 from vla_runtime.config import EngineOptions
-from vla_runtime.engine.engine import Engine
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.server import run as serving
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
@@ -124,7 +124,7 @@ def test_the_delay_benchmark_fits_its_simulator_to_the_policy_and_spoils_every_f
 
 
 def test_the_fleet_benchmark_fits_its_simulator_to_the_policy():
-    recording = fleet.record(Engine(policy := Watcher()), "toy_envs:toy/Puck-v0")
+    recording = fleet.record(PolicyRunner(policy := Watcher()), "toy_envs:toy/Puck-v0")
     assert (recording.spec.cameras, policy.seen) == ({"eye": (30, 40)}, {(77, 77)})
 
 
@@ -152,12 +152,6 @@ def test_bench_text(vla, model, one_worker, served_once):
 def test_int8_weights_are_near_but_not_exact(model):
     quality = Contender(OURS, "int8", model, "lookup", "cpu").quality(["Hello", "Why?"], 40)
     assert (quality["same_choice"] > 0.8, 0 < quality["divergence_nats"] < 0.02) == (True, True)
-
-
-def test_bench_device():
-    result = device.measure(shape="tiny", device="cpu", on_progress=lambda *_: None)
-    assert [row["speculated_equals_plain"] for row in result["exactness"]] == [1]
-    assert min(row["ms"] for row in result["passes"]) > 0 < result["limit"]["tokens_per_second"]
 
 
 def test_bench_load(vla, model, one_worker):

@@ -71,7 +71,7 @@ def _check(backend: Backend, workload: Workload) -> tuple[list[dict[str, Any]], 
         checks = DeviceChecks(unrounded, workload)
         _require_backend(checks.model, unrounded)
         step_counts = checks.step_counts()
-        waits = max((row["waits"] for row in step_counts), default=None)
+        waits = max(row["waits"] for row in step_counts) if step_counts else None
         exactness.append(checks.exactness() | {"host_waits_in_a_step": waits})
     exact = exactness[0]
     tokens_agree = exact["plain_equals_transformers"] == exact["speculated_equals_plain"] == 1

@@ -70,7 +70,7 @@ class _Operations(TorchDispatchMode):
     """Reports each of torch's operations, except the views, which give the device no work."""
 
     def __init__(self, report: Callable[[], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._report = report
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

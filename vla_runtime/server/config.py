@@ -109,7 +109,8 @@ def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     """`portable` and `backend` are two ways to make one choice, so either one replaces both."""
     if "backend" in above or above.get("portable") is True:
         below = {key: value for key, value in below.items() if key not in ("portable", "backend")}
-    return tables.overlaid(below, above)
+    merged: dict[str, Any] = tables.overlaid(below, above)
+    return merged
 
 
 def _locate(table: dict[str, Any], file: str | Path) -> None:

@@ -66,7 +66,7 @@ class PackedLinear(Linear):
             weights = [F.pad(torch.cat(weights), (0, 0, 0, self.padded_outputs - self.out_features))]
         # A few panels go at a time, so that what is made on the way stays in the processor's cache.
         rows_at_once = max(PACKED_AT_ONCE // self.in_features // layout.width, 1) * layout.width
-        panels = None
+        panels: Tensor | None = None
         done = 0
         for block in (block for weight in weights for block in weight.split(rows_at_once)):
             if layout.is_integer:
@@ -80,8 +80,8 @@ class PackedLinear(Linear):
             done += len(block)
         assert panels is not None
         halves = 2 if layout.storage == "bfloat16" else 1
-        panels = panels.unflatten(2, (-1, halves))
-        return panels.view(torch.int8) if layout.is_integer else panels
+        packed: Tensor = panels.unflatten(2, (-1, halves))
+        return packed.view(torch.int8) if layout.is_integer else packed
 
     def _rounded(self, block: Tensor, scale: Tensor) -> Tensor:
         """The block as int8, in which six-bit weights are packed further. It fills in each output's scale."""

@@ -106,7 +106,7 @@ class BinDrafter:
         self._course, self.options, self.show = course, course.options, course.show
 
     def propose(self, sequence: Sequence, depth: int) -> Draft:
-        # One category for all: a weak guess still earns its row, since the target's prediction there mends the next draft.
+        # All share a category. A weak guess still earns its row, since the prediction there mends the next draft.
         return Draft("action", self._course.guess(sequence.output, depth), [0] * depth)
 
     def observe(self, sequence: Sequence, predicted: list[int]) -> None:
