@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Any, Protocol, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vla_runtime.backends.batch import Batch
 from vla_runtime.backends.cache import KVCache
@@ -82,5 +82,8 @@ class Backend(Protocol):
 
     def linear(self, weights: list[Tensor], bias: Tensor | None, is_head: bool = False) -> Linear:
         """One product for these weights, [outputs, inputs], stacked along their outputs."""
+
+    def convolutions(self, layers: nn.Sequential) -> nn.Module:
+        """What runs these layers on one image at a time. It may be the layers themselves."""
 
     def executor(self, network: Network, cache: KVCache, context_tokens: int, max_batch: int) -> Executor: ...

@@ -1,6 +1,7 @@
 """Turns a policy's name, folder, Hugging Face id or `module:factory` into a policy, and readies its model."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from vla_runtime.backends.choose import INT8, make_backend, resolve_placement
@@ -10,7 +11,7 @@ from vla_runtime.contracts import AnyPolicy, BatchPolicy, Policy, TokenPolicy
 from vla_runtime.errors import InputError
 from vla_runtime.models import budget
 from vla_runtime.models.graphs import recorder_for
-from vla_runtime.models.loading import from_module
+from vla_runtime.models.loading import convert_small_layers, from_module
 from vla_runtime.models.model import Model
 
 SMALLER = "Choose a smaller --dtype, or a --device with more memory."
@@ -43,11 +44,13 @@ def load_placed_policy(options: EngineOptions) -> AnyPolicy:
 
 
 def model_for(policy: TokenPolicy, backend: str, max_batch: int) -> Model:
-    """Takes the policy's decoder over. One of our own policies also gets to record its vision pass as a graph."""
+    """Takes the policy's decoder over. Our own policies also get the back end's help with their vision passes."""
     decoder = policy.decoder
     device = decoder.device
     with budget.memory_for("the policy's decoder and its vision pass", device, SMALLER):
         network = from_module(decoder, make_backend(backend, device, decoder.dtype))
+        if hasattr(policy, "convert_vision") and network.backend.name == "cpu":
+            policy.convert_vision(partial(convert_small_layers, backend=network.backend))
         if hasattr(policy, "record_vision") and (record := recorder_for(network.backend.name, device)) is not None:
             policy.record_vision(record)
     return Model(network, max_batch=max_batch)

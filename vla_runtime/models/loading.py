@@ -90,6 +90,14 @@ def convert_linears(model: Any, backend: Backend, head: nn.Module | None = None)
         model.set_submodule(name, backend.linear([weight.detach()], bias, name == head_name))
 
 
+def convert_small_layers(module: nn.Module, backend: Backend) -> None:
+    """Gives a small encoder the back end's products and convolutions. It then takes one image at a time."""
+    convert_linears(module, backend)
+    for name, child in module.named_children():
+        if type(child) is nn.Sequential:
+            module.set_submodule(name, backend.convolutions(child))
+
+
 class Columns(nn.Module):
     """Some outputs of a stacked product. It keeps a transformers model working without a second copy of the weights."""
 

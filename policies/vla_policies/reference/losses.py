@@ -27,7 +27,7 @@ class LocatorLoss(nn.Module):
         self.locator = locator
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        heatmaps = self.locator.heatmaps(0, batch["images.0"], batch["words"])
+        heatmaps = self.locator.heatmaps(batch["images.0"], self.locator.filters(batch["words"])[0])
         heatmap = heatmaps[:, 0]
         # Shared among the four nearest cells, so that its centre of mass is the keypoint exactly.
         x, y = (

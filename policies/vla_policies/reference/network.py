@@ -1,6 +1,7 @@
 """The reference network: image, instruction and state become a prompt, and a stock Llama writes the chunk."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +18,23 @@ WORD_MAXIMUM_MEAN = 1.5  # of the largest among a sentence's unit normal embeddi
 
 def fourier(values: Tensor, octaves: int) -> Tensor:
     """[...] in -1..1 -> [..., 2 * octaves]."""
-    angles = values[..., None] * (torch.pi / 4 * 2.0 ** torch.arange(octaves, device=values.device))
+    angles = values.unsqueeze(-1) * _frequencies(octaves, values.device)
     return torch.cat([angles.sin(), angles.cos()], dim=-1)
+
+
+# These constants serve training too, which cannot use a tensor that was made in inference mode.
+@cache
+@torch.inference_mode(False)
+def _frequencies(octaves: int, device: torch.device) -> Tensor:
+    return torch.pi / 4 * 2.0 ** torch.arange(octaves, device=device)
+
+
+@cache
+@torch.inference_mode(False)
+def _cell_centres(rows: int, columns: int, device: torch.device) -> Tensor:
+    """[rows * columns, 2]: x and y, from -1 to 1 across the image."""
+    y, x = ((torch.arange(cells, device=device) * 2 + 1) / cells - 1 for cells in (rows, columns))
+    return torch.stack([x.repeat(rows), y.repeat_interleave(columns)], dim=1)
 
 
 def shrink(image: Tensor, shape: tuple[int, int]) -> Tensor:
@@ -34,7 +50,7 @@ class Locator(nn.Module):
 
     def __init__(self, config: ReferenceConfig) -> None:
         super().__init__()
-        self.features = nn.Sequential(
+        self.features: nn.Module = nn.Sequential(
             nn.Conv2d(3, 16, 4, stride=2, padding=1),
             nn.ReLU(),
             nn.Conv2d(16, 32, 4, stride=2, padding=1),
@@ -50,22 +66,26 @@ class Locator(nn.Module):
 
     def forward(self, images: Sequence[Tensor], words: Tensor) -> Tensor:
         """A batch of images for each camera -> x and y of each keypoint, [batch, 2 * cameras * keypoints]."""
-        found = [self.keypoints(self.heatmaps(camera, own, words)).flatten(1) for camera, own in enumerate(images)]
-        return torch.cat(found, dim=1) if found else torch.zeros(len(words), 0, device=words.device)
+        return self.locate(images, self.filters(words))
 
-    def heatmaps(self, camera: int, images: Tensor, words: Tensor) -> Tensor:
-        """Bytes [batch, height, width, 3] and ids [batch, words] -> logits [batch, keypoints, rows, columns]."""
+    def filters(self, words: Tensor) -> Tensor:
+        """Ids [batch, words] -> [cameras, batch, keypoints, features]."""
+        filters: Tensor = self.filter(words) + (-WORD_MAXIMUM_MEAN if self.wordless is None else self.wordless)
+        return filters.view(len(words), *self.filter_shape).transpose(0, 1)
+
+    def locate(self, images: Sequence[Tensor], filters: Tensor) -> Tensor:
+        found = [self.keypoints(self.heatmaps(batch, filters[camera])) for camera, batch in enumerate(images)]
+        return torch.cat(found, dim=1).flatten(1) if found else filters.new_zeros(filters.shape[1], 0)
+
+    def heatmaps(self, images: Tensor, filters: Tensor) -> Tensor:
+        """One camera's bytes, [batch, height, width, 3], and its filters -> logits [batch, keypoints, rows, columns]."""
         features = self.features(images.permute(0, 3, 1, 2).float() / 64 - 2)
-        filters = self.filter(words) + (-WORD_MAXIMUM_MEAN if self.wordless is None else self.wordless)
-        return torch.einsum("bfrc,bkf->bkrc", features, filters.unflatten(1, self.filter_shape)[:, camera])
+        return torch.bmm(filters, features.flatten(2)).view(*filters.shape[:2], *features.shape[2:])
 
     @staticmethod
     def keypoints(heatmaps: Tensor) -> Tensor:
         """Each heatmap's centre of mass, [batch, keypoints, 2]: x and y, from -1 to 1 across the image."""
-        weights = heatmaps.flatten(2).softmax(dim=2).view_as(heatmaps)
-        profiles = weights.sum(dim=2), weights.sum(dim=3)
-        centres = [(torch.arange(p.shape[2], device=p.device) * 2 + 1) / p.shape[2] - 1 for p in profiles]
-        return torch.stack([p @ centre for p, centre in zip(profiles, centres, strict=True)], dim=2)
+        return heatmaps.flatten(2).softmax(dim=2) @ _cell_centres(*heatmaps.shape[2:], heatmaps.device)
 
 
 class Prompter(nn.Module):
@@ -90,13 +110,21 @@ class Prompter(nn.Module):
 
     def forward(self, keypoints: Tensor, words: Tensor, state: Tensor, pose: Tensor) -> Tensor:
         """`pose` [batch, axes, hidden] is the measured pose embedded as action tokens: the step before the first."""
+        return self.combine(keypoints, self.instruction(words), state, pose)
+
+    def instruction(self, words: Tensor) -> Tensor:
+        embedded: Tensor = self.words(words)
+        return embedded - WORD_MAXIMUM_MEAN
+
+    def combine(self, keypoints: Tensor, instruction: Tensor, state: Tensor, pose: Tensor) -> Tensor:
         senses = [
             2 * fourier((keypoints - self.keypoint_mean) / self.keypoint_std, KEYPOINT_OCTAVES).flatten(1),
-            self.words(words) - WORD_MAXIMUM_MEAN,
+            instruction,
             (state - self.state_mean) / self.state_std,
         ]
-        context = self.fuse(torch.cat(senses, dim=1)).unflatten(1, (-1, self.hidden)).to(pose.dtype)
-        return torch.cat([context[:, :1], context[:, 1:] + pose * self.measured], dim=1)
+        context = self.fuse(torch.cat(senses, dim=1)).view(len(pose), -1, self.hidden).to(pose.dtype)
+        prompt: Tensor = context + F.pad(pose * self.measured, (0, 0, 1, 0))
+        return prompt
 
 
 class ReferenceNetwork(nn.Module):

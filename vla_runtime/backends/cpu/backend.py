@@ -4,11 +4,12 @@ import logging
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from vla_runtime.backends.base import Executor, Network
 from vla_runtime.backends.cache import KVCache
 from vla_runtime.backends.choose import Rounding
+from vla_runtime.backends.cpu import convolution
 from vla_runtime.backends.cpu.executor import CpuExecutor, fits_the_kernels
 from vla_runtime.backends.cpu.matmul import Layout
 from vla_runtime.backends.cpu.packed import PackedLinear, lossless_storage
@@ -48,6 +49,22 @@ class CpuBackend(TorchBackend):
         logging.getLogger(__name__).warning("Using the torch back end: the cpu back end's product %s.", problem)
         self.name = "torch"
         return super().linear(weights, bias)
+
+    def convolutions(self, layers: nn.Sequential) -> nn.Module:
+        if self.name == "torch" or not convolution.fits(layers, self._lanes):
+            return layers
+        packed = convolution.PackedConvolutions(layers, self._lanes)
+        image = torch.randn(1, packed.channels, 32, 48, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
+        try:
+            with torch.inference_mode():
+                expected = layers(image)
+                if not (packed(image) - expected).norm() > CHECK_TOLERANCES[None] * expected.norm():
+                    return packed
+            problem = "differ from torch's"
+        except RuntimeError as error:
+            problem = f"failed ({named(error)})"
+        logging.getLogger(__name__).warning("Using torch's convolutions: the cpu back end's %s.", problem)
+        return layers
 
     def executor(self, network: Network, cache: KVCache, context_tokens: int, max_batch: int) -> Executor:
         if self.name == "torch":

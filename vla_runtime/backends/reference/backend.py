@@ -3,7 +3,7 @@
 from collections.abc import Generator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vla_runtime.backends.base import Executor, Network, Stage
 from vla_runtime.backends.batch import Batch
@@ -25,6 +25,9 @@ class TorchBackend:
         placed = [weight.to(self.device, self.dtype) for weight in weights]
         weight = placed[0] if len(placed) == 1 else torch.cat(placed)
         return TorchLinear(weight, None if bias is None else bias.to(self.device, self.dtype))
+
+    def convolutions(self, layers: nn.Sequential) -> nn.Module:
+        return layers
 
     def executor(self, network: Network, cache: KVCache, context_tokens: int, max_batch: int) -> Executor:
         return TorchExecutor(network, cache)
