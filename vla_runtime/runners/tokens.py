@@ -148,13 +148,15 @@ class TokenRunner(Runner[None]):
         """How many of each sequence's uncached tokens go into the pass."""
         pass_s = LONGEST_SLICE_S * self.model.slices_in_a_pass if self._is_sliced else math.inf
         scheduled = {sequence: sequence.uncached for sequence in batch}
+        rows = sum(scheduled.values())
         prefill_rows = MAX_PREFILL_ROWS
-        has_prefill = max(scheduled.values()) > SHORT_ROWS
-        if has_prefill or (self.speculator.model is not None and (len(batch) > 1 or self._is_sliced)):
+        may_need_chunks = rows > SHORTEST_PREFILL_ROWS and max(scheduled.values()) > SHORT_ROWS
+        if may_need_chunks or (self.speculator.model is not None and (len(batch) > 1 or self._is_sliced)):
             prefill_rows = self._prefill_rows(scheduled, min(pass_s, LONGEST_PREFILL_S))
-        if has_prefill:
+        if may_need_chunks and rows > prefill_rows:
             scheduled = chunk_prefills(scheduled, prefill_rows)
-        return scheduled, StepLimits(batch, sum(scheduled.values()), prefill_rows, pass_s, self._is_sliced)
+            rows = sum(scheduled.values())
+        return scheduled, StepLimits(batch, rows, prefill_rows, pass_s, self._is_sliced)
 
     def _prefill_rows(self, uncached: dict[Sequence, int], limit_s: float) -> int:
         costs = self.speculator.costs

@@ -49,6 +49,11 @@ class Acceptance:
     def rate(self, drafter: str, category: Hashable, offset: Belief) -> float:
         return 1 / (1 + math.exp(-self._beliefs[drafter][category].log_odds - offset.log_odds))
 
+    def steady_rate(self, drafter: str) -> float | None:
+        """The rate for every token of a drafter that has only ever used one category."""
+        beliefs = self._beliefs[drafter]
+        return self.rate(drafter, next(iter(beliefs)), Belief()) if len(beliefs) == 1 else None
+
     def observe(self, drafter: str, category: Hashable, offset: Belief, accepted: bool) -> None:
         belief = self._beliefs[drafter][category]
         rate = self.rate(drafter, category, offset)

@@ -21,7 +21,7 @@ from vla_runtime.speculation.sequence import SHORT_ROWS, Sequence
 
 MAX_PLANNED_DEPTH = 32
 MAX_LOGIT_ROWS = 512  # In one pass. Each is as wide as the vocabulary.
-PLAN_EVERY_S = 0.005  # For each sequence. Planning every step would slow a tiny model by a third.
+PLAN_EVERY_S = 0.01  # For each sequence. Planning every step would slow a tiny model by a third.
 EAGER_STEPS = 200  # At first, acceptance is learnt from the steps between plans too.
 BRANCHING_PRICE = 0.04  # In tokens for a row. Dearer rows go to a chain, which is cheaper to draft.
 GROWING_S = 3e-5  # The time that it takes to add a token to a tree.
@@ -41,6 +41,7 @@ class Speculator:
         self._row_price = 0.0
         self._branch_price = math.inf
         self._deepest = 0
+        self._steady_rate: float | None = None  # It is set while all drafted tokens are equally likely.
 
     def draft(self, sequences: list[Sequence], limits: StepLimits) -> Generator[Progress, None, list[Draft]]:
         """It yields only inside the draft model's passes."""
@@ -99,8 +100,12 @@ class Speculator:
             if sequence.depth is not None:
                 drafts.append(self._propose(sequence, min(sequence.depth, most_rows))[0])
                 continue
-            draft, chances = self._propose(sequence, min(self._deepest, most_rows), count)
             least = price / sequence.weight
+            if self._steady_rate is not None:  # Then the depth is known beforehand, and nothing is drafted in vain.
+                depth = int(math.log(least if least > HOPELESS else HOPELESS, self._steady_rate))
+                drafts.append(self._propose(sequence, min(depth, self._deepest, most_rows))[0])
+                continue
+            draft, chances = self._propose(sequence, min(self._deepest, most_rows), count)
             if self._unplanned_steps <= EAGER_STEPS:
                 self._offers[sequence] = Offer(len(draft.tokens), draft, tree_chances=chances)
             if chances is None:
@@ -181,3 +186,7 @@ class Speculator:
         self._unplanned_s = 0.0
         self._plain_s = prices.plain_s
         self._deepest = min(max(*plan.depths, 4) + 4, MAX_PLANNED_DEPTH)
+        self._steady_rate = None
+        drafters = {offer.free.drafter for offer in self._offers.values()}
+        if len(drafters) == 1 and self._unplanned_steps > EAGER_STEPS and self._branch_price >= BRANCHING_PRICE:
+            self._steady_rate = self._acceptance.steady_rate(drafters.pop())

@@ -1,6 +1,8 @@
 """Action codecs with one token for each value."""
 
 from collections.abc import Sequence
+from itertools import cycle
+from operator import add, sub
 
 import numpy as np
 
@@ -27,21 +29,20 @@ class BinCodec:
         self.grid = Grid(low, high, bins)
         self.bins, self.axes, self.chunk_steps = bins, self.grid.axes, chunk_steps
         self._first_ids = [first_id + (0 if shared else axis * bins) for axis in range(self.axes)]
+        self._blocks = [range(first, first + bins) for first in self._first_ids]
 
     def encode(self, actions: Floats) -> list[int]:
-        return [self._first_ids[index % self.axes] + level for index, level in enumerate(self.grid.nearest(actions))]
+        return list(map(add, self.grid.nearest(actions), cycle(self._first_ids)))
 
     def decode(self, tokens: Sequence[int]) -> Floats:
-        levels = [token - self._first_ids[index % self.axes] for index, token in enumerate(tokens)]
-        if not all(0 <= level < self.bins for level in levels):
+        levels = list(map(sub, tokens, cycle(self._first_ids)))
+        if levels and not 0 <= min(levels) <= max(levels) < self.bins:
             raise ValueError("a token is not one of its axis's bins")
         return self.grid.actions(levels)
 
     def allowed(self, tokens: Sequence[int]) -> Sequence[int]:
-        if len(tokens) >= self.axes * self.chunk_steps:
-            return ()
-        first = self._first_ids[len(tokens) % self.axes]
-        return range(first, first + self.bins)
+        count = len(tokens)
+        return self._blocks[count % self.axes] if count < self.axes * self.chunk_steps else ()
 
 
 class OpenVlaCodec:

@@ -1,6 +1,8 @@
 """Evenly spaced values for each axis, numbered from 0."""
 
+import math
 from collections.abc import Sequence
+from itertools import cycle
 
 import numpy as np
 
@@ -23,6 +25,8 @@ class Grid:
         self.count, self.axes = count, len(bottom)
         self.width = np.maximum(top - bottom, 1e-9) / (count if centres else count - 1)
         self.first = bottom + self.width / 2 if centres else bottom
+        # A chunk has few values, and for so few Python's own floats are several times quicker than numpy's calls.
+        self._scales: list[tuple[float, float]] = list(zip(self.first.tolist(), self.width.tolist(), strict=True))
 
     def levels(self, actions: Floats) -> Floats:
         """Actions [..., axes] in units of bins, not yet rounded."""
@@ -30,12 +34,18 @@ class Grid:
 
     def nearest(self, actions: Floats) -> list[int]:
         """The level of each value, step after step."""
-        if np.isnan(actions).any():
+        actions = np.asarray(actions)
+        if actions.shape[-1:] != (self.axes,):
+            raise ValueError(f"actions of shape {actions.shape} do not have {self.axes} axes")
+        values = actions.ravel().tolist()
+        if any(map(math.isnan, values)):
             raise ValueError("an action is NaN")
-        levels: list[int] = np.rint(self.levels(actions)).astype(int).ravel().tolist()
-        return levels
+        top = self.count - 1
+        levels = [(value - first) / width for value, (first, width) in zip(values, cycle(self._scales))]
+        return [0 if level < 0 else top if level > top else round(level) for level in levels]
 
     def actions(self, levels: Sequence[int]) -> Floats:
         """The whole steps among `levels`, [steps, axes]."""
-        whole = np.array(levels[: len(levels) - len(levels) % self.axes], dtype=int).reshape(-1, self.axes)
-        return np.asarray(self.first + whole * self.width)
+        whole = levels[: len(levels) - len(levels) % self.axes]
+        values = [first + level * width for level, (first, width) in zip(whole, cycle(self._scales))]
+        return np.array(values, dtype=np.float64).reshape(-1, self.axes)

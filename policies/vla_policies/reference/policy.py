@@ -31,6 +31,7 @@ class ReferencePolicy:
         self.example_task = config.words[0] if config.words else "move"
         self._device = self.decoder.device
         self._views = {name: config.view_shape(name) for name in config.cameras}
+        self._check_task = lru_cache(TASKS_REMEMBERED)(config.check_task)
         self._read_task = lru_cache(TASKS_REMEMBERED)(self._read_new_task)
         self._encode: Function = self._encode_plainly
 
@@ -43,7 +44,7 @@ class ReferencePolicy:
             self._encode = record(self._encode_plainly, *self._inputs(blank_observation(self.spec, self.example_task)))
 
     def check_task(self, task: str) -> None:
-        self.config.check_task(task)
+        self._check_task(task)
 
     @torch.inference_mode()
     def prompt(self, observation: Observation) -> Tensor:

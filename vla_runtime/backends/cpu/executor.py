@@ -1,6 +1,6 @@
 """Runs a pass, from the embeddings to the chosen tokens, with one call of compiled code and none of torch's."""
 
-from array import array
+import struct
 from collections.abc import Generator
 from functools import cache, partial
 from typing import cast
@@ -64,6 +64,8 @@ class CpuExecutor:
         self._cache_slots = 0  # Every layer's entry in the table is for a cache of this size.
         self._rope_table = self._scratch = self._logits = torch.empty(0)
         self._room_positions = self._room_rows = self._room_logit_rows = 0
+        self._pass_entries = np.empty(0, np.int64).data
+        self._pass_address = 0
 
     def run(self, batch: Batch, choices: Choices, sliced: bool) -> Generator[Stage, None, Sampled]:
         if batch.has_rope_positions or (batch.rows > LONG_PROMPT_ROWS and _has_long_prompt(batch)):
@@ -71,17 +73,38 @@ class CpuExecutor:
         count = len(batch.logit_rows)
         if batch.rows > self._room_rows or count > self._room_logit_rows or batch.longest > self._room_positions:
             self._make_room(batch.rows, count, batch.longest)
-        given = torch.cat(batch.embeddings).float().contiguous() if batch.embeddings else None
-        packed = _pack(batch, choices, 0 if given is None else given.data_ptr())
-        address = packed.buffer_info()[0]
+        given = _embeddings(batch)
+        address = self._pack(batch, choices, 0 if given is None else given.data_ptr())
         if not sliced and self._cache_slots == self._cache.slots:
             self._forward(self._model_address, address, 0, self._layer_count + 1)
         else:
             yield from self._layer_by_layer(address, sliced)
-        tokens = packed[len(PASS) + count : len(PASS) + 2 * count].tolist()
+        tokens = self._pass_entries[len(PASS) + count : len(PASS) + 2 * count].tolist()
         if choices.rules or choices.want_probabilities:
             return (yield from finish_on_cpu(self._first_logits(count), choices, tokens, sliced))
         return Sampled(tokens, [], partial(self._first_logits, count))
+
+    def _pack(self, batch: Batch, choices: Choices, given_address: int) -> int:
+        """Writes the pass as `forward_module` reads it, and gives its address."""
+        entries = [
+            *(batch.rows, len(batch.logit_rows), batch.longest, torch.get_num_threads(), given_address),
+            *batch.logit_rows,
+            *choices.low,
+            *choices.high,
+            *batch.tokens,
+            *batch.indices,
+            *batch.positions,
+            *batch.visible,
+            *batch.hidden,
+            *batch.table_starts,
+            *batch.blocks,
+        ]
+        if len(entries) > len(self._pass_entries):
+            room = np.empty(2 * len(entries), np.int64)
+            self._pass_entries = room.data
+            self._pass_address = room.ctypes.data
+        struct.Struct(f"{len(entries)}q").pack_into(self._pass_entries, 0, *entries)
+        return self._pass_address
 
     def _layer_by_layer(self, pass_address: int, sliced: bool) -> Generator[Stage, None, None]:
         slots = self._cache.slots
@@ -139,20 +162,8 @@ def _has_long_prompt(batch: Batch) -> bool:
     return max(rows for _, rows, _ in batch.spans) > max(LONG_PROMPT_ROWS, 8 * len(batch.spans))
 
 
-def _pack(batch: Batch, choices: Choices, given_address: int) -> "array[int]":
-    """The pass as `forward_module` reads it."""
-    packed = array("q", (batch.rows, len(batch.logit_rows), batch.longest, torch.get_num_threads(), given_address))
-    for column in (
-        batch.logit_rows,
-        choices.low,
-        choices.high,
-        batch.tokens,
-        batch.indices,
-        batch.positions,
-        batch.visible,
-        batch.hidden,
-        batch.table_starts,
-        batch.blocks,
-    ):
-        packed.fromlist(column)
-    return packed
+def _embeddings(batch: Batch) -> Tensor | None:
+    if not batch.embeddings:
+        return None
+    joined = batch.embeddings[0] if len(batch.embeddings) == 1 else torch.cat(batch.embeddings)
+    return joined.float().contiguous()
