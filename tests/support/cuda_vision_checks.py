@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import save_file
 from vla_policies.openvla.eyes import TOWERS, Eyes
 from vla_policies.pi0_fast import network as pi0_fast
+from vla_policies.reference import policy as reference
 from vla_policies.vlm import family as vlm
 from vla_policies.vlm.recipe import MODEL_TYPES
 
@@ -18,6 +19,7 @@ from vla_runtime.bench.device_counts import CountingDevice
 from vla_runtime.engine.loading import model_for
 from vla_runtime.models.graphs import recorder_on
 from vla_runtime.models.vision import VisionTower
+from vla_runtime.rollout.episodes import make_simulator
 
 MANIFEST = {
     "format_version": 1,
@@ -112,6 +114,15 @@ class VisionChecks:
 
         self.check(counter, lambda observation: policy.prompt(observation).rows, [first, second], load)
         assert_close(policy.prompt(other_size).rows, expected)
+
+    def test_the_reference_policy(self, device, counter):
+        policy = reference.load(device=str(device))
+        simulator = make_simulator("conveyor", policy.spec)
+        observations = []
+        for seed in range(2):
+            simulator.reset(seed)
+            observations.append(simulator.observe())
+        self.check(counter, policy.prompt, observations, policy.record_vision)
 
     def test_openvla(self, device, counter):
         eyes = openvla_eyes(device)

@@ -2,7 +2,7 @@ import ctypes
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import finish, greedy, model_of, tiny
 
@@ -18,7 +18,7 @@ if LANES is None:
 
 from llvmlite import ir  # noqa: E402
 
-from vla_runtime.backends.cpu import packed  # noqa: E402
+from vla_runtime.backends.cpu import convolution, packed  # noqa: E402
 from vla_runtime.backends.cpu.builder import RUN  # noqa: E402
 from vla_runtime.backends.cpu.compile import Library  # noqa: E402
 from vla_runtime.backends.cpu.layers import write_operations  # noqa: E402
@@ -164,3 +164,45 @@ def test_the_default_dtype_does_not_reach_the_kernel():
         assert torch.equal(PackedLinear([weight], None, Layout("float32", LANES))(x), x)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("lanes", sorted({8, LANES}))
+@settings(max_examples=12)
+@given(
+    rows=st.integers(9, 40),
+    columns=st.integers(9, 70),
+    window=st.sampled_from([1, 3, 4]),
+    stride=st.integers(1, 2),
+    padding=st.integers(0, 2),
+    vectors=st.integers(1, convolution.MOST_VECTORS),
+)
+def test_convolutions_equal_torch(lanes, rows, columns, window, stride, padding, vectors):
+    torch.manual_seed(rows)
+    first = torch.nn.Conv2d(3, vectors * lanes, window, stride, padding)
+    second = torch.nn.Conv2d(vectors * lanes, lanes, 3, padding=1)
+    layers = torch.nn.Sequential(first, torch.nn.ReLU(), second, torch.nn.ReLU())
+    assert convolution.fits(layers, lanes)
+    ours = convolution.PackedConvolutions(layers, lanes)
+    broken, whole = torch.randn(2, 1, 3, rows, columns)
+    broken[0, 0, 0, 0] = torch.nan
+    with torch.inference_mode():
+        for image in (broken, whole):  # A NaN must reach the result, and must not stay in the buffers.
+            torch.testing.assert_close(ours(image), layers(image), atol=1e-4, rtol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [],
+        [torch.nn.Linear(16, 16), torch.nn.ReLU()],
+        [torch.nn.Conv2d(3, 16, 3)],
+        [torch.nn.Conv2d(3, 16, 3), torch.nn.GELU()],
+        [torch.nn.Conv2d(3, 12, 3), torch.nn.ReLU()],
+        [torch.nn.Conv2d(3, 16, (3, 5)), torch.nn.ReLU()],
+        [torch.nn.Conv2d(3, 16, 3, dilation=2), torch.nn.ReLU()],
+        [torch.nn.Conv2d(3, 16, 3, bias=False), torch.nn.ReLU()],
+        [torch.nn.Conv2d(3, 16, 3, padding="same"), torch.nn.ReLU()],
+    ],
+)
+def test_other_layers_are_left_to_torch(layers):
+    assert not convolution.fits(torch.nn.Sequential(*layers), 8)

@@ -78,7 +78,7 @@ class Locator(nn.Module):
         return torch.cat(found, dim=1).flatten(1) if found else filters.new_zeros(filters.shape[1], 0)
 
     def heatmaps(self, images: Tensor, filters: Tensor) -> Tensor:
-        """One camera's bytes, [batch, height, width, 3], and its filters -> logits [batch, keypoints, rows, columns]."""
+        """One camera's bytes, [batch, height, width, 3], and filters -> logits [batch, keypoints, rows, columns]."""
         features = self.features(images.permute(0, 3, 1, 2).float() / 64 - 2)
         return torch.bmm(filters, features.flatten(2)).view(*filters.shape[:2], *features.shape[2:])
 

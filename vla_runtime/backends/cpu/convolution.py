@@ -31,7 +31,7 @@ class Geometry:
 
 def fits(layers: nn.Sequential, lanes: int) -> bool:
     """They must be plain, square convolutions with a bias, and a ReLU must follow each."""
-    if len(layers) % 2 or not all(type(layer) is nn.ReLU for layer in layers[1::2]):
+    if not layers or len(layers) % 2 or not all(type(layer) is nn.ReLU for layer in layers[1::2]):
         return False
     return all(
         type(layer) is nn.Conv2d
