@@ -84,3 +84,21 @@ def test_the_switch_disables_speculation_above_a_batch_size(runner, depth):
     for concurrent, drafts in ((3, False), (2, True)):
         first = finish(runner, *(Sequence(prompt=[n], max_tokens=30, depth=depth) for n in range(concurrent)))
         assert (first.passes < 30, runner.speculator.model.model.passes > 0) == (drafts, drafts)
+
+
+def test_between_rare_plans_a_tiny_model_still_drafts_less_when_the_batch_grows():
+    runner = TokenRunner(model_of(tiny(), costs=fixed_costs({1: 1e-3, 12: 1.5e-3, 512: 0.06})))
+    answer = greedy(tiny(), [1], 90)
+
+    def drafted_for_each_pass(concurrent):
+        runner.stats.clear()
+        drafters = [Scripted(answer, wrong_at=range(3, 90, 4)) for _ in range(concurrent)]
+        batch = [Sequence(prompt=[1], max_tokens=90, drafter=drafter, depth=None) for drafter in drafters]
+        finish(runner, *batch)
+        assert all(sequence.output == answer for sequence in batch)
+        drafted = sum(depth * count for (_, depth, _), count in runner.stats.drafts.items())
+        return drafted / sum(sequence.passes for sequence in batch)
+
+    alone = [drafted_for_each_pass(1) for _ in range(15)]
+    assert alone[-1] > 4
+    assert drafted_for_each_pass(32) < alone[-1] / 2

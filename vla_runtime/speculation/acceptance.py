@@ -49,10 +49,10 @@ class Acceptance:
     def rate(self, drafter: str, category: Hashable, offset: Belief) -> float:
         return 1 / (1 + math.exp(-self._beliefs[drafter][category].log_odds - offset.log_odds))
 
-    def steady_rate(self, drafter: str) -> float | None:
-        """The rate for every token of a drafter that has only ever used one category."""
-        beliefs = self._beliefs[drafter]
-        return self.rate(drafter, next(iter(beliefs)), Belief()) if len(beliefs) == 1 else None
+    def steady_rate(self) -> float | None:
+        """The rate for every token, if all that were ever drafted have had one drafter and one category."""
+        beliefs = [belief for categories in self._beliefs.values() for belief in categories.values()]
+        return 1 / (1 + math.exp(-beliefs[0].log_odds)) if len(beliefs) == 1 else None
 
     def observe(self, drafter: str, category: Hashable, offset: Belief, accepted: bool) -> None:
         belief = self._beliefs[drafter][category]

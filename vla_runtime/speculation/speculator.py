@@ -22,8 +22,12 @@ from vla_runtime.speculation.sequence import SHORT_ROWS, Sequence
 MAX_PLANNED_DEPTH = 32
 MAX_LOGIT_ROWS = 512  # In one pass. Each is as wide as the vocabulary.
 PLAN_EVERY_S = 0.01  # For each sequence. Planning every step would slow a tiny model by a third.
+STEADY_PLAN_EVERY_S = 0.06  # The same, while all drafted tokens have one acceptance rate.
 EAGER_STEPS = 200  # At first, acceptance is learnt from the steps between plans too.
 BRANCHING_PRICE = 0.04  # In tokens for a row. Dearer rows go to a chain, which is cheaper to draft.
+# One rate undervalues deep rows: the target's prediction at a rejected row mends the next draft of actions.
+# On the reference policy the best depth is this many times what the rate alone would choose.
+STEADY_DEEPER = 1.3
 GROWING_S = 3e-5  # The time that it takes to add a token to a tree.
 
 
@@ -35,8 +39,9 @@ class Speculator:
         self._model_planning = None if model is None else ModelPlanning(model, self._acceptance)
         self._offers: dict[Sequence, Offer] = {}  # Those of this step from which there is something to learn.
         self._unplanned_s = math.inf
-        self._unplanned_steps = 0
+        self._steps = 0
         # These are kept from the last plan, for the steps before the next. Prices are in tokens of average weight.
+        self._planned_count = 1
         self._plain_s = 0.0
         self._row_price = 0.0
         self._branch_price = math.inf
@@ -45,9 +50,8 @@ class Speculator:
 
     def draft(self, sequences: list[Sequence], limits: StepLimits) -> Generator[Progress, None, list[Draft]]:
         """It yields only inside the draft model's passes."""
-        self._unplanned_s += self._plain_s
-        is_due = self._unplanned_s >= PLAN_EVERY_S * len(sequences)
-        if self.model is None and not (is_due and any(sequence.depth is None for sequence in sequences)):
+        is_due = None in [sequence.depth for sequence in sequences] and self._plan_is_due(len(sequences))
+        if self.model is None and not is_due:
             return self._draft_at_last_price(sequences)
         self._offers = offers = {sequence: self._offer(sequence, len(sequences)) for sequence in sequences}
         prospects = {sequence: self._prospect(sequence) for sequence in sequences if sequence.depth is None}
@@ -88,12 +92,21 @@ class Speculator:
         if self.model is not None:
             self.model.release(sequence)
 
+    def _plan_is_due(self, count: int) -> bool:
+        """Counts a step in which a depth is ours to choose."""
+        self._steps += 1
+        growth = count / self._planned_count
+        if not 0.5 <= growth <= 2:  # The last plan's price is for another load.
+            self._unplanned_s += self._plain_s * max(growth, 1)
+            return self._unplanned_s >= PLAN_EVERY_S
+        self._unplanned_s += self._plain_s
+        return self._unplanned_s >= count * (PLAN_EVERY_S if self._steady_rate is None else STEADY_PLAN_EVERY_S)
+
     def _draft_at_last_price(self, sequences: list[Sequence]) -> list[Draft]:
         """Between plans, each sequence takes the rows that are worth the price which the last plan put on a row."""
         count = len(sequences)
         price = self._row_price * sum([sequence.weight for sequence in sequences]) / count
         most_rows = MAX_LOGIT_ROWS // count - 1
-        self._unplanned_steps += 1
         self._offers = {}
         drafts = []
         for sequence in sequences:
@@ -102,11 +115,11 @@ class Speculator:
                 continue
             least = price / sequence.weight
             if self._steady_rate is not None:  # Then the depth is known beforehand, and nothing is drafted in vain.
-                depth = int(math.log(least if least > HOPELESS else HOPELESS, self._steady_rate))
+                depth = int(STEADY_DEEPER * math.log(max(least, HOPELESS), self._steady_rate))
                 drafts.append(self._propose(sequence, min(depth, self._deepest, most_rows))[0])
                 continue
             draft, chances = self._propose(sequence, min(self._deepest, most_rows), count)
-            if self._unplanned_steps <= EAGER_STEPS:
+            if self._steps <= EAGER_STEPS:
                 self._offers[sequence] = Offer(len(draft.tokens), draft, tree_chances=chances)
             if chances is None:
                 offset = sequence.acceptance_offsets[draft.drafter]
@@ -184,9 +197,8 @@ class Speculator:
         self._row_price = plan.rate * row_s / mean_weight
         self._branch_price = self._row_price + plan.rate * GROWING_S
         self._unplanned_s = 0.0
+        self._planned_count = len(self._offers)
         self._plain_s = prices.plain_s
         self._deepest = min(max(*plan.depths, 4) + 4, MAX_PLANNED_DEPTH)
-        self._steady_rate = None
-        drafters = {offer.free.drafter for offer in self._offers.values()}
-        if len(drafters) == 1 and self._unplanned_steps > EAGER_STEPS and self._branch_price >= BRANCHING_PRICE:
-            self._steady_rate = self._acceptance.steady_rate(drafters.pop())
+        is_settled = self._steps > EAGER_STEPS and self._branch_price >= BRANCHING_PRICE
+        self._steady_rate = self._acceptance.steady_rate() if is_settled else None
