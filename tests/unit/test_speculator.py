@@ -102,3 +102,16 @@ def test_between_rare_plans_a_tiny_model_still_drafts_less_when_the_batch_grows(
     alone = [drafted_for_each_pass(1) for _ in range(15)]
     assert alone[-1] > 4
     assert drafted_for_each_pass(32) < alone[-1] / 2
+
+
+def test_the_steps_between_plans_teach_a_new_acceptance_rate():
+    runner = TokenRunner(model_of(tiny(), costs=fixed_costs({1: 1e-3, 32: 5e-3})))
+    answer = greedy(tiny(), [1], 90)
+
+    def passes(wrong_at):
+        sequence = Sequence(prompt=[1], max_tokens=90, drafter=Scripted(answer, wrong_at), depth=None)
+        return finish(runner, sequence).passes
+
+    for _ in range(6):
+        passes(wrong_at=range(1, 90, 2))
+    assert [passes(wrong_at=()) for _ in range(8)][-1] <= 10

@@ -36,7 +36,7 @@ class CostModel:
     ) -> None:
         """A pass is padded to the next of `padded_rows`. Past the largest size timed, rows cost their average."""
         self.learns = learns
-        self.overhead_s = 0.0  # What a step takes besides its passes.
+        self._unit_overhead_s = 0.0
         self._padded_rows = padded_rows
         self._knots = [*padded_rows, 2 * padded_rows[-1]] if padded_rows else list(KNOTS)
         knots = np.array(self._knots, dtype=np.float64)
@@ -110,10 +110,15 @@ class CostModel:
         self._covariance -= (shared / variance)[:, None] * shared
         self._publish()
 
-    def observe_overhead(self, seconds: float) -> None:
+    def overhead_s(self, sequences: int) -> float:
+        """What a step takes besides its passes. The step itself costs about as much as each of its sequences."""
+        return self._unit_overhead_s * (sequences + 1)
+
+    def observe_overhead(self, seconds: float, sequences: int) -> None:
         """A stall is no overhead, so the estimate rises only slowly."""
         if self.learns:
-            self.overhead_s += 0.05 * (min(seconds, 2 * self.overhead_s + 2e-4) - self.overhead_s)
+            known_s = self._unit_overhead_s
+            self._unit_overhead_s += 0.05 * (min(seconds / (sequences + 1), 2 * known_s + 1e-4) - known_s)
 
     def _publish(self) -> None:
         """Every step reads the estimates, so they are kept as Python's own floats."""

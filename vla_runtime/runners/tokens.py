@@ -57,6 +57,7 @@ class TokenRunner(Runner[None]):
         self._round_s = 0.0  # The time that the round has taken so far, less that of the models' passes.
         self._launched_at = 0.0
         self._last_rows = 1
+        self._last_count = 1  # The sequences in the last pass.
         self.rounds = 0  # How many have ended.
 
     @property
@@ -112,7 +113,7 @@ class TokenRunner(Runner[None]):
             self._resume()
         self._round_s += self.model.clock() - self._passes_s() - self._launched_at
         if self._round is None:
-            self.speculator.costs.observe_overhead(self._round_s)
+            self.speculator.costs.observe_overhead(self._round_s, self._last_count)
             self._round_s = 0.0
 
     def _draft_and_verify(self) -> Generator[Progress, None, None]:
@@ -221,6 +222,7 @@ class TokenRunner(Runner[None]):
         if scored:
             _add_logprobs(scored, sampled)
         self._last_rows = pass_rows
+        self._last_count = len(entries)
         self.stats.steps["compute" if self.speculator.costs.is_compute_bound(pass_rows) else "memory"] += 1
 
     def _commit_one(
@@ -237,7 +239,7 @@ class TokenRunner(Runner[None]):
         accepted, rows = verification.commit(sequence, draft, allowed, chosen)
         self.stats.tokens += len(rows) - (chosen[rows[-1]] == NO_TOKEN)
         self.stats.drafts[draft.drafter, len(draft.tokens), accepted] += 1
-        self.speculator.learn(sequence, known)
+        self.speculator.learn(sequence, known, len(draft.tokens), accepted)
         if accepted < len(draft.tokens) and sequence.drafter is not None and sequence.finish_reason is None:
             predicted = chosen[len(sequence.output) - known : None if draft.parents is None else draft.trunk + 1]
             if predicted and NO_TOKEN not in predicted:

@@ -11,6 +11,7 @@ CATEGORY_DOUBT = 2.0
 CATEGORY_DRIFT = 0.0005
 SEQUENCE_DOUBT = 0.4
 SEQUENCE_DRIFT = 0.01
+MEMORY_TOKENS = 100  # Beside a count of new tokens, the rate that was known weighs as much as this many.
 HOPELESS = 0.03  # A draft is cut where its chance falls below this.
 
 
@@ -51,8 +52,15 @@ class Acceptance:
 
     def steady_rate(self) -> float | None:
         """The rate for every token, if all that were ever drafted have had one drafter and one category."""
-        beliefs = [belief for categories in self._beliefs.values() for belief in categories.values()]
-        return 1 / (1 + math.exp(-beliefs[0].log_odds)) if len(beliefs) == 1 else None
+        belief = self._only_belief()
+        return None if belief is None else 1 / (1 + math.exp(-belief.log_odds))
+
+    def observe_counts(self, hits: int, misses: int) -> None:
+        """Many tokens at once. They teach something only while there is one category for them to belong to."""
+        if not (count := hits + misses) or (belief := self._only_belief()) is None:
+            return
+        rate = (hits + MEMORY_TOKENS / (1 + math.exp(-belief.log_odds))) / (count + MEMORY_TOKENS)
+        belief.log_odds = min(max(math.log(rate / (1 - rate)), -SURE), SURE)
 
     def observe(self, drafter: str, category: Hashable, offset: Belief, accepted: bool) -> None:
         belief = self._beliefs[drafter][category]
@@ -67,3 +75,7 @@ class Acceptance:
     def doubt(self, drafter: str, category: Hashable) -> None:
         """Marks what is known of this category as old."""
         self._beliefs[drafter][category].variance = CATEGORY_DOUBT
+
+    def _only_belief(self) -> Belief | None:
+        beliefs = [belief for categories in self._beliefs.values() for belief in categories.values()]
+        return beliefs[0] if len(beliefs) == 1 else None

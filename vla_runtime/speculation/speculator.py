@@ -22,12 +22,9 @@ from vla_runtime.speculation.sequence import SHORT_ROWS, Sequence
 MAX_PLANNED_DEPTH = 32
 MAX_LOGIT_ROWS = 512  # In one pass. Each is as wide as the vocabulary.
 PLAN_EVERY_S = 0.01  # For each sequence. Planning every step would slow a tiny model by a third.
-STEADY_PLAN_EVERY_S = 0.06  # The same, while all drafted tokens have one acceptance rate.
+STEADY_PLAN_EVERY_S = 0.06  # Plans are this far apart at least, while all tokens have one acceptance rate.
 EAGER_STEPS = 200  # At first, acceptance is learnt from the steps between plans too.
 BRANCHING_PRICE = 0.04  # In tokens for a row. Dearer rows go to a chain, which is cheaper to draft.
-# One rate undervalues deep rows: the target's prediction at a rejected row mends the next draft of actions.
-# On the reference policy the best depth is this many times what the rate alone would choose.
-STEADY_DEEPER = 1.3
 GROWING_S = 3e-5  # The time that it takes to add a token to a tree.
 
 
@@ -39,6 +36,8 @@ class Speculator:
         self._model_planning = None if model is None else ModelPlanning(model, self._acceptance)
         self._offers: dict[Sequence, Offer] = {}  # Those of this step from which there is something to learn.
         self._unplanned_s = math.inf
+        self._unplanned_hits = 0
+        self._unplanned_misses = 0
         self._steps = 0
         # These are kept from the last plan, for the steps before the next. Prices are in tokens of average weight.
         self._planned_count = 1
@@ -53,6 +52,8 @@ class Speculator:
         is_due = None in [sequence.depth for sequence in sequences] and self._plan_is_due(len(sequences))
         if self.model is None and not is_due:
             return self._draft_at_last_price(sequences)
+        self._acceptance.observe_counts(self._unplanned_hits, self._unplanned_misses)
+        self._unplanned_hits = self._unplanned_misses = 0
         self._offers = offers = {sequence: self._offer(sequence, len(sequences)) for sequence in sequences}
         prospects = {sequence: self._prospect(sequence) for sequence in sequences if sequence.depth is None}
         if prospects:
@@ -69,9 +70,13 @@ class Speculator:
             yield from self._model_planning.complete(offers, limits)
         return [offer.chosen for offer in offers.values()]
 
-    def learn(self, sequence: Sequence, known_before: int) -> None:
+    def learn(self, sequence: Sequence, known_before: int, drafted: int, accepted: int) -> None:
         """Only the tokens up to the first miss are evidence, since the later ones followed a wrong one."""
-        if (offer := self._offers.pop(sequence, None)) is None or sequence.depth is not None:
+        if sequence.depth is not None:
+            return
+        if (offer := self._offers.pop(sequence, None)) is None:
+            self._unplanned_hits += accepted
+            self._unplanned_misses += accepted < drafted
             return
         gained = sequence.output[known_before:]
         offsets = sequence.acceptance_offsets
@@ -100,7 +105,9 @@ class Speculator:
             self._unplanned_s += self._plain_s * max(growth, 1)
             return self._unplanned_s >= PLAN_EVERY_S
         self._unplanned_s += self._plain_s
-        return self._unplanned_s >= count * (PLAN_EVERY_S if self._steady_rate is None else STEADY_PLAN_EVERY_S)
+        if self._steady_rate is not None and self._unplanned_s < STEADY_PLAN_EVERY_S:
+            return False
+        return self._unplanned_s >= count * PLAN_EVERY_S
 
     def _draft_at_last_price(self, sequences: list[Sequence]) -> list[Draft]:
         """Between plans, each sequence takes the rows that are worth the price which the last plan put on a row."""
@@ -115,7 +122,7 @@ class Speculator:
                 continue
             least = price / sequence.weight
             if self._steady_rate is not None:  # Then the depth is known beforehand, and nothing is drafted in vain.
-                depth = int(STEADY_DEEPER * math.log(max(least, HOPELESS), self._steady_rate))
+                depth = int(math.log(max(least, HOPELESS), self._steady_rate))
                 drafts.append(self._propose(sequence, min(depth, self._deepest, most_rows))[0])
                 continue
             draft, chances = self._propose(sequence, min(self._deepest, most_rows), count)
@@ -176,7 +183,7 @@ class Speculator:
         count = len(limits.batch)
         context = sum([sequence.length for sequence in limits.batch])
         later_pass = PassSize(count, 0, count, context, context)
-        plain_s = (self.costs.seconds(later_pass) + self.costs.overhead_s) * planned / count
+        plain_s = (self.costs.seconds(later_pass) + self.costs.overhead_s(count)) * planned / count
         extra_s = self.costs.extra_s(rows)
         if limits.pass_s < math.inf:
             spare_s = max(limits.pass_s - self.costs.seconds_for_rows(rows), 0.0)
