@@ -9,6 +9,7 @@ from torch import Tensor
 from vla_runtime.backends.cpu.builder import RUN
 from vla_runtime.backends.cpu.compile import Library
 from vla_runtime.backends.cpu.matmul import FOURTH_SHIFTS, Layout, Storage, matmul_module
+from vla_runtime.backends.cpu.transpose import transpose
 from vla_runtime.backends.memory import Arena
 from vla_runtime.backends.weights import Linear
 
@@ -76,7 +77,7 @@ class PackedLinear(Linear):
             if panels is None:
                 panels = arena.take(self.padded_outputs * words[0].nbytes).view(words.dtype)
                 panels = panels.view(-1, words.shape[1], layout.width)
-            _transpose(words.contiguous(), panels[done // layout.width :], layout)
+            transpose(words, panels[done // layout.width :], layout)
             done += len(block)
         assert panels is not None
         halves = 2 if layout.storage == "bfloat16" else 1
@@ -119,12 +120,3 @@ def _in_six_bits(weight: Tensor) -> Tensor:
     fourth = (words[:, :, 3:] / 4).round_().clamp_(-32, 31).mul_(4).to(torch.int8)
     borrowed = (fourth >> torch.tensor(FOURTH_SHIFTS, dtype=torch.int8)[:, None]) & 3
     return (words[:, :, :3] - borrowed).div_(4).round_().clamp_(-32, 31).mul_(4).add_(borrowed).flatten(1)
-
-
-def _transpose(words: Tensor, panels: Tensor, layout: Layout) -> None:
-    """Writes [outputs, words] into the first of [panels, words, width]."""
-    halves = 2 if layout.storage == "bfloat16" else 1  # They are interleaved, as the kernel unpacks them.
-    source = words.view(-1, halves, layout.width // halves, words.shape[1]).permute(0, 3, 2, 1)
-    target = panels[: len(source)].view(source.shape)
-    for half in range(halves):  # Each goes apart, since torch is slow to copy an innermost run of two.
-        target[..., half] = source[..., half]
