@@ -84,6 +84,8 @@ def test_bench_actions(vla, forked_children):
     plain, shallow, auto = (row["tokens_per_pass"] for row in result["latency"][:3])
     assert plain == 1 < shallow < auto
     assert all(row["chunks_equal_to_transformers"] == row["chunks"] for row in result["latency"])
+    assert [row["robots"] for row in result["steps"] if min(row.values()) > 0] == [1, 16]
+    assert result["wall_clock_off"]["episodes"] == result["wall_clock"]["episodes"] == 1
     assert result["machine"]["torch"]
 
 

@@ -149,8 +149,8 @@ def test_the_compiled_pass_takes_many_rows(monkeypatch, lanes, head_dim):
 
 
 def test_a_kernel_that_disagrees_with_torch_is_caught_at_load(monkeypatch, caplog):
-    honest = packed._transpose
-    monkeypatch.setattr(packed, "_transpose", lambda words, *rest: honest(words.flip(0), *rest))
+    honest = packed.transpose
+    monkeypatch.setattr(packed, "transpose", lambda words, *rest: honest(words.flip(0), *rest))
     model = model_of(tiny())
     assert "the cpu back end's product differs from torch's" in caplog.text
     assert model.backend == "torch"

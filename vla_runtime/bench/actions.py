@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from vla_runtime.bench import generate_peer
+from vla_runtime.bench import generate_peer, host_time
 from vla_runtime.common.clock import MILLISECOND_NS, VirtualClock
 from vla_runtime.common.compatibility import Layout, check_robot
 from vla_runtime.common.progress import OnProgress
@@ -24,6 +24,7 @@ from vla_runtime.rollout.run import run_rollout
 from vla_runtime.rollout.virtual_link import VirtualLink
 
 DELAYS_MS = (33, 200)  # an engine on the same machine, and one over a slow link: prefixes of 1 and 6 steps at 30 Hz
+FLEET_SIZES = (1, 16)
 WALL_FIGURES = ("episodes", "success_rate", "ticks", "starved_ticks", "tick_lateness_ms", "chunk_latency_ms")
 
 
@@ -52,7 +53,9 @@ def measure(
         raise InputError("This policy has no tokens, so there is no speculation to measure.")
     timed = PolicyRunner.load(EngineOptions(**engine_options))  # the virtual clock gives the other a fixed cost table
     stock = cast(TokenPolicy, load_placed_policy(EngineOptions(**engine_options)))
-    latency, exactness = [], []
+    latency = []
+    exactness = []
+    steps = []
     for delay_ms in DELAYS_MS:
         requests, plain = _closed_loop(engine, simulator, 0, delay_ms, episodes)
         _, speculated = _closed_loop(engine, simulator, None, delay_ms, episodes)
@@ -60,14 +63,21 @@ def measure(
         exactness.append({"delay_ms": delay_ms, "episodes": episodes, "identical_to_plain": same})
         rows = _replay(timed, stock, Layout.of(simulator.spec), requests, tried, f"{delay_ms} ms", on_progress)
         latency += [{"delay_ms": delay_ms, **row} for row in rows]
+        if delay_ms == DELAYS_MS[0]:
+            steps = [host_time.measure(timed, Layout.of(simulator.spec), requests, count) for count in FLEET_SIZES]
     with tempfile.TemporaryDirectory() as out:
         wall = run_rollout(env=env, episodes=episodes, pictures=False, out=out, **engine_options)
+    with tempfile.TemporaryDirectory() as out:
+        plain_options: dict[str, Any] = engine_options | {"speculation": "off"}
+        plain_wall = run_rollout(env=env, episodes=episodes, pictures=False, out=out, **plain_options)
     return {
         "engine": engine.path,
         "threads": torch.get_num_threads(),
         "latency": latency,
         "exactness": exactness,
+        "steps": steps,
         "wall_clock": {name: wall[name] for name in (*WALL_FIGURES, "first_step_latency_ms", "tokens_per_pass")},
+        "wall_clock_off": {name: plain_wall[name] for name in WALL_FIGURES},
     }
 
 

@@ -65,7 +65,7 @@ def measure(*, on_progress: OnProgress, shape: str = "135m", **options: Any) -> 
 
 def _check(backend: Backend, workload: Workload) -> tuple[list[dict[str, Any]], list[dict[str, int]]]:
     """Exactness in float32 and in the chosen dtype, and the counts for a step in the chosen dtype."""
-    exactness = []
+    exactness: list[dict[str, Any]] = []
     for dtype in dict.fromkeys((torch.float32, backend.dtype)):
         unrounded = make_backend(backend.name, backend.device, dtype)
         checks = DeviceChecks(unrounded, workload)
