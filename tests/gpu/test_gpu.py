@@ -1,5 +1,8 @@
 """The cuda back end on a real GPU: `pytest tests/gpu`. It needs only the engine extra and pytest, and no download."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from cuda_engine_checks import EngineChecks, counted_model, outputs, small
@@ -60,6 +63,15 @@ def test_every_graph_gives_torchs_logits_in_any_order(device):
             for segment in segments:
                 model.pool.release(segment.table)
         torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+def test_a_policy_loads_in_graphs_as_the_first_model_of_its_process():
+    """Its vision pass is then the first graph, which sets up state that all later graphs share."""
+    code = "from vla_runtime.engine.policy import PolicyRunner; from vla_policies.reference.family import load; "
+    code += "print(PolicyRunner(load(device='cuda:0')).path)"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=600)
+    assert "cuda back end, in graphs" in result.stdout, result.stderr
+    assert "which is slower" not in result.stderr
 
 
 def test_serving_allocates_no_device_memory(device):

@@ -58,22 +58,32 @@ class Gpu:
         pinned.copy_(source, non_blocking=True)
 
     def record(self, work: Work) -> Work:
-        with self.current(), self._on_side_stream():
-            # A first run compiles the kernels and lets cuBLAS set itself up, neither of which may be recorded.
-            # Work that waits for the device must fail here, since a recording that fails can leave torch unusable.
-            with on_implicit_waits("error"):
-                work()
-            graph = torch.cuda.CUDAGraph()
-            if torch.__version__ < "2.15":
-                _IMMORTAL_GRAPHS.append(graph)
-            # The server has other threads, whose calls to CUDA must not count as errors.
-            recording = torch.cuda.graph(graph, self._pool, self._side_stream, capture_error_mode="thread_local")
-            with _collector_paused(), recording:
-                work()
+        with self.current():
+            with self._on_side_stream():
+                graph = self._capture(work)
+            # The driver copies a graph to the device at its first replay, and no request should wait for that.
+            graph.replay()
         return graph.replay
 
     def wait(self) -> None:
         torch.cuda.current_stream(self._device).synchronize()
+
+    # The first graph of a process makes tensors that each later capture writes to. Before torch 2.11 they take the
+    # caller's mode, so a graph that began in inference mode would make every capture outside that mode fail.
+    @torch.inference_mode(False)
+    def _capture(self, work: Work) -> torch.cuda.CUDAGraph:
+        # A first run compiles the kernels and lets cuBLAS set itself up, neither of which may be recorded.
+        # Work that waits for the device must fail here, since a recording that fails can leave torch unusable.
+        with on_implicit_waits("error"), torch.inference_mode():
+            work()
+        graph = torch.cuda.CUDAGraph()
+        if torch.__version__ < "2.15":
+            _IMMORTAL_GRAPHS.append(graph)
+        # The server has other threads, whose calls to CUDA must not count as errors.
+        recording = torch.cuda.graph(graph, self._pool, self._side_stream, capture_error_mode="thread_local")
+        with _collector_paused(), recording, torch.inference_mode():
+            work()
+        return graph
 
     @contextmanager
     def _on_side_stream(self) -> Iterator[None]:
