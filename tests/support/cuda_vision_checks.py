@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tiny_vlas
 import torch
@@ -16,10 +17,10 @@ from vla_policies.vlm.recipe import MODEL_TYPES
 from vla_runtime.backends.base import completed
 from vla_runtime.backends.reference.backend import TorchBackend
 from vla_runtime.bench.device_counts import CountingDevice
+from vla_runtime.common.compatibility import blank_observation
 from vla_runtime.engine.loading import model_for
 from vla_runtime.models.graphs import recorder_on
 from vla_runtime.models.vision import VisionTower
-from vla_runtime.rollout.episodes import make_simulator
 
 MANIFEST = {
     "format_version": 1,
@@ -116,12 +117,12 @@ class VisionChecks:
         assert_close(policy.prompt(other_size).rows, expected)
 
     def test_the_reference_policy(self, device, counter):
+        """The frames are made up, because the simulator is not part of the engine extra."""
         policy = reference.load(device=str(device))
-        simulator = make_simulator("conveyor", policy.spec)
-        observations = []
-        for seed in range(2):
-            simulator.reset(seed)
-            observations.append(simulator.observe())
+        blank = blank_observation(policy.spec, "put the red block in the left bin")
+        random = np.random.default_rng(0)
+        noise = {name: random.integers(0, 256, frame.shape, np.uint8) for name, frame in blank.images.items()}
+        observations = [blank, replace(blank, images=noise)]
         self.check(counter, policy.prompt, observations, policy.record_vision)
 
     def test_openvla(self, device, counter):
