@@ -160,3 +160,54 @@ def test_a_pass_in_transformers_layers_lets_other_work_run_after_each_layer(fami
         assert not torch.is_inference_mode_enabled()
         assert second.logits([Segment(BlockTable(), PROMPTS[1], 1)]).argmax(dim=1).tolist() == expected[1]
     assert completed(steps).tokens == expected[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma"])
+def test_a_model_that_was_cast_keeps_its_own_rounded_rotary_frequencies(family):
+    def cast():
+        return tiny(family, head_dim=16, max_position_embeddings=512).bfloat16().float()
+
+    tokens = [n % 61 for n in range(500)]
+    ours = model_of(cast())
+    assert FALLBACK not in ours.path
+    expected = cast()(torch.tensor([tokens])).logits[0, -4:]
+    torch.testing.assert_close(ours.logits([Segment(BlockTable(), tokens, 4)]), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_frequencies_that_an_earlier_long_pass_left_behind_are_not_taken():
+    model = tiny(rope_parameters={"rope_type": "dynamic", "rope_theta": 500.0, "factor": 8.0})
+    model(torch.zeros(1, 200, dtype=torch.long))
+    assert FALLBACK not in model_of(model).path
+
+
+@pytest.mark.parametrize("how", ["hook", "subclass", "attribute"])
+def test_an_embedding_that_treats_one_token_differently_is_obeyed(how):
+    """The check at load does not try this token."""
+    placeholder = PROMPTS[0][-1]
+
+    def with_soft_prompt(tokens, rows):
+        return torch.where((tokens == placeholder)[..., None], 1.0, rows)
+
+    class Soft(torch.nn.Embedding):
+        def forward(self, tokens):
+            return with_soft_prompt(tokens, self.weight[tokens])
+
+    model = tiny()
+    plain_answer = greedy(model, PROMPTS[0], 10)
+    table = model.get_input_embeddings()
+    if how == "hook":
+        table.register_forward_hook(lambda _, inputs, rows: with_soft_prompt(inputs[0], rows))
+    elif how == "subclass":
+        table.__class__ = Soft
+    else:
+        table.forward = lambda tokens: Soft.forward(table, tokens)
+    answer = greedy(model, PROMPTS[0], 10)
+    assert answer != plain_answer
+    assert finish(TokenRunner(model_of(model)), Sequence(prompt=PROMPTS[0], max_tokens=10)).output == answer
+
+
+def test_a_head_that_is_narrower_than_the_embedding_passes_the_check_at_load(caplog):
+    model = tiny()
+    model.lm_head = torch.nn.Linear(64, 32, bias=False)
+    ours = model_of(model)
+    assert (ours.backend, caplog.text) == ("cpu" if HAS_KERNELS else "torch", "")

@@ -84,8 +84,12 @@ def build_transformer(
     tensors: Mapping[str, Tensor],
     embedding: Tensor,
     linear: MakeLinear,
+    rotary: Any = None,
 ) -> Transformer:
-    """`embedding` is already on the device. Only the norms are read from `tensors`."""
+    """`embedding` is already on the device. Only the norms are read from `tensors`.
+
+    `rotary` is a transformers model's own RoPE module. Its frequencies count, since casting the model rounds them.
+    """
 
     def norm(name: str) -> Tensor:
         weight = tensors[f"{name}.weight"].to(backend.device, torch.float32, copy=True)
@@ -110,7 +114,7 @@ def build_transformer(
     weights = Weights(
         architecture=sizes,
         embedding=embedding,
-        rope=_rope(config, sizes.head_dim, backend.device),
+        rope=_rope(config, sizes.head_dim, backend.device, rotary),
         layers=layers,
         final_norm=norm("model.norm"),
         head=linear([HEAD]),
@@ -129,9 +133,13 @@ def _covers_rope(config: Any, head_dim: int) -> bool:
         return False
 
 
-def _rope(config: Any, head_dim: int, device: torch.device) -> Rope:
+def _rope(config: Any, head_dim: int, device: torch.device, rotary: Any = None) -> Rope:
     parameters = config.rope_parameters
-    if parameters["rope_type"] == "default":
+    if rotary is not None:
+        follows_length = parameters["rope_type"] in ("dynamic", "longrope")  # A long pass has then changed `inv_freq`.
+        frequencies = (rotary.original_inv_freq if follows_length else rotary.inv_freq).clone()
+        scale = rotary.attention_scaling
+    elif parameters["rope_type"] == "default":
         frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
         scale = 1.0
     else:

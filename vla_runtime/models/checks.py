@@ -63,7 +63,7 @@ def backend_problem(network: "AnyNetwork", executor: Executor) -> str | None:
     for cached, tokens, logit_rows, parents in ((0, prompt, 1, None), (len(prompt), tree, 4, [-1, -1, 0])):
         expected = _run(reference, [Segment(BlockTable(blocks, cached), tokens, logit_rows, parents)]).logits()
         _require_finite(expected, network.backend)
-        choices = _varied_choices(logit_rows, network.vocabulary)
+        choices = _varied_choices(logit_rows, expected.shape[1])  # A head may be narrower than the embedding.
         sampled = _run(executor, [Segment(BlockTable(blocks, cached), tokens, logit_rows, parents)], choices)
         if (share := _difference(sampled.logits(), expected, network.backend)) is not None:
             return f"differs from torch's by {share}"

@@ -115,7 +115,19 @@ def _is_stock(model: Any, sizes: Architecture) -> bool:
     """Adapters such as LoRA wrap the projections, and pruning changes their shapes."""
     shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters(remove_duplicate=False)}
     projections = [module for name, module in model.named_modules() if name.endswith(("_proj", building.HEAD))]
-    return shapes == building.expected_shapes(model.config, sizes) and all(type(m) is nn.Linear for m in projections)
+    if shapes != building.expected_shapes(model.config, sizes) or any(type(m) is not nn.Linear for m in projections):
+        return False
+    # A change to these two may show only at some tokens or late positions, which the short check would miss.
+    rotary = getattr(model.model, "rotary_emb", None)
+    if rotary is None or not _is_unchanged(rotary) or not _is_unchanged(model.get_submodule(building.EMBEDDING)):
+        return False
+    return bool(rotary.inv_freq.shape == rotary.original_inv_freq.shape == (sizes.head_dim // 2,))
+
+
+def _is_unchanged(module: nn.Module) -> bool:
+    """It runs the code of torch or of transformers, and nothing else."""
+    is_hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return not is_hooked and type(module).forward.__module__.startswith(("torch.", "transformers."))
 
 
 def _as_transformer(model: Any, sizes: Architecture, backend: Backend) -> Transformer:
@@ -134,7 +146,7 @@ def _as_transformer(model: Any, sizes: Architecture, backend: Backend) -> Transf
             start = stop
         return stacked
 
-    return building.build_transformer(model.config, sizes, backend, norms, table.data, linear)
+    return building.build_transformer(model.config, sizes, backend, norms, table.data, linear, model.model.rotary_emb)
 
 
 def language_half(model: Any) -> Any:
