@@ -1,6 +1,7 @@
 """Who goes next: the scheduler alone, and then the engine over real runners on a scripted clock."""
 
 from itertools import groupby
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.engine.scheduler import OVERDUE_S, TEXT_TURN_S, Scheduler
 from vla_runtime.runners.base import Runner, WorkItem
 from vla_runtime.runners.tokens import LONGEST_SLICE_S
+from vla_runtime.server.loop import Loop
 from vla_runtime.text.model import TextModel
 from vla_runtime.text.runner import TextRunner
 from vla_runtime.text.settings import Settings
@@ -116,6 +118,33 @@ def test_the_host_is_lent_out_only_while_a_device_works():
     engine.step(lambda: events.append("host"))
     assert events == ["launch", "host", "finish", "launch", "finish"]
     assert Engine([]).step() is None
+
+
+def test_a_robot_that_asks_while_a_device_works_on_text_goes_next():
+    class Device(Runner):
+        def propose(self, now_ns):
+            return WorkItem(self, 0.001)
+
+        def launch(self, work):
+            events.append("text")
+            return True
+
+        def finish(self):
+            socket.append(request(Rail().observe(), 2))  # It has come while the host waited for the device.
+
+    def receive():
+        while socket:
+            robots.submit(robots.open_session("go"), socket.pop())
+
+    events = []
+    socket = []
+    robots = PolicyRunner(Clockwork())
+    fleet = SimpleNamespace(policies={"robots": SimpleNamespace(runner=robots)})
+    server = SimpleNamespace(fleet=fleet, receive=receive, send_chunks=lambda chunks: events.append("robot"))
+    loop = Loop(server, [SimpleNamespace(runner=Device(), exchange=lambda: None)])
+    for _ in range(4):
+        loop.step()
+    assert events == ["text", "robot", "text", "robot"]
 
 
 class World(Clockwork):

@@ -49,6 +49,9 @@ class Loop:
         # On a GPU the exchange happens while the device works, so that sockets, JPEGs and text never keep it waiting.
         if not self._has_exchanged:
             self._exchange()
+        elif self._server is not None and not any(policy.busy for policy in self._policies):
+            # A robot that asked during the last item would otherwise wait for the next item of text too.
+            self._server.receive()
         self._has_exchanged = False
         runner = self._engine.step(self._exchange)
         if self._server is not None and runner in self._policies:
