@@ -206,3 +206,23 @@ def test_convolutions_equal_torch(lanes, rows, columns, window, stride, padding,
 )
 def test_other_layers_are_left_to_torch(layers):
     assert not convolution.fits(torch.nn.Sequential(*layers), 8)
+
+
+def test_the_kernels_get_the_memory_of_the_host_whatever_the_default_device_is():
+    """A tensor on the meta device has the address 0, so a kernel that was given one would end the process."""
+    model = model_of(tiny())
+    tokens = list(range(50))
+    convolutions = convolution.PackedConvolutions(
+        torch.nn.Sequential(torch.nn.Conv2d(3, LANES, 3), torch.nn.ReLU()), LANES
+    )
+    image = torch.ones(1, 3, 8, 8)
+    expected = model_of(tiny()).logits([Segment(BlockTable(), tokens, 50)])
+    model.network.weights.rope.table(64)
+    with torch.device("meta"), torch.inference_mode():
+        assert torch.equal(model.logits([Segment(BlockTable(), tokens, 50)]), expected)
+        assert convolutions(image).is_cpu
+
+
+def test_weights_that_are_on_no_device_are_not_read_by_address():
+    with pytest.raises(NotImplementedError, match="meta"):
+        PackedLinear([torch.empty(64, 64, device="meta")], None, Layout("float32", LANES))

@@ -97,7 +97,7 @@ class PackedConvolutions(nn.Module):
 
 def _bordered(rows: int, columns: int, channels: int, padding: int) -> tuple[Tensor, Tensor]:
     """A buffer, and its inside as [1, channels, rows, columns]."""
-    buffer = torch.zeros(rows + 2 * padding, columns + 2 * padding, channels, dtype=torch.float32)
+    buffer = torch.zeros(rows + 2 * padding, columns + 2 * padding, channels, dtype=torch.float32, device="cpu")
     inside = buffer[padding : padding + rows, padding : padding + columns]
     return buffer, inside.permute(2, 0, 1)[None]
 

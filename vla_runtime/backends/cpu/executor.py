@@ -146,14 +146,14 @@ class CpuExecutor:
             narrow = max(sizes.hidden, sizes.intermediate, sizes.heads * sizes.head_dim) + 2 * RUN
             wide = max(sizes.qkv_width, 2 * sizes.intermediate)
             widths = {"stream": sizes.hidden, "wide": wide, "narrow": narrow, "staged": narrow}
-            self._scratch = torch.empty(rows * sum(widths.values()), dtype=torch.float32)
+            self._scratch = torch.empty(rows * sum(widths.values()), dtype=torch.float32, device="cpu")
             self._room_rows = rows
             address = self._scratch.data_ptr()
             for name, width in widths.items():
                 self._model[name] = address
                 address += 4 * rows * width
         if logit_rows > self._room_logit_rows or not self._room_logit_rows:
-            self._logits = torch.empty(logit_rows, self._head.padded_outputs, dtype=torch.float32)
+            self._logits = torch.empty(logit_rows, self._head.padded_outputs, dtype=torch.float32, device="cpu")
             self._room_logit_rows = logit_rows
             self._model["logits"] = self._logits.data_ptr()
 

@@ -16,7 +16,7 @@ ROWS_AT_ONCE = 8  # Rows often lie 4 KB apart, where they share one set of the c
 
 def transpose(words: Tensor, panels: Tensor, layout: Layout) -> None:
     """Writes [outputs, words] into the first of [panels, words, width]. The outputs fill whole panels."""
-    words = words.contiguous()
+    words = words.cpu().contiguous()  # The kernel sees only an address, which must be the host's.
     kernel = _library(layout).function("transpose", 5)
     kernel(words.data_ptr(), panels.data_ptr(), len(words) // layout.width, words.shape[1], torch.get_num_threads())
 
