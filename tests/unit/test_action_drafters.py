@@ -223,3 +223,25 @@ def test_a_truncated_file_and_options_of_the_other_kind_of_run_are_named(tmp_pat
     ]:
         assert main(["bench", "actions", *arguments]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_a_codec_that_refuses_values_beyond_its_range_gets_the_lookup_drafter():
+    class Strict(BinCodec):
+        def encode(self, actions):
+            assert ((actions >= LOW) & (actions <= HIGH)).all()
+            return super().encode(actions)
+
+    assert isinstance(ActionDrafters(Strict(LOW, HIGH, 64, 16), 3).for_chunk(NOTHING), LookupDrafter)
+
+
+def test_tokens_may_be_integers_of_numpy():
+    codec = BinCodec(LOW, HIGH, 64, 16)
+    tokens = codec.encode(motion(0))
+    drafts = []
+    for kind in (int, np.int64):
+        drafter = ActionDrafters(codec, 3).for_chunk(motion(1))
+        sequence = Sequence(prompt=[0], max_tokens=48, output=list(map(kind, tokens[:6])))
+        drafter.propose(sequence, 6)
+        drafter.observe(sequence, list(map(kind, tokens[6:12])))
+        drafts.append(drafter.propose(sequence, 6).tokens)
+    assert drafts[0] == drafts[1]

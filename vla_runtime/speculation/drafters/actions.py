@@ -40,7 +40,10 @@ class ActionDrafters:
         """Each axis's lowest and highest level, and its level for zero. None if the codec has no level for each."""
         if not getattr(self._codec, "streams", True):
             return None
-        bottom, top, rest = (self._levels(np.full((1, self._axes), value)) for value in (-FAR, FAR, 0.0))
+        try:
+            bottom, top, rest = (self._levels(np.full((1, self._axes), value)) for value in (-FAR, FAR, 0.0))
+        except Exception:  # A user's codec may refuse values beyond its range, with any error.
+            return None
         if not len(bottom) == len(top) == len(rest) == self._axes:
             return None
         return [(min(pair), max(pair)) for pair in zip(bottom, top, strict=True)], rest

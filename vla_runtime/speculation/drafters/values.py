@@ -95,7 +95,7 @@ class Course:
             if place in self._hints:
                 old_level, old_move = self._hints[place]
                 level_error, move_error = abs(level - old_level), abs(move - old_move)
-                self._votes[place % self._axes] += (level_error < move_error) - (level_error > move_error)
+                self._votes[place % self._axes] += int(level_error < move_error) - int(level_error > move_error)
             self._hints[place] = level, move
 
 
