@@ -51,3 +51,8 @@ def test_the_repetition_penalty_is_that_of_transformers():
 def test_positions_must_fit_the_prompt():
     with pytest.raises(DecodeError, match=r"positions must be \[3, 2\]"):
         TokenRunner(model_of(tiny())).add(Sequence(prompt=[1, 2], positions=np.zeros((3, 5), int), max_tokens=1))
+
+
+def test_positions_are_refused_by_a_decoder_that_would_ignore_them():
+    with pytest.raises(DecodeError, match="no rotary positions in three axes"):
+        TokenRunner(model_of(tiny())).add(Sequence(prompt=[1, 2], positions=np.zeros((3, 2), int), max_tokens=1))

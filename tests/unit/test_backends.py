@@ -2,9 +2,11 @@
 
 from random import Random
 
+import numpy as np
 import pytest
 import torch
 from tiny_models import Scripted, finish, fixed_costs, greedy, model_of, save_text_model, tiny
+from vla_envs.conveyor.simulator import Conveyor
 from vla_policies.reference.policy import load
 
 from vla_runtime import DecodeError, TextGenerator
@@ -13,11 +15,13 @@ from vla_runtime.backends.batch import BlockTable, Segment
 from vla_runtime.backends.cache import KVCache
 from vla_runtime.backends.choose import cpu_lanes
 from vla_runtime.backends.reference.backend import TorchBackend, TorchExecutor
+from vla_runtime.contracts import ChunkRequest
 from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.models import budget
 from vla_runtime.models.loading import from_module
 from vla_runtime.models.model import Model
 from vla_runtime.models.transformer import Transformer
+from vla_runtime.runners import tokens as tokens_module
 from vla_runtime.runners.tokens import TokenRunner
 from vla_runtime.speculation.drafters.model import ModelDrafter
 from vla_runtime.speculation.sequence import Sequence
@@ -192,6 +196,15 @@ def test_a_policy_that_runs_out_of_memory_at_load_names_its_own_option(monkeypat
         PolicyRunner(load(), backend="torch")
 
 
+def test_a_policy_on_a_host_with_little_free_memory_still_makes_whole_chunks(monkeypatch):
+    monkeypatch.setattr(budget, "free_bytes", lambda device: 0)
+    runner = PolicyRunner(load())
+    seen = Conveyor().observe()
+    request = ChunkRequest(request_id=0, episode=0, tick=0, observation=seen, prefix=np.empty((0, 5)))
+    parts = runner.run(runner.open_session(seen.task), request)
+    assert sum(len(part.actions) for part in parts) == runner.spec.chunk_steps
+
+
 def short_of_memory(model, most_rows):
     """A larger pass runs out of memory, after it has written to the cache."""
     honest = model.executor.run
@@ -234,3 +247,23 @@ def test_a_draft_model_that_runs_out_of_memory_fails_nobody(caplog):
     assert finish(runner, Sequence(prompt=PROMPT, max_tokens=20, depth=3)).output == ANSWER
     assert "out of memory" in caplog.text
     assert small.pool.used_blocks == 0
+
+
+def test_log_probabilities_that_run_out_of_memory_fail_only_their_own_request(tmp_path, monkeypatch):
+    def at_most_two(logits, rows, tokens, top):
+        calls.append(top)
+        return honest(logits, rows, tokens, top) if top <= 2 or len(calls) < 3 else out_of_memory()
+
+    calls = []
+    honest = tokens_module.logprobs_of
+    generator = TextGenerator(save_text_model(tmp_path), kv_cache_mb=1)
+    options = {"max_tokens": 12, "speculation": 0, "logit_bias": {256: -100}}
+    expected = generator.generate("a", logprobs=2, **options).text
+    monkeypatch.setattr(tokens_module, "logprobs_of", at_most_two)
+    modest = generator.stream("a", logprobs=2, **options)
+    first = next(modest)
+    calls.clear()
+    with pytest.raises(DecodeError, match=r"Generation failed: .*out of memory"):
+        generator.generate("b", logprobs=5, **options)
+    assert 2 in calls
+    assert first + "".join(modest) == expected

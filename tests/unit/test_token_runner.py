@@ -292,6 +292,13 @@ def test_a_grammar_or_a_drafter_that_raises_harms_no_other_sequence(runner):
     assert "ZeroDivisionError" in broken.error
 
 
+def test_a_drafter_that_raises_when_it_is_told_of_a_miss_fails_nothing(runner, caplog):
+    drafter = Scripted(ANSWER, {1})
+    drafter.observe = lambda sequence, predicted: 1 / 0
+    assert finish(runner, Sequence(prompt=PROMPT, max_tokens=40, drafter=drafter, depth=5)).output == ANSWER
+    assert caplog.text.count("ZeroDivisionError") == 1
+
+
 def test_lookup_prefers_the_longest_match_then_the_latest():
     assert continuation([1, 2, 3, 4, 9, 2, 5, 1, 2], 3).tokens == [3, 4, 9]
     assert continuation([2, 3, 2, 4, 5, 2], 9).tokens == [4, 5]

@@ -16,12 +16,13 @@ from vla_runtime.backends.reference.backend import TorchExecutor
 from vla_runtime.config import Batching
 from vla_runtime.errors import DecodeError, named
 from vla_runtime.models import budget, checks
-from vla_runtime.models.blocks import BlockPool
+from vla_runtime.models.blocks import BlockPool, blocks_for
 from vla_runtime.models.costs import CostModel, PassSize
 from vla_runtime.models.limits import check_ids
 from vla_runtime.models.loading import AnyNetwork
 
 MAX_PREFILL_ROWS = 504  # A longer prompt goes in chunks, which bounds a pass's memory.
+MEMORY_SHARE = 0.25  # A cache that is given no size may take this share of the free memory.
 TIMED_ROWS = (1, 2, 4, 8, 16, 32)
 TIMING_S = 0.1  # The sizes are timed again while this lasts.
 TIMED_WEIGHT_BYTES = 2**28  # A larger model is timed on as many layers as hold this much, which is beyond any cache.
@@ -54,7 +55,7 @@ class Model:
         self.clock: Callable[[], float] = time.perf_counter
         self.busy_s = 0.0  # The time that all its passes have taken so far.
         if cache_blocks is None:
-            cache_blocks = budget.cache_blocks([network], max_batch, None, share=0.25)
+            cache_blocks = _default_blocks(network, max_batch)
         is_fixed = budget.is_allocated_once(network)
         self.pool = BlockPool(cache_blocks, cache_blocks if is_fixed else start_blocks)
         self.cache = KVCache(network.cache_shapes, self.device, self.dtype, self._slots())
@@ -180,6 +181,14 @@ class Model:
         list(islice(self.executor.run(batch, choices, True), layers))
         layer_bytes = (self.network.weight_bytes - weights.head.weight_bytes) / self.layer_count
         return (time.perf_counter() - started) * self.network.weight_bytes / (layers * layer_bytes)
+
+
+def _default_blocks(network: AnyNetwork, max_batch: int) -> int:
+    """A cache that grows may always hold one context. A policy has no option to raise it, and the host can swap."""
+    if budget.is_allocated_once(network):
+        return budget.cache_blocks([network], max_batch, None, MEMORY_SHARE)
+    affordable = budget.free_bytes(network.backend.device) * MEMORY_SHARE // budget.block_bytes([network])
+    return max(int(affordable), blocks_for(network.context_tokens))
 
 
 def _size_of(batch: Batch) -> PassSize:

@@ -23,7 +23,7 @@ from vla_runtime.speculation.draft import NO_DRAFT, Draft
 from vla_runtime.speculation.drafters.model import ModelDrafter
 from vla_runtime.speculation.offer import StepLimits
 from vla_runtime.speculation.sequence import SHORT_ROWS, Sequence
-from vla_runtime.speculation.speculator import Speculator
+from vla_runtime.speculation.speculator import Speculator, drop_drafter
 from vla_runtime.speculation.stats import Stats
 
 STALL_PASSES = 3  # A pass with a chunk of prefill in it may take as long as this many without one.
@@ -214,7 +214,7 @@ class TokenRunner(Runner[None]):
                     rows = self._commit_one(sequence, draft, allowed, segment, chosen)
                     if sequence.top_logprobs is not None:
                         scored += [(sequence, first_row + row) for row in rows if chosen[row] != NO_TOKEN]
-                except Exception as error:  # Its own grammar or drafter has raised.
+                except Exception as error:  # Its own grammar has raised.
                     sequence.fail(error)
             elif chosen:  # It was cancelled during the pass. Its draft's keys must not pass for its own tokens'.
                 sequence.table.length -= len(draft.tokens)
@@ -239,11 +239,14 @@ class TokenRunner(Runner[None]):
         accepted, rows = verification.commit(sequence, draft, allowed, chosen)
         self.stats.tokens += len(rows) - (chosen[rows[-1]] == NO_TOKEN)
         self.stats.drafts[draft.drafter, len(draft.tokens), accepted] += 1
-        self.speculator.learn(sequence, known, len(draft.tokens), accepted)
-        if accepted < len(draft.tokens) and sequence.drafter is not None and sequence.finish_reason is None:
-            predicted = chosen[len(sequence.output) - known : None if draft.parents is None else draft.trunk + 1]
-            if predicted and NO_TOKEN not in predicted:
-                sequence.drafter.observe(sequence, predicted)
+        try:
+            self.speculator.learn(sequence, known, len(draft.tokens), accepted)
+            if accepted < len(draft.tokens) and sequence.drafter is not None and sequence.finish_reason is None:
+                predicted = chosen[len(sequence.output) - known : None if draft.parents is None else draft.trunk + 1]
+                if predicted and NO_TOKEN not in predicted:
+                    sequence.drafter.observe(sequence, predicted)
+        except Exception as error:
+            drop_drafter(sequence, error)
         return rows
 
     def _resume(self) -> None:
@@ -281,6 +284,8 @@ class TokenRunner(Runner[None]):
                 raise DecodeError(f"The prompt's positions must be [3, {len(prompt)}], not {positions.shape}.")
             if positions.min(initial=0) < 0:
                 raise DecodeError("The prompt's positions must not be negative.")
+            if (weights := self.model.network.weights) is not None and weights.rope.axes is None:
+                raise DecodeError("This decoder has no rotary positions in three axes. Leave out the prompt's.")
         self.check_length(sequence.length if sequence.prompt_length else 0)
         if sequence.max_tokens < 1:
             raise DecodeError(f"max_tokens must be at least 1, not {sequence.max_tokens}.")
@@ -301,9 +306,18 @@ class TokenRunner(Runner[None]):
 
 
 def _add_logprobs(scored: list[tuple[Sequence, int]], sampled: Sampled) -> None:
-    """All sequences' are computed together, since on a GPU each read is a wait."""
+    """All sequences' are computed together, since on a GPU each read is a wait. If that fails, each is tried alone."""
     rows = [row for _, row in scored]
     top = max(sequence.top_logprobs or 0 for sequence, _ in scored)
-    found = logprobs_of(sampled.logits(), rows, [sampled.tokens[row] for row in rows], top)
+    try:
+        found = logprobs_of(sampled.logits(), rows, [sampled.tokens[row] for row in rows], top)
+    except Exception as error:  # The device may have no memory left for them.
+        sequences = dict.fromkeys(sequence for sequence, _ in scored)
+        for alone in sequences:
+            if len(sequences) == 1:
+                alone.fail(error)
+            else:
+                _add_logprobs([(sequence, row) for sequence, row in scored if sequence is alone], sampled)
+        return
     for (sequence, _), logprobs in zip(scored, found, strict=True):
         sequence.logprobs.append(logprobs._replace(top=logprobs.top[: sequence.top_logprobs]))

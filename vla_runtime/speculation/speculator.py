@@ -24,6 +24,9 @@ MAX_LOGIT_ROWS = 512  # In one pass. Each is as wide as the vocabulary.
 PLAN_EVERY_S = 0.01  # For each sequence. Planning every step would slow a tiny model by a third.
 STEADY_PLAN_EVERY_S = 0.06  # Plans are this far apart at least, while all tokens have one acceptance rate.
 EAGER_STEPS = 200  # At first, acceptance is learnt from the steps between plans too.
+# Planning costs up to 3% of a small model's step. After so many steps with no right guess, most steps go without it.
+FRUITLESS_STEPS = 24
+RESTING_STEPS = 7  # Between two that are planned.
 BRANCHING_PRICE = 0.04  # In tokens for a row. Dearer rows go to a chain, which is cheaper to draft.
 GROWING_S = 3e-5  # The time that it takes to add a token to a tree.
 
@@ -39,6 +42,7 @@ class Speculator:
         self._unplanned_hits = 0
         self._unplanned_misses = 0
         self._steps = 0
+        self._fruitless_steps = 0
         # These are kept from the last plan, for the steps before the next. Prices are in tokens of average weight.
         self._planned_count = 1
         self._plain_s = 0.0
@@ -49,7 +53,10 @@ class Speculator:
 
     def draft(self, sequences: list[Sequence], limits: StepLimits) -> Generator[Progress, None, list[Draft]]:
         """It yields only inside the draft model's passes."""
-        is_due = None in [sequence.depth for sequence in sequences] and self._plan_is_due(len(sequences))
+        depths = [sequence.depth for sequence in sequences]
+        if depths.count(None) == len(depths) and self._rests():
+            return [NO_DRAFT] * len(depths)
+        is_due = None in depths and self._plan_is_due(len(sequences))
         if self.model is None and not is_due:
             return self._draft_at_last_price(sequences)
         self._acceptance.observe_counts(self._unplanned_hits, self._unplanned_misses)
@@ -74,6 +81,8 @@ class Speculator:
         """Only the tokens up to the first miss are evidence, since the later ones followed a wrong one."""
         if sequence.depth is not None:
             return
+        if accepted:
+            self._fruitless_steps = 0
         if (offer := self._offers.pop(sequence, None)) is None:
             self._unplanned_hits += accepted
             self._unplanned_misses += accepted < drafted
@@ -89,6 +98,7 @@ class Speculator:
                     self._acceptance.observe(UNSEEN, UNSEEN, offsets[UNSEEN], token == truth)
                 if token != truth:
                     break
+                self._fruitless_steps = 0
         if self._model_planning is not None:
             self._model_planning.learn(sequence, offer, gained)
 
@@ -96,6 +106,16 @@ class Speculator:
         self._offers.pop(sequence, None)
         if self.model is not None:
             self.model.release(sequence)
+
+    def _rests(self) -> bool:
+        self._fruitless_steps += 1
+        if self._fruitless_steps <= FRUITLESS_STEPS or self._fruitless_steps % (RESTING_STEPS + 1) == 0:
+            return False
+        self._offers = {}
+        self._unplanned_s += self._plain_s
+        if self._model_planning is not None:
+            self._model_planning.earn_probing(self._plain_s)
+        return True
 
     def _plan_is_due(self, count: int) -> bool:
         """Counts a step in which a depth is ours to choose."""
@@ -165,9 +185,8 @@ class Speculator:
                 return trees.grow(branching, sequence.output, self._acceptance, nodes, room, self._branch_price)
             depth = depth if depth < room else room
             return drafter.propose(sequence, depth).first(depth), None
-        except Exception as error:  # A sequence is exact without its drafter.
-            logging.getLogger(__name__).warning("A drafter failed, and its sequence goes on without: %r", error)
-            sequence.drafter = None
+        except Exception as error:
+            drop_drafter(sequence, error)
             return NO_DRAFT, None
 
     def _prospect(self, sequence: Sequence) -> Prospect:
@@ -209,3 +228,9 @@ class Speculator:
         self._deepest = min(max(*plan.depths, 4) + 4, MAX_PLANNED_DEPTH)
         is_settled = self._steps > EAGER_STEPS and self._branch_price >= BRANCHING_PRICE
         self._steady_rate = self._acceptance.steady_rate() if is_settled else None
+
+
+def drop_drafter(sequence: Sequence, error: Exception) -> None:
+    """A sequence is exact without its drafter, so one that raises fails nothing."""
+    logging.getLogger(__name__).warning("A drafter failed, and its sequence goes on without: %r", error)
+    sequence.drafter = None

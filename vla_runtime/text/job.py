@@ -47,7 +47,7 @@ class TextJob:
         while not stopped and (index := len(self.token_ids)) < len(sequence.output):
             self.token_ids.append(token := sequence.output[index])
             if token not in sequence.stop_tokens:
-                logprobs = sequence.logprobs[index] if sequence.logprobs else None
+                logprobs = sequence.logprobs[index] if index < len(sequence.logprobs) else None
                 self._held_tokens.append(Token(token, self._sent_characters + len(self._held_text), logprobs))
                 stopped = self._append(self._detokenizer.add(token))
         if not stopped and sequence.finish_reason is not None:
