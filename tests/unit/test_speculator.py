@@ -115,3 +115,19 @@ def test_the_steps_between_plans_teach_a_new_acceptance_rate():
     for _ in range(6):
         passes(wrong_at=range(1, 90, 2))
     assert [passes(wrong_at=()) for _ in range(8)][-1] <= 10
+
+
+def test_a_drafter_that_is_never_right_is_seldom_asked_until_it_is():
+    class Counted(Scripted):
+        asked = 0
+
+        def propose(self, sequence, depth):
+            self.asked += 1
+            return super().propose(sequence, depth)
+
+    runner = TokenRunner(model_of(tiny(), costs=fixed_costs(KNEE)))
+    answer = greedy(tiny(), [1], 90)
+    wrong = Counted(answer, wrong_at=range(90))
+    assert finish(runner, Sequence(prompt=[1], max_tokens=90, drafter=wrong, depth=None)).output == answer
+    assert wrong.asked < 40
+    assert finish(runner, Sequence(prompt=[1], max_tokens=90, drafter=Scripted(answer), depth=None)).passes < 50

@@ -59,6 +59,9 @@ class ModelPlanning:
         while wanting := {sequence: offer for sequence, offer in offers.items() if offer.wants_model}:
             yield from self._extend(wanting, limits)
 
+    def earn_probing(self, step_s: float) -> None:
+        self._probing_credit_s += PROBING_SHARE * step_s
+
     def learn(self, sequence: Sequence, offer: Offer, gained: list[int]) -> None:
         if sequence is self._probed and offer.model.tokens != gained[:1]:
             self._probed = None
@@ -109,7 +112,7 @@ class ModelPlanning:
         self, offers: Offers, prospects: Prospects, prices: Prices, limits: StepLimits
     ) -> Generator[Progress, None, None]:
         """An idle draft model teaches nothing, so now and then it guesses one token, which needs no row to score."""
-        self._probing_credit_s += PROBING_SHARE * prices.plain_s
+        self.earn_probing(prices.plain_s)
         able = [sequence for sequence in prospects if offers[sequence].model_limit]
         if self._probed not in able:
             self._probed = self._choose_probe(able, prospects, prices)
