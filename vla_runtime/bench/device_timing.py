@@ -81,9 +81,13 @@ def our_steps_s(model: Model, requests: int, workload: Workload) -> list[float]:
 def transformers_steps_s(module: Any, requests: int, workload: Workload) -> list[float]:
     """The same steps in `generate`, with its defaults."""
     ids = torch.tensor(_prompts(requests, module.config.vocab_size, workload), device=module.device)
+    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": workload.steps + 1}
+    if not ids.is_cpu:
+        # Where torch attends with cuDNN, it builds a plan for each new length. A warm server has them already.
+        module.generate(ids, **options)
     streamer = _Stopwatch()
     with frozen_heap():
-        module.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=workload.steps + 1, streamer=streamer)
+        module.generate(ids, streamer=streamer, **options)
     return [end - start for start, end in pairwise(streamer.times[1:])]
 
 
