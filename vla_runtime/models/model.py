@@ -61,7 +61,8 @@ class Model:
         self.cache = KVCache(network.cache_shapes, self.device, self.dtype, self._slots())
         size = budget.gigabytes(self.cache.slots // BLOCK_TOKENS * budget.block_bytes([network]))
         needs = f"a KV cache of {size} and its passes, beside {budget.gigabytes(network.weight_bytes)} of weights"
-        with budget.memory_for(needs, self.device, f"Lower {memory_option}."):
+        without_graphs = " --backend torch also spares the graphs' memory." if network.backend.name == "cuda" else ""
+        with budget.memory_for(needs, self.device, f"Lower {memory_option}.{without_graphs}"):
             if is_fixed:
                 self.cache.allocate()
             self.executor = self._checked_executor(max_batch)

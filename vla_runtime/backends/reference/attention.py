@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vla_runtime.backends.batch import BLOCK_TOKENS, MAX_TREE_NODES, Batch
 from vla_runtime.backends.cache import KVCache
@@ -86,9 +87,11 @@ class PagedAttention:
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
     """[1, heads, rows, dim] in and out. `k` and `v` may have fewer heads."""
-    if q.is_cpu or q.shape[1] == k.shape[1]:
+    if q.is_cpu:
         return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
-    return grouped_as_rows(q, k, v, mask, scale).reshape(*q.shape[:3], -1)
+    # cuDNN's kernel is left out, because it builds a plan for each new number of keys, and so at every step.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return grouped_as_rows(q, k, v, mask, scale).reshape(*q.shape[:3], -1)
 
 
 def grouped_as_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
