@@ -11,7 +11,9 @@ if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
 
 from processes import ANY_PORTS, serving
 
-pytest.register_assert_rewrite("cuda_engine_checks", "cuda_operation_checks", "cuda_vision_checks")
+pytest.register_assert_rewrite(
+    "cuda_engine_checks", "cuda_flow_checks", "lerobot_cases", "cuda_operation_checks", "cuda_vision_checks"
+)
 
 with suppress(ImportError):  # tests/gpu runs without hypothesis.
     from hypothesis import HealthCheck, settings
@@ -37,6 +39,7 @@ LONGEST = [
     "test_cluster.py",
     "test_cli.py",
     "test_cuda_compile.py",
+    "test_lerobot_fast_paths.py",
     "test_bench.py",
     "test_faults.py",
     "test_recording.py",

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from cuda_engine_checks import EngineChecks, counted_model, outputs, small
+from cuda_flow_checks import FlowChecks
 from cuda_operation_checks import OperationChecks
 from cuda_support import ONE_OF_EACH, needs_gpu
 from cuda_vision_checks import VisionChecks
@@ -37,6 +38,11 @@ class TestEngine(EngineChecks):
     tokens = 40
     batches = (1, 7, 64)
     policy_steps = 16
+
+
+class TestFlow(FlowChecks):
+    batches = (1, 7, 32)
+    depths = (0, 3)
 
 
 class TestVision(VisionChecks):

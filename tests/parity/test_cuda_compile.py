@@ -1,7 +1,7 @@
 """The kernels compile for four chips, and fit their shared memory. It needs no GPU.
 
 Compiling is slow, so these are the sizes that come nearest to a limit, and each variant of a kernel's code at least
-once. `python tests/support/compile_kernels.py` does every kernel for seven models, three dtypes and the four chips.
+once. `python tests/support/compile_kernels.py` does every kernel for nine models, three dtypes and the four chips.
 """
 
 import json
@@ -27,12 +27,13 @@ VARIANTS = [
     ("qwen2.5-vl-3b", "bfloat16", 120, ["rotate_and_cache"]),
     ("reference", "float32", 89, ["rotate_and_cache"]),
 ]
+FLOWS = [("pi05", "bfloat16", chip, ["add_adaptive_norm", "attend", "rotate_and_cache"]) for chip in SHARED_KB]
 
 
 @pytest.fixture(scope="module")
 def reports():
     """Triton cannot compile in a process that interprets, so this starts another."""
-    jobs = WHOLE + WIDEST_HEADS + VARIANTS
+    jobs = WHOLE + WIDEST_HEADS + VARIANTS + FLOWS
     code = f"import compile_kernels; compile_kernels.print_reports({jobs!r})"
     support = Path(__file__).parents[1] / "support"
     printed = subprocess.run([sys.executable, "-c", code], cwd=support, stdout=subprocess.PIPE, check=True, timeout=900)
@@ -51,3 +52,10 @@ def test_the_kernels_of_every_graph_compile_and_fit(reports, job):
         assert kernel["shared_bytes"] <= SHARED_KB[chip] * 1024, kernel
         # Tensor cores would round float32, and 16 bits are slow without them.
         assert kernel["uses_tensor_cores"] == (kernel["name"] == "attend" and dtype != "float32"), kernel
+
+
+@pytest.mark.parametrize("job", FLOWS, ids=lambda job: str(job[2]))
+def test_a_flow_policys_kernels_compile_and_fit(reports, job):
+    kernels = reports[repr(job)]["kernels"]
+    assert {kernel["name"] for kernel in kernels} == set(job[3])
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_KB[job[2]] * 1024

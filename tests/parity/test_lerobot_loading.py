@@ -19,11 +19,11 @@ import torchvision
 from lerobot.utils import import_utils
 from safetensors.torch import load_file, save_file
 from tiny_lerobot import ACTION, STATE, Original, edit_json, random_request
+from vla_policies.denoising import noise_seed
 from vla_policies.lerobot import family
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.loading import guarded
 from vla_policies.lerobot.options import Reading
-from vla_policies.lerobot.sessions import noise_seed
 
 from vla_runtime import InputError
 from vla_runtime.common import extras
@@ -473,4 +473,4 @@ def test_describing_needs_no_torch(saved):
     )
     done = subprocess.run([sys.executable, "-c", code, saved("fine-tune")], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert re.search(r"LeRobot smolvla.*'wrist'.*no tokens to verify.*denoising_steps=2.*problems=\(\)", done.stdout)
+    assert re.search(r"LeRobot smolvla.*'wrist'.*over its denoising steps.*denoising_steps=2.*problems=\(\)", done.stdout)

@@ -1,8 +1,8 @@
 """Our chunks are LeRobot's own: alone, in a batch, over the wire, and with each robot's state kept apart."""
 
 import threading
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
 from unittest.mock import patch
 
@@ -15,20 +15,17 @@ pytest.importorskip("lerobot")
 import tiny_lerobot as tiny
 import torch
 from lerobot.configs import RTCAttentionSchedule
-from lerobot.policies import RTCConfig, reanchor_relative_rtc_prefix
+from lerobot.policies import RTCConfig
 from lerobot.processor import (
-    NormalizerProcessorStep,
     ProcessorStep,
     ProcessorStepRegistry,
-    RelativeActionsProcessorStep,
 )
-from safetensors.numpy import load_file
+from lerobot_cases import RELATIVE, TASKS, TWO, Case, Robots, batch_sizes, guided, lerobots_rtc, robot_for
 from tiny_lerobot import Original, random_request
-from vla_policies.lerobot.sessions import noise_seed
+from vla_policies.denoising import noise_seed
 
 from vla_runtime.bench import calls
 from vla_runtime.common.addresses import Address
-from vla_runtime.contracts import Axis, RobotSpec
 from vla_runtime.engine.fleet import Fleet
 from vla_runtime.engine.loading import load_policy
 from vla_runtime.engine.policy import PolicyRunner
@@ -36,8 +33,6 @@ from vla_runtime.protocol.client import RemoteLink
 from vla_runtime.server.loop import Loop
 from vla_runtime.server.zeromq import Server
 
-TWO = {"top": (32, 48), "left_wrist": (32, 48)}
-RELATIVE = {"use_relative_actions": True, "action_feature_names": ["pan", "lift", "gripper"]}
 SAVERS = {
     "act": partial(tiny.save_act, cameras=TWO, scene=2),
     "diffusion": partial(tiny.save_diffusion, cameras={"image": (32, 48)}, scene=2),
@@ -59,27 +54,6 @@ SAVERS = {
     "multi_task_dit": tiny.save_multi_task_dit,
 }
 FAMILIES, FLOWS = list(SAVERS)[:5], ["smolvla", "pi0", "pi05"]
-TASKS = ("stack the cubes", "go", "wipe the table with the sponge")
-
-
-@dataclass
-class Case:
-    folder: object
-    policy: object
-    original: Original
-
-    def assert_same(self, ours, theirs):
-        assert self.distance(ours, theirs) < 1e-4
-
-    def distance(self, ours, theirs):
-        """In normalised units: the tiny checkpoints' std is also half of each of their ranges."""
-        (file,) = self.folder.glob("policy_postprocessor*.safetensors")
-        return np.abs((ours - theirs) / load_file(file)["action.std"]).max()
-
-    def assert_is_lerobots(self, ours, request):
-        theirs = self.original.chunk(request, noise_seed(0, request))
-        assert ours.shape == (self.policy.spec.chunk_steps, 3)
-        self.assert_same(ours[: len(theirs)], theirs)  # LeRobot's Diffusion keeps only the steps that it plays
 
 
 @pytest.fixture(scope="module")
@@ -91,52 +65,6 @@ def cases(tmp_path_factory):
             return Case(folder, load_policy(str(folder)), Original(folder))
 
     return case
-
-
-def robot_for(request):
-    return RobotSpec(
-        rate_hz=30,
-        axes=tuple(Axis(name, -9, 9) for name in RELATIVE["action_feature_names"]),
-        state_names=("pan", "lift", "gripper", "environment_state.0", "environment_state.1")[
-            : len(request.observation.state)
-        ],
-        cameras={name: image.shape[:2] for name, image in request.observation.images.items()},
-    )
-
-
-class Robots:
-    """Sessions of one engine, which ask together."""
-
-    def __init__(self, policy, requests):
-        self.engine = PolicyRunner(policy, clock=lambda: 0)
-        self.sessions = [self.engine.open_session("go", robot_for(request)) for request in requests]
-
-    def ask(self, requests):
-        """The pieces, by robot. One that has None does not ask."""
-        for session, request in zip(self.sessions, requests, strict=True):
-            if request is not None:
-                self.engine.submit(session, request)
-        pieces = {}
-        while self.engine.busy:
-            pieces |= dict(self.engine.step())
-        return [pieces.get(session) for session in self.sessions]
-
-    def chunks(self, requests):
-        pieces = self.ask(requests)
-        assert [piece.fault for piece in pieces if piece and piece.fault] == []
-        return [piece and piece.actions for piece in pieces]
-
-
-@contextmanager
-def batch_sizes(policy):
-    sizes, predict = [], policy.network.predict_action_chunk
-
-    def counted(batch, **keywords):
-        sizes.append(len(batch["observation.state"]))
-        return predict(batch, **keywords)
-
-    with patch.object(policy.network, "predict_action_chunk", counted):
-        yield sizes
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -214,7 +142,7 @@ def test_robots_with_cameras_of_different_sizes_ask_together(cases):
     requests = [random_request(case.policy.spec, seed, size=size) for seed, size in enumerate(sizes)]
     with batch_sizes(case.policy) as seen:
         chunks = Robots(case.policy, requests).chunks(requests)
-    assert seen == [2, 1]
+    assert seen == [3]
     for request, chunk in zip(requests, chunks, strict=True):
         case.assert_is_lerobots(chunk, request)
 
@@ -229,31 +157,6 @@ def test_relative_actions_start_from_each_robots_own_pose(cases):
             if request is not None:
                 case.assert_is_lerobots(chunk, request)
                 assert (chunk[:, :2].mean() > 50) == (request is far)
-
-
-def lerobots_rtc(original, request, left_over):
-    """LeRobot's guided chunk for one robot; `left_over` is in the robot's units."""
-    relative = next((step for step in original.pre.steps if isinstance(step, RelativeActionsProcessorStep)), None)
-    normaliser = next(step for step in original.pre.steps if isinstance(step, NormalizerProcessorStep))
-    left_over, state = (torch.tensor(own, dtype=torch.float32) for own in (left_over, request.observation.state))
-    if relative is None or not relative.enabled:
-        left_over = normaliser({"action": left_over})["action"]
-    else:
-        left_over = reanchor_relative_rtc_prefix(left_over, state, relative, normaliser, "cpu")
-    delay = len(request.prefix)
-    horizon = max(original.config.rtc_config.execution_horizon, delay)
-    keywords = {"prev_chunk_left_over": left_over, "inference_delay": delay, "execution_horizon": horizon}
-    return original.chunk(request, noise_seed(0, request), **keywords)[delay:]
-
-
-@contextmanager
-def guided(original, **settings):
-    original.config.rtc_config = RTCConfig(**settings)
-    original.policy.init_rtc_processor()
-    try:
-        yield original
-    finally:
-        original.config.rtc_config = None
 
 
 @pytest.mark.parametrize("name", FLOWS)
@@ -419,22 +322,23 @@ def test_an_unknown_processor_step_keeps_its_state_for_each_robot(tmp_path):
         case.assert_same(chunk, plain + count)
 
 
-@pytest.mark.parametrize("name", ["blind act", "smolvla", "pi05"])
-def test_bfloat16_is_lerobots_own_mix_of_precisions(cases, name):
+@pytest.mark.parametrize("name", ["blind act", "pi05 with memory"])
+def test_on_lerobots_network_bfloat16_is_its_own_mix_of_precisions(cases, name):
     case = cases(name)
     with tiny.small_gemma():
         policy = load_policy(str(case.folder), dtype=torch.bfloat16)
     halved = any(parameter.dtype == torch.bfloat16 for parameter in policy.network.parameters())
-    assert halved == (name == "pi05")  # the other two were saved in float32
-    request = random_request(policy.spec, 1)
+    assert halved == (name != "blind act")
+    request = random_request(policy.spec, 1, tick=9)
     (chunk,) = Robots(policy, [request]).chunks([request])
-    assert case.distance(chunk, case.original.chunk(request, noise_seed(0, request))) < (0.2 if halved else 1e-4)
+    assert case.distance(chunk, Robots(case.policy, [request]).chunks([request])[0]) < (0.2 if halved else 1e-4)
 
 
-@pytest.mark.parametrize("name", ["act", "diffusion"])
+@pytest.mark.parametrize("name", ["act", "diffusion", "smolvla"])
 def test_the_benchmarks_direct_call_is_lerobots(cases, name):
     case = cases(name)
     request = random_request(case.policy.spec, 1)
+    case.policy.call_directly(request)  # A flow policy builds LeRobot's network now, which draws random numbers.
     torch.manual_seed(noise_seed(0, request))
     case.assert_is_lerobots(case.policy.call_directly(request), request)
 

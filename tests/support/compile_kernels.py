@@ -11,10 +11,13 @@ import argparse
 import json
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 os.environ.pop("TRITON_INTERPRET", None)  # Triton reads it when it is imported.
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -26,6 +29,9 @@ from vla_runtime.backends.choices import Choices
 from vla_runtime.backends.cuda.backend import CudaBackend
 from vla_runtime.backends.weights import Architecture, LayerWeights, Rope, TorchLinear, Weights
 from vla_runtime.config import MAX_BATCH
+from vla_runtime.models.denoiser import PADDED_ROWS
+from vla_runtime.models.expert import ActionExpert, PrefixTransformer
+from vla_runtime.models.flow import FlowInput, FlowNetwork, FlowParts
 from vla_runtime.models.transformer import Transformer
 
 META = torch.device("meta")
@@ -48,6 +54,8 @@ MODELS = {
     "qwen2.5-vl-3b": sizes(151936, 2048, 11008, 16, 2, 128),
     "gemma-2b": sizes(257152, 2048, 16384, 8, 1, 256, gelu=True, embedding_scale=2048**0.5),
 }
+FLOWS = {"pi05": sizes(61, 1024, 4096, 8, 1, 256, gelu=True), "smolvla": sizes(61, 720, 2048, 15, 5, 64)}
+MODELS |= FLOWS
 
 
 class AbsentChip:
@@ -112,6 +120,36 @@ def one_layer(name, backend):
     return Transformer(weights, backend, CONTEXT_TOKENS)
 
 
+def record_flow(name, backend):
+    """A prefix and an adaptive expert of these sizes, as a flow policy records them."""
+    weights = one_layer(name, backend).weights
+    hidden = weights.architecture.hidden
+    table = torch.empty(11, 3, hidden, device=META)
+    layer = replace(weights.layers[0], attention_norm=table, mlp_norm=table)
+    action_in, head = (TorchLinear(torch.empty(*shape, device=META), None) for shape in ((hidden, 32), (32, hidden)))
+    senses = SimpleNamespace(rows=512, rows_after_tokens=0, pixel_shape=(2, 3, 8, 8))
+    senses.pixels = lambda frames: frames.permute(0, 3, 1, 2).float()
+    senses.encode = lambda pixels, _: pixels.new_empty(len(pixels), 512, hidden)
+    parts = FlowParts(
+        backend=backend,
+        senses=senses,
+        prefix=PrefixTransformer(weights=replace(weights, layers=weights.layers * 2)),
+        expert=ActionExpert(
+            weights=replace(weights, layers=[layer], final_norm=table, head=head), cache_layers=[0], action_in=action_in
+        ),
+        shape=(50, 32),
+        state_size=32,
+        most_tokens=200,
+        steps=10,
+    )
+    network = FlowNetwork(parts, backend)
+    network.condition([FlowInput([np.zeros((8, 8, 3), np.uint8)] * 2, [1, 2, 3], np.zeros(6))])
+    for rows in PADDED_ROWS:
+        network.assign([0] * rows)
+        indices = torch.empty(rows, dtype=torch.int64, device=META)
+        network.aims(torch.empty(rows, 50, 32, device=META), indices, indices)
+
+
 def compile_model(name, dtype, capability, only=None):
     """`only` names the kernels to compile. The others' launches are passed over."""
     chip = AbsentChip(capability)
@@ -128,13 +166,17 @@ def compile_model(name, dtype, capability, only=None):
 
     triton.JITFunction.__getitem__ = compile_instead
     backend = CudaBackend(META, getattr(torch, dtype), chip)
-    network = one_layer(name, backend)
-    cache = KVCache(network.cache_shapes, META, backend.dtype, CONTEXT_TOKENS)
-    executor = backend.executor(network, cache, CONTEXT_TOKENS, MAX_BATCH)
-    at_load = len(compiled)
-    # This prompt is longer than any graph, so its kernels are launched one by one.
-    prompt = Segment(BlockTable(list(range(CONTEXT_TOKENS // 16))), [0] * 1501, 3)
-    completed(executor.run(Batch([prompt]), Choices([0] * 3, [1] * 3), False))
+    if name in FLOWS:
+        record_flow(name, backend)
+        at_load = len(compiled)
+    else:
+        network = one_layer(name, backend)
+        cache = KVCache(network.cache_shapes, META, backend.dtype, CONTEXT_TOKENS)
+        executor = backend.executor(network, cache, CONTEXT_TOKENS, MAX_BATCH)
+        at_load = len(compiled)
+        # This prompt is longer than any graph, so its kernels are launched one by one.
+        prompt = Segment(BlockTable(list(range(CONTEXT_TOKENS // 16))), [0] * 1501, 3)
+        completed(executor.run(Batch([prompt]), Choices([0] * 3, [1] * 3), False))
     return {
         "model": name,
         "dtype": dtype,

@@ -136,7 +136,7 @@ def small_gemma():
         def make(config):
             config.get_text_config().vocab_size, config.get_text_config().initializer_range = VOCABULARY, 0.2
             if vision := getattr(config, "vision_config", None):
-                vision.update(LAYERS | {"patch_size": 8, "projection_dim": 32})
+                vision.update(LAYERS | {"patch_size": 8, "projection_dim": 32, "num_attention_heads": 16})
             return kind(config=config)
 
         return make

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from vla_runtime.backends.batch import Batch
 from vla_runtime.backends.cache import KVCache
 from vla_runtime.backends.choices import Choices, Sampled
+from vla_runtime.backends.cuda.device import Device
 from vla_runtime.backends.weights import Linear, Weights
 
 Result = TypeVar("Result")
@@ -41,6 +42,11 @@ class Ops(Protocol):
     def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor) -> Tensor:
         """Adds `delta` to the stream in place, and returns the stream's RMS norm."""
 
+    def add_adaptive_norm(
+        self, stream: Tensor, delta: Tensor | None, last_table: Tensor, table: Tensor, steps: Tensor
+    ) -> Tensor:
+        """The same for tables of a scale, a shift and a gate, [steps, 3, hidden]. `delta` takes the last one's gate."""
+
     def rotate_and_cache(self, layer: int, qkv: Tensor, qk_norm: Tensor | None) -> None:
         """Applies RoPE to the queries in place, and writes the rotated keys and the values to the rows' slots."""
 
@@ -52,6 +58,19 @@ class Ops(Protocol):
 
     def keep_logit_rows(self, x: Tensor) -> Tensor:
         """The rows whose logits are wanted."""
+
+
+class BatchBuffer(Protocol):
+    """Holds one batch after another, each with blocks of one token. A graph may record its operations."""
+
+    @property
+    def ops(self) -> Ops: ...
+
+    @property
+    def tokens(self) -> Tensor:
+        """One for each row, padding included."""
+
+    def load(self, batch: Batch) -> None: ...
 
 
 class Network(Protocol):
@@ -79,6 +98,13 @@ class Backend(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype
+
+    @property
+    def recorder(self) -> Device | None:
+        """What records its graphs, if it has any."""
+
+    def batch_buffer(self, weights: Weights, cache: KVCache, rows: int, sequences: int, longest: int) -> BatchBuffer:
+        """For batches of up to these sizes. `longest` counts one sequence's keys."""
 
     def linear(self, weights: list[Tensor], bias: Tensor | None, is_head: bool = False) -> Linear:
         """One product for these weights, [outputs, inputs], stacked along their outputs."""

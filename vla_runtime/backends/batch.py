@@ -52,8 +52,9 @@ class Segment:
 class Batch:
     """The columns are lists, since for a few dozen rows a list is built faster than an array. Back ends pack them."""
 
-    def __init__(self, segments: list[Segment]) -> None:
+    def __init__(self, segments: list[Segment], block_tokens: int = BLOCK_TOKENS) -> None:
         self.segments = segments
+        self.block_tokens = block_tokens
         self.spans: list[tuple[int, int, int]] = []  # For each segment: its first row, its rows, its cached tokens.
         # These six have an entry for each row.
         self.tokens: list[int] = []  # A token's id, or -1 - k for row k of the embeddings.

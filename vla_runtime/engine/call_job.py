@@ -1,4 +1,4 @@
-"""A chunk that a policy without tokens computes in one call."""
+"""A chunk that a policy without tokens computes whole: in one call, or by denoising."""
 
 from typing import Any
 
@@ -15,10 +15,12 @@ class CallJob(Job):
         request: ChunkRequest,
         last: Job | None,
         runner: OpaqueRunner,
+        depth: int | None,
     ) -> None:
         super().__init__(policy, spec, request)
         self._policy = policy
         self._runner = runner
+        self._depth = depth
         self._call: Call | None = None
         self.memory: Any = None
         if isinstance(last, CallJob) and last.request.episode == request.episode:
@@ -39,7 +41,13 @@ class CallJob(Job):
     def _begin(self) -> None:
         if self.memory is None and hasattr(self._policy, "new_memory"):
             self.memory = self._policy.new_memory()
-        self._call = Call(request=self.request, memory=self.memory, deadline_ns=self.deadline_ns, weight=self.weight)
+        self._call = Call(
+            request=self.request,
+            memory=self.memory,
+            deadline_ns=self.deadline_ns,
+            weight=self.weight,
+            depth=self._depth,
+        )
         self._runner.add(self._call)
 
     def _new_steps(self, now_ns: int) -> ActionChunk | None:
@@ -48,4 +56,4 @@ class CallJob(Job):
         if isinstance(self._call.result, Exception):
             raise self._call.result
         self.actions = self._call.result
-        return self._unsent_steps(now_ns, final=True)
+        return self._unsent_steps(now_ns, final=True, passes=self._call.passes)

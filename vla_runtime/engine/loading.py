@@ -18,7 +18,7 @@ SMALLER = "Choose a smaller --dtype, or a --device with more memory."
 
 
 def load_policy(ref: str, options: Mapping[str, Any] | None = None, **placement: Any) -> AnyPolicy:
-    """The factory, or the family, gets `options`, and those of `placement` (device, dtype) that it names."""
+    """The factory, or the family, gets `options`, and those of `placement` that it names."""
     factory: Callable[..., Any]
     if checkpoints.is_checkpoint(ref):
         location = checkpoints.locate(ref)
@@ -40,7 +40,8 @@ def load_placed_policy(options: EngineOptions) -> AnyPolicy:
         raise InputError("int8 is for text models: it would change a policy's actions.")
     device, dtype = resolve_placement(options)
     with budget.memory_for(f"the weights of {options.policy} in {dtype}", device, SMALLER):
-        return load_policy(options.policy, options.policy_options, device=str(device), dtype=dtype)
+        placement = {"device": str(device), "dtype": dtype, "engine_backend": options.wanted_backend}
+        return load_policy(options.policy, options.policy_options, **placement)
 
 
 def model_for(policy: TokenPolicy, backend: str, max_batch: int) -> Model:

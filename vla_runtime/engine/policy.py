@@ -15,8 +15,10 @@ from vla_runtime.engine.load_meter import LoadMeter
 from vla_runtime.engine.loading import load_placed_policy, model_for
 from vla_runtime.engine.token_job import TokenJob
 from vla_runtime.models.costs import CostModel
+from vla_runtime.models.denoiser import DenoisingPolicy
 from vla_runtime.models.model import FIXED_COSTS
 from vla_runtime.runners.base import Runner, WorkItem
+from vla_runtime.runners.denoising import DenoisingRunner
 from vla_runtime.runners.opaque import OpaqueRunner
 from vla_runtime.runners.tokens import TokenRunner
 from vla_runtime.speculation.drafters.actions import ActionDrafters
@@ -66,6 +68,9 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
             self._inner = self.tokens = TokenRunner(model_for(policy, backend, max_batch), batching=batching)
             self._drafters = ActionDrafters(policy.codec, len(self.spec.action_names))
             self.max_batch = max_batch
+        elif isinstance(policy, DenoisingPolicy):
+            self._inner = DenoisingRunner(policy, max_batch, clock)
+            self.max_batch = self._inner.max_batch
         else:
             self._inner = OpaqueRunner(policy, max_batch, clock)
             self.max_batch = self._inner.max_batch
@@ -89,20 +94,30 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
     @property
     def backend(self) -> str:
         """A policy that is one call runs its own code, which our back ends have no part in."""
+        if isinstance(self._inner, DenoisingRunner):
+            return self._inner.denoiser.network.backend
         return "torch" if self.tokens is None else self.tokens.model.backend
 
     @property
     def path(self) -> str:
         """How the policy is run, for reports."""
-        if self.tokens is None:
-            return "one call for each chunk" if self.max_batch == 1 else "one call for each batch of chunks"
         depth = "auto" if self._depth is None else self._depth
+        if isinstance(self._inner, DenoisingRunner):
+            denoiser = self._inner.denoiser
+            tolerance = cast(DenoisingPolicy, self.policy).tolerance
+            steps = f"depth {depth} at tolerance {tolerance:g}" if tolerance and depth else "plain steps"
+            return f"{self.backend} back end, {denoiser.method}, {denoiser.device}, {steps}"
+        if self.tokens is None:
+            graphs = ", in graphs" if getattr(self.policy, "is_recorded", False) else ""
+            return f"one call for each {'chunk' if self.max_batch == 1 else 'batch of chunks'}{graphs}"
         return f"{self.tokens.model.path}, {self.tokens.model.device}, depth {depth}"
 
     def plan_repeatably(self) -> None:
         """Forgets what the planner has learnt, and gives it a fixed cost table in place of this machine's timings."""
         if self.tokens is not None:
             self.tokens.speculator = Speculator(CostModel(FIXED_COSTS, learns=False), None)
+        elif isinstance(self._inner, DenoisingRunner):
+            self._inner.plan_repeatably()
 
     def open_session(self, task: str, robot: Layout | None = None) -> Session:
         spec = with_stand_ins(self.spec) if robot is None else check_robot(self.spec, robot)
@@ -118,7 +133,9 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
             policy = cast(TokenPolicy, self.policy)
             job = TokenJob(policy, session.spec, request, session.last_job, self._inner, drafters, session.depth)
         else:
-            job = CallJob(cast(Policy, self.policy), session.spec, request, session.last_job, self._inner)
+            job = CallJob(
+                cast(Policy, self.policy), session.spec, request, session.last_job, self._inner, session.depth
+            )
         now_ns = self.clock()
         price_ns = int(SECOND_NS / session.chunks_per_second / 2)
         owed_ns = max(session.paid_until_ns - now_ns, 0)

@@ -38,7 +38,8 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
         "first_step_latency_ms": percentiles_ms(
             r.first_step_ns - r.observed_ns for r in whole if r.first_step_ns is not None
         ),
-        "tokens_per_pass": _share(sum(r.tokens for r in whole), sum(r.passes for r in whole)),
+        "tokens_per_pass": _share(sum(r.tokens for r in whole), sum(r.passes for r in whole if r.tokens)),
+        "passes_per_chunk": _mean([r.passes for r in whole if r.passes]),
         "grammar_tokens": sum(r.grammar_tokens for r in whole),
         "ticks": len(ticks),
         "starved_ticks": starved,
@@ -82,6 +83,7 @@ def headlines(report: Mapping[str, Any]) -> dict[str, str]:
         "chunk latency": milliseconds(report["chunk_latency_ms"]),
         "first step": milliseconds(report["first_step_latency_ms"]),
         "tokens per pass": _filled("{:.1f}", report["tokens_per_pass"]),
+        "passes per chunk": _filled("{:.1f}", None if report["tokens_per_pass"] else report.get("passes_per_chunk")),
         "starved ticks": _filled("{:.1%}", report["starved_tick_rate"]),
         "jump at joins": _filled("{:.3g}", jump.get("at_joins"))
         + _filled(" ({:.2f}x that within chunks)", jump.get("ratio")),

@@ -18,7 +18,10 @@ class Call:
     memory: Any
     deadline_ns: int
     weight: float = 1.0  # The heavier go first.
+    depth: int | None = 0  # How many denoising steps are drafted. With None, the planner chooses.
+    is_cancelled: bool = False
     started_ns: int | None = None
+    passes: int = 0  # Of a denoising network.
     result: Floats | Exception | None = None
 
 
@@ -36,6 +39,7 @@ class OpaqueRunner(Runner[None]):
         self._waiting.append(call)
 
     def cancel(self, call: Call) -> None:
+        call.is_cancelled = True
         if call in self._waiting:
             self._waiting.remove(call)
 
@@ -47,16 +51,21 @@ class OpaqueRunner(Runner[None]):
         return WorkItem(self, self.next_item_s) if self._waiting else None
 
     def launch(self, work: WorkItem) -> bool:
-        now_ns = self._clock()
-        urgent = sorted(self._waiting, key=lambda call: -call.weight)[: self.max_batch]
-        chosen = urgent[: self._size([call.deadline_ns - now_ns for call in urgent])]
-        for call in chosen:
-            call.started_ns = now_ns
-            self._waiting.remove(call)
+        chosen = self._take(self._waiting)
         if chosen and not self._call(chosen) and len(chosen) > 1:
             for call in chosen:  # One robot's bad request must not stop the others.
                 self._call([call])
         return False
+
+    def _take(self, calls: list[Call]) -> list[Call]:
+        """Chooses the next batch among these waiting calls."""
+        now_ns = self._clock()
+        urgent = sorted(calls, key=lambda call: -call.weight)[: self.max_batch]
+        chosen = urgent[: self._size([call.deadline_ns - now_ns for call in urgent])]
+        for call in chosen:
+            call.started_ns = now_ns
+            self._waiting.remove(call)
+        return chosen
 
     def _size(self, left_ns: list[int]) -> int:
         """The largest batch that makes nobody late who would be in time alone, unless that only makes others late."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vla_envs.conveyor.expert import GRASP_Z, expert_action
 from vla_envs.conveyor.scene import cup_position
@@ -19,6 +20,7 @@ class Demonstration:
     keypoints: Floats  # [frames, 2]: the named block, in pixels (x, y)
     executed: Floats  # [ticks, axes]: what the arm was sent, mistakes included
     labels: Floats  # [ticks, axes]: what the expert would have sent
+    slipped: NDArray[np.bool_]  # [ticks]: where the mistake was more than jitter
 
 
 class Disturbance:
@@ -29,11 +31,13 @@ class Disturbance:
         self.jitter_rad = rng.choice([0.0, 0.002, 0.005, 0.01])
         self.slip_rate = rng.choice([0.0, 0.02, 0.05])  # per tick
         self.slip, self.slip_ticks, self.misjudge = "", 0, np.zeros(2)
+        self.slipped: list[bool] = []  # For each tick so far.
 
     def apply(self, world: Conveyor, label: Floats) -> Floats:
         if self.slip_ticks == 0:
             self._maybe_slip(world)
         action = label.copy()
+        self.slipped.append(self.slip_ticks > 0)
         if self.slip_ticks > 0:
             self.slip_ticks -= 1
             if self.slip == "pause":
@@ -78,4 +82,5 @@ def demonstrate(world: Conveyor, seed: int, chunk_steps: int) -> Demonstration |
         keypoints=np.array(keypoints),
         executed=np.array(executed),
         labels=np.array(labels),
+        slipped=np.array(disturbance.slipped),
     )

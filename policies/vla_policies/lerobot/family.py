@@ -4,6 +4,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from vla_policies.denoising import SPECULATION_ADVICE
+from vla_policies.lerobot import coverage
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.options import Options
 from vla_policies.lerobot.references import BACKBONE_KEYS
@@ -40,22 +42,18 @@ def describe(folder: Path, **options: Any) -> Description:
     )
 
 
-def load(folder: Path, *, device: str = "cpu", dtype: Any = None, **options: Any) -> BatchPolicy:
+def load(
+    folder: Path, *, device: str = "cpu", dtype: Any = None, engine_backend: str = "auto", **options: Any
+) -> BatchPolicy:
     checkpoint, tuning = _read(folder, options)
     _check_runnable(checkpoint)
     checkpoint.check()  # before the slow imports
 
     import torch
 
-    from vla_policies.lerobot.batched import BatchedPolicy
-    from vla_policies.lerobot.loading import load_config, load_network, load_processors
-    from vla_policies.lerobot.stepped import SteppedPolicy
+    from vla_policies.lerobot.assembly import assemble
 
-    dtype = dtype or torch.float32
-    config = load_config(checkpoint, device, dtype, **tuning.changes)
-    processors = load_processors(checkpoint, config)  # the quicker of the two to fail
-    kind = BatchedPolicy if checkpoint.saved.type in BATCHED_TYPES else SteppedPolicy
-    return kind(checkpoint, load_network(checkpoint, config, dtype), processors, tuning)
+    return assemble(checkpoint, tuning, device, dtype or torch.float32, engine_backend)
 
 
 def _read(folder: Path, given: dict[str, Any]) -> tuple[Checkpoint, Tuning]:
@@ -82,7 +80,11 @@ def _facts(checkpoint: Checkpoint, tuning: Tuning) -> dict[str, str]:
     if tuning.trained_delay_ticks:
         rtc = f"as trained, up to a delay of {tuning.trained_delay_ticks} ticks; guided beyond"
     read = {ACTION, *wiring.cameras, *wiring.vectors}
+    runs_on = "our own transformer" if saved.type in FLOW_TYPES else "LeRobot's network, in graphs on a GPU"
+    if (reason := coverage.uncovered(checkpoint)) is not None:
+        runs_on = f"{coverage.fallback(saved.type)}, since {reason}"
     facts = {
+        "runs on": runs_on,
         "actions": "relative to the state, and sent as absolute ones" if relative else "",
         "normalisation": ", ".join(f"{kind} {mode}" for kind, mode in modes.items()) if isinstance(modes, dict) else "",
         "renamed": ", ".join(
@@ -103,8 +105,11 @@ def _facts(checkpoint: Checkpoint, tuning: Tuning) -> dict[str, str]:
 
 def _speed(checkpoint: Checkpoint, tuning: Tuning) -> tuple[str, ...]:
     saved = checkpoint.saved
+    speculation = "Speculation will not: this policy has no tokens to verify."
+    if saved.type in DENOISING_KEYS and coverage.uncovered(checkpoint) is None:
+        speculation = SPECULATION_ADVICE
     advice = [
-        "Speculation will not: this policy has no tokens to verify.",
+        speculation,
         "Asynchronous execution, which is on by default, hides a delay of up to "
         f"{checkpoint.spec.chunk_steps // 2} ticks.",
     ]

@@ -126,7 +126,7 @@ def guarded(checkpoint: Checkpoint) -> Iterator[None]:
             overridden(dynamic_module_utils, "TIME_OUT_REMOTE_CODE", 0),
         ):
             yield
-    except InputError:
+    except (InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # LeRobot, draccus, transformers and torch each raise their own
         raise InputError(f"LeRobot cannot load {folder}: {_explained(error, checkpoint)}") from error

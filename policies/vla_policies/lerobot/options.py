@@ -23,6 +23,7 @@ class Reading:
 class Options(Reading):
     seed: int = 0
     denoising_steps: int | None = None
+    tolerance: float | None = None  # how far a drafted denoising step may be off, in normalised units
     temporal_ensemble: float | bool | None = None  # ACT's coefficient; true is the paper's
     rtc: bool | Literal["guided"] | None = None  # on for flow policies; "guided" even if trained with prefixes
     rtc_horizon: int | None = None

@@ -45,7 +45,7 @@ class Guidance:
                 given[row, :delay] = True
             else:
                 weights[row, :, 0] = self._schedule(delay, len(target), steps)
-        return Delays(weights.to(device), given.to(device) if given.any() else None)
+        return Delays(weights.to(device), given.to(device) if self._trained_delay_ticks else None)
 
     def denoise_step(
         self,

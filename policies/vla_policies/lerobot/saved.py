@@ -10,6 +10,9 @@ from vla_runtime.common.checkpoints import read_json
 from vla_runtime.errors import InputError
 
 STATE, SCENE, ACTION = "observation.state", "observation.environment_state", "action"
+TOKENS = "observation.language.tokens"
+TOKEN_MASK = "observation.language.attention_mask"
+TOKENIZER = "tokenizer_processor"
 PIPELINES = ("policy_preprocessor.json", "policy_postprocessor.json")
 FLOW_TYPES = ("smolvla", "pi0", "pi05")
 PADDING_TYPES = (*FLOW_TYPES, "pi0_fast")  # they pad the state, resize frames, and mask a camera that is missing
@@ -22,7 +25,7 @@ USUAL_STEPS = (
     "unnormalizer_processor",
     "relative_actions_processor",
     "absolute_actions_processor",
-    "tokenizer_processor",
+    TOKENIZER,
     "smolvla_new_line_processor",
     "pi0_new_line_processor",
     "pi05_prepare_state_tokenizer_processor_step",

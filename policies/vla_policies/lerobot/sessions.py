@@ -1,18 +1,10 @@
-"""What keeps robots apart: a copy of LeRobot's stateful objects for each, and noise that no neighbour changes."""
+"""Keeps robots apart, with a copy of LeRobot's stateful objects for each."""
 
 from copy import deepcopy
 from typing import Any
 
-import numpy as np
 from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
-
-from vla_runtime.contracts import ChunkRequest
-
-
-def noise_seed(seed: int, request: ChunkRequest) -> int:
-    entropy = [number % 2**64 for number in (seed, request.episode, request.tick)]
-    return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
 
 def copy_state(*parts: Any) -> tuple[Any, ...]:

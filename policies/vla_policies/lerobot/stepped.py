@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from vla_policies.denoising import noise_seed
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.inputs import Inputs
 from vla_policies.lerobot.saved import ACTION
-from vla_policies.lerobot.sessions import copy_state, noise_seed
+from vla_policies.lerobot.sessions import copy_state
 from vla_policies.lerobot.tuning import Tuning
 from vla_runtime.contracts import ChunkRequest, Floats
 from vla_runtime.errors import InputError

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from vla_policies.denoising import checked_tolerance
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.ensembling import PAPER_COEFFICIENT
 from vla_policies.lerobot.layout import HORIZON_TYPES
@@ -20,6 +21,7 @@ MAX_DENOISING_STEPS = 1000
 class Tuning:
     seed: int
     ensemble_coefficient: float | None
+    tolerance: float | None  # With None, the device and the dtype decide.
     rtc: bool
     trained_delay_ticks: int  # the longest for which the network has learnt to take a prefix as it is
     changes: dict[str, Any]  # to config.json
@@ -31,6 +33,7 @@ class Tuning:
         _check_applies(saved, "rtc", options.rtc or None, FLOW_TYPES)
         _check_applies(saved, "rtc_horizon", options.rtc_horizon, FLOW_TYPES)
         _check_applies(saved, "denoising_steps", options.denoising_steps, tuple(DENOISING_KEYS))
+        _check_applies(saved, "tolerance", options.tolerance, tuple(DENOISING_KEYS))
         if options.denoising_steps is not None:
             most = saved.count("num_train_timesteps", default=MAX_DENOISING_STEPS)
             changes[DENOISING_KEYS[saved.type]] = _within("denoising_steps", options.denoising_steps, most)
@@ -48,6 +51,7 @@ class Tuning:
         return cls(
             seed=options.seed,
             ensemble_coefficient=_coefficient(saved, options),
+            tolerance=checked_tolerance(options.tolerance),
             rtc="rtc_config" in changes,
             trained_delay_ticks=trained_delay_ticks,
             changes=changes,

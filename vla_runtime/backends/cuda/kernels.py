@@ -10,7 +10,6 @@ import triton.language as tl
 from vla_runtime.backends import batch
 from vla_runtime.backends.cuda import shapes
 
-BLOCK_TOKENS = tl.constexpr(batch.BLOCK_TOKENS)
 MAX_TREE_NODES = tl.constexpr(batch.MAX_TREE_NODES)
 MAX_SPLITS = tl.constexpr(shapes.MAX_SPLITS)
 
@@ -45,6 +44,34 @@ def add_norm(
     tl.store(out + here, normed, inside)
 
 
+@triton.jit
+def add_adaptive_norm(
+    stream,
+    delta,
+    last_table,
+    table,
+    steps,
+    out,
+    EPS: tl.constexpr,
+    ADD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """The same, with each row's scale, shift and gate taken from its step's part of a table."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    here = row * WIDTH + column
+    scales = tl.load(steps + row) * 3 * WIDTH + column
+    hidden = tl.load(stream + here, inside, 0.0)
+    if ADD:
+        gates = tl.load(last_table + scales + 2 * WIDTH, inside, 0.0)
+        hidden += tl.load(delta + here, inside, 0.0).to(tl.float32) * gates
+        tl.store(stream + here, hidden, inside)
+    normed = hidden * tl.rsqrt(tl.sum(hidden * hidden) / WIDTH + EPS) * tl.load(table + scales, inside, 0.0)
+    tl.store(out + here, normed + tl.load(table + scales + WIDTH, inside, 0.0), inside)
+
+
 @triton.jit(do_not_specialize=["slots"])
 def rotate_and_cache(
     qkv,
@@ -65,6 +92,7 @@ def rotate_and_cache(
     QK_NORM: tl.constexpr,
     THREE_AXES: tl.constexpr,
     HEADS_AT_ONCE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
 ):
     """One program for each row and each few of its query, key and value heads."""
     row = tl.program_id(0).to(tl.int64)
@@ -144,6 +172,7 @@ def attend(
     DIM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
 ):
     """Flash attention over a block table. One program for each tile, key head and split of the keys.
 

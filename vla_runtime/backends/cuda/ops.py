@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from vla_runtime.backends.batch import BLOCK_TOKENS
 from vla_runtime.backends.cache import KVCache
 from vla_runtime.backends.cuda import kernels, sampler
 from vla_runtime.backends.cuda.shapes import Shape
@@ -27,9 +28,11 @@ class CudaOps:
         weights: Weights,
         rope_table: Tensor,
         shared_bytes: int,
+        block_tokens: int = BLOCK_TOKENS,
     ) -> None:
         """`columns` are views of the uploaded buffer, and `given` holds the rows that came as embeddings."""
         self._shape = shape
+        self._block_tokens = block_tokens
         self._columns = columns
         self._given = given
         self._cache = cache
@@ -69,6 +72,25 @@ class CudaOps:
         )
         return out
 
+    def add_adaptive_norm(
+        self, stream: Tensor, delta: Tensor | None, last_table: Tensor, table: Tensor, steps: Tensor
+    ) -> Tensor:
+        out = torch.empty_like(stream, dtype=self._cache.dtype)
+        kernels.add_adaptive_norm[(len(stream),)](
+            stream,
+            out if delta is None else delta,
+            last_table,
+            table,
+            steps,
+            out,
+            EPS=self._sizes.eps,
+            ADD=delta is not None,
+            WIDTH=self._sizes.hidden,
+            BLOCK=self._row_block,
+            **_options(warps=self._row_warps),
+        )
+        return out
+
     def rotate_and_cache(self, layer: int, qkv: Tensor, qk_norm: Tensor | None) -> None:
         sizes = self._sizes
         columns = self._columns
@@ -93,6 +115,7 @@ class CudaOps:
             QK_NORM=qk_norm is not None,
             THREE_AXES=axes is not None,
             HEADS_AT_ONCE=heads_at_once,
+            BLOCK_TOKENS=self._block_tokens,
             **_options(warps=2),
         )
 
@@ -119,6 +142,7 @@ class CudaOps:
             DIM=sizes.head_dim,
             BLOCK_M=shape.block_m,
             BLOCK_N=self._block_n,
+            BLOCK_TOKENS=self._block_tokens,
             num_stages=self._stages,
             **_options(warps=4),
         )

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vla_runtime.backends.batch import BLOCK_TOKENS, MAX_TREE_NODES, Batch
+from vla_runtime.backends.batch import MAX_TREE_NODES, Batch
 from vla_runtime.backends.cache import KVCache
 from vla_runtime.backends.memory import to_device
 
@@ -25,8 +25,8 @@ class PagedAttention:
         self._read_slots: list[Slots] = []
         written = []
         for segment, (_, rows, cached) in zip(batch.segments, batch.spans, strict=True):
-            block_starts = np.array(segment.table.blocks)[:, None] * BLOCK_TOKENS
-            slots = (block_starts + np.arange(BLOCK_TOKENS)).ravel()[: cached + rows]
+            block_starts = np.array(segment.table.blocks)[:, None] * batch.block_tokens
+            slots = (block_starts + np.arange(batch.block_tokens)).ravel()[: cached + rows]
             self._read_slots.append(self._selector(slots))
             written.append(slots[cached:])
         self._write_slots = self._selector(np.concatenate(written))
@@ -68,9 +68,9 @@ class PagedAttention:
 
     def _mask(self, first_row: int, rows: int, cached: int, window: int | None) -> Tensor | None:
         """[rows, keys], added to the scores. SDPA's own `is_causal` is wrong for queries that follow a cache."""
-        if rows == 1 and (window is None or cached < window):
-            return None
         batch = self._batch
+        if rows == 1 and batch.visible[first_row] > cached and (window is None or cached < window):
+            return None
         positions, indices, visible, hidden = (
             np.array(column[first_row : first_row + rows])[:, None]
             for column in (batch.positions, batch.indices, batch.visible, batch.hidden)

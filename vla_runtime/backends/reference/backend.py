@@ -5,13 +5,14 @@ from collections.abc import Generator
 import torch
 from torch import Tensor, nn
 
-from vla_runtime.backends.base import Executor, Network, Stage
+from vla_runtime.backends.base import BatchBuffer, Executor, Network, Stage
 from vla_runtime.backends.batch import Batch
 from vla_runtime.backends.cache import KVCache
 from vla_runtime.backends.choices import Choices, Sampled
+from vla_runtime.backends.cuda.device import Device
 from vla_runtime.backends.reference import sampler
 from vla_runtime.backends.reference.ops import TorchInputs, TorchOps
-from vla_runtime.backends.weights import Linear, TorchLinear
+from vla_runtime.backends.weights import Linear, TorchLinear, Weights
 
 
 class TorchBackend:
@@ -20,6 +21,13 @@ class TorchBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+
+    @property
+    def recorder(self) -> Device | None:
+        return None
+
+    def batch_buffer(self, weights: Weights, cache: KVCache, rows: int, sequences: int, longest: int) -> BatchBuffer:
+        return TorchBatchBuffer(weights, cache)
 
     def linear(self, weights: list[Tensor], bias: Tensor | None, is_head: bool = False) -> Linear:
         placed = [weight.to(self.device, self.dtype) for weight in weights]
@@ -31,6 +39,19 @@ class TorchBackend:
 
     def executor(self, network: Network, cache: KVCache, context_tokens: int, max_batch: int) -> Executor:
         return TorchExecutor(network, cache)
+
+
+class TorchBatchBuffer:
+    ops: TorchOps
+    tokens: Tensor
+
+    def __init__(self, weights: Weights, cache: KVCache) -> None:
+        self._weights = weights
+        self._cache = cache
+
+    def load(self, batch: Batch) -> None:
+        self.ops = TorchOps(batch, self._cache, self._weights)
+        self.tokens = self.ops.tokens
 
 
 class TorchExecutor:

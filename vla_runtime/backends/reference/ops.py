@@ -52,6 +52,16 @@ class TorchOps(TorchInputs):
             stream += delta
         return F.rms_norm(stream, weight.shape, weight, self._sizes.eps).to(self.cache.dtype)
 
+    def add_adaptive_norm(
+        self, stream: Tensor, delta: Tensor | None, last_table: Tensor, table: Tensor, steps: Tensor
+    ) -> Tensor:
+        if delta is not None:
+            stream.addcmul_(delta, last_table[steps, 2])
+        scale, shift, _ = table[steps].unbind(1)
+        return torch.addcmul(shift, F.rms_norm(stream, stream.shape[1:], eps=self._sizes.eps), scale).to(
+            self.cache.dtype
+        )
+
     def rotate_and_cache(self, layer: int, qkv: Tensor, qk_norm: Tensor | None) -> None:
         sizes = self._sizes
         by_head = qkv.view(qkv.shape[0], -1, sizes.head_dim)

@@ -1,0 +1,75 @@
+"""Chooses how a checkpoint runs, and loads it so."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from vla_policies.lerobot import coverage
+from vla_policies.lerobot.batched import BatchedPolicy
+from vla_policies.lerobot.checkpoint import Checkpoint
+from vla_policies.lerobot.diffusion import DiffusionPolicy
+from vla_policies.lerobot.flow import FlowPolicy, StockParts
+from vla_policies.lerobot.loading import guarded, load_config, load_network, load_processors
+from vla_policies.lerobot.saved import FLOW_TYPES, TOKENIZER
+from vla_policies.lerobot.statistics import OLD_BUFFER
+from vla_policies.lerobot.stepped import SteppedPolicy
+from vla_policies.lerobot.tuning import BATCHED_TYPES, Tuning
+from vla_policies.tensors import weight_files
+from vla_runtime.contracts import BatchPolicy
+from vla_runtime.models.denoiser import default_tolerance
+from vla_runtime.models.flow import FlowParts
+from vla_runtime.models.graphs import recording_device
+from vla_runtime.models.reader import Mismatch, WeightReader
+from vla_runtime.models.weights import WeightFiles
+
+
+def assemble(checkpoint: Checkpoint, tuning: Tuning, device: str, dtype: torch.dtype, backend: str) -> BatchPolicy:
+    kind = checkpoint.saved.type
+    if tuning.tolerance is None:
+        tuning = replace(tuning, tolerance=default_tolerance(torch.device(device), dtype))
+
+    def load_stock_parts() -> StockParts:
+        config = load_config(checkpoint, device, dtype, **tuning.changes)
+        processors = load_processors(checkpoint, config)  # It is the quicker of the two to fail.
+        return load_network(checkpoint, config, dtype), processors
+
+    reason = coverage.uncovered(checkpoint)
+    if kind in FLOW_TYPES and reason is None:
+        config = load_config(checkpoint, "cpu", dtype, **tuning.changes)
+        processors = load_processors(checkpoint, config)
+        with guarded(checkpoint):
+            parts = _read_flow(checkpoint, config, device, dtype, backend)
+        if isinstance(parts, FlowParts):
+            return FlowPolicy(checkpoint, config, parts, processors, tuning, load_stock_parts)
+        reason = parts
+    # If the weights are damaged, LeRobot's network is compared with them here, and that says how.
+    network, processors = load_stock_parts()
+    recorder = recording_device(backend, torch.device(device))
+    if reason is not None and (kind in FLOW_TYPES or recorder is not None):
+        logging.getLogger(__name__).warning("Running %s, which is slower: %s.", coverage.fallback(kind), reason)
+    if kind not in BATCHED_TYPES:
+        return SteppedPolicy(checkpoint, network, processors, tuning)
+    return (DiffusionPolicy if kind == "diffusion" else BatchedPolicy)(
+        checkpoint, network, processors, tuning, recorder
+    )
+
+
+def _read_flow(checkpoint: Checkpoint, config: Any, device: str, dtype: torch.dtype, backend: str) -> FlowParts | str:
+    """The parts, or why the weights do not fit them. Each family's module imports its own part of LeRobot."""
+    family: Any
+    if config.type == "smolvla":
+        from vla_policies.lerobot import smolvla as family
+    else:
+        from vla_policies.lerobot import pi as family
+    files = WeightFiles(weight_files(checkpoint.saved.folder))
+    names = {family.plain_name(name): name for name in files if not OLD_BUFFER.fullmatch(name)}
+    try:
+        # These networks were trained in bfloat16, and may overflow float16.
+        reader = WeightReader(files, names, backend, device, dtype if dtype == torch.float32 else torch.bfloat16)
+        parts: FlowParts = family.read(reader, config, len(checkpoint.wiring.cameras))
+    except Mismatch as error:
+        return f"our own transformer does not fit its weights ({error})"
+    # It is the saved tokenizer step that cuts a prompt, and its limit need not be the configuration's.
+    return replace(parts, most_tokens=checkpoint.saved.settings(TOKENIZER).get("max_length", parts.most_tokens))

@@ -1,0 +1,76 @@
+"""pi0, pi0.5 and SmolVLA on our own transformer. LeRobot's processors run on the host, and never see the frames."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from vla_policies.lerobot.checkpoint import Checkpoint
+from vla_policies.lerobot.processed import Memory, ProcessedPolicy
+from vla_policies.lerobot.saved import ACTION, STATE, TOKEN_MASK, TOKENS
+from vla_policies.lerobot.tuning import Tuning
+from vla_runtime.contracts import ChunkRequest, Floats
+from vla_runtime.models.denoiser import Begun
+from vla_runtime.models.flow import FlowInput, FlowParts, checked_denoiser
+
+StockParts = tuple[Any, tuple[Any, Any]]
+
+
+class FlowPolicy(ProcessedPolicy):
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        config: Any,
+        parts: FlowParts,
+        processors: tuple[Any, Any],
+        tuning: Tuning,
+        load_stock_parts: Callable[[], StockParts],
+    ) -> None:
+        """LeRobot's network is loaded only if a benchmark asks for it."""
+        super().__init__(checkpoint, config, processors, tuning)
+        self.tolerance = tuning.tolerance or 0.0
+        self._network, self.denoiser = checked_denoiser(parts)
+        self._load_stock_parts = cache(load_stock_parts)
+        self._cameras = [
+            checkpoint.wiring.cameras[key] for key in config.image_features if key in checkpoint.wiring.cameras
+        ]
+        self._inputs.cameras = {}
+
+    def batch_key(self, request: ChunkRequest) -> Hashable:
+        return None
+
+    @torch.inference_mode()
+    def begin(self, requests: Sequence[ChunkRequest], memories: Sequence[Memory]) -> Begun:
+        batch, delays = self._preprocess(requests, memories)
+        tokens = batch[TOKENS].numpy()
+        masks = batch[TOKEN_MASK].numpy().astype(bool)
+        states = batch[STATE].numpy()
+        inputs = []
+        for row, request in enumerate(requests):
+            frames = [request.observation.images[name] for name in self._cameras]
+            own = FlowInput(frames, tokens[row][masks[row]].tolist(), states[row])
+            if delays is not None:
+                own = own._replace(
+                    target=batch[ACTION].numpy()[row],
+                    guidance=delays.weights.numpy()[row, :, 0],
+                    given_steps=0 if delays.given is None else int(delays.given.numpy()[row].sum()),
+                )
+            inputs.append(own)
+        self._network.condition(inputs)
+        noise = np.stack(
+            [torch.randn(self._network.shape, generator=own).numpy() for own in self._generators(requests)]
+        )
+
+        @torch.inference_mode()
+        def finish(points: np.ndarray) -> list[Floats]:
+            return self._postprocess(requests, memories, torch.from_numpy(points[:, :, : len(self.spec.action_names)]))
+
+        return Begun(noise, None, finish)
+
+    def _predict(self, requests: Sequence[ChunkRequest], memories: Sequence[Memory]) -> list[Floats]:
+        return self.denoiser.plainly(self.begin(requests, memories))
+
+    def _stock_parts(self) -> StockParts:
+        return self._load_stock_parts()

@@ -1,0 +1,322 @@
+"""Flow policies on our own transformer, Diffusion's steps in the engine, and LeRobot's networks as graphs."""
+
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+import pytest
+from cuda_support import needs_interpreter
+
+pytest.importorskip("lerobot")
+
+import tiny_lerobot as tiny
+import torch
+from lerobot_cases import RELATIVE, TASKS, TWO, Case, Robots, guided, lerobots_rtc
+from safetensors.torch import load_file, save_file
+from taping import Taping
+from tiny_lerobot import Original, random_request
+from vla_policies.denoising import noise_seed
+from vla_policies.lerobot.flow import FlowPolicy
+
+from vla_runtime import inspect_policy
+from vla_runtime.backends import choose
+from vla_runtime.bench.device_counts import CountingDevice
+from vla_runtime.engine.loading import load_policy
+from vla_runtime.errors import InputError
+
+CPU = torch.device("cpu")
+FLOWS = {
+    "pi0": partial(tiny.save_pi, kind="pi0", cameras=TWO, **RELATIVE),
+    "pi05": partial(tiny.save_pi, kind="pi05", cameras=TWO, empty_cameras=1, **RELATIVE),
+    "pi05 with trained prefixes": partial(tiny.save_pi, kind="pi05", rtc_training_max_delay=3),
+    "smolvla": partial(tiny.save_smolvla, cameras=TWO, empty_cameras=1),
+    "smolvla, self-attention": partial(tiny.save_smolvla, attention_mode="self_attn", expert_width_multiplier=0.5),
+    "smolvla, cross-attention": partial(tiny.save_smolvla, self_attn_every_n_layers=-1, prefix_length=90),
+    "smolvla, a short expert": partial(tiny.save_smolvla, num_expert_layers=1, num_vlm_layers=0),
+    "smolvla, other frames": partial(tiny.save_smolvla, resize_imgs_with_padding=(48, 48), chunk_size=6),
+}
+DIFFUSIONS = {
+    "ddpm": {"num_inference_steps": None},
+    "ddpm, few steps, 15 values": {"horizon": 10, "down_dims": (16,), "clip_sample": False, "beta_schedule": "linear"},
+    "ddpm, predicting the sample": {"prediction_type": "sample", "clip_sample_range": 0.3},
+    "ddim": {"noise_scheduler_type": "DDIM", "num_inference_steps": 6},
+    "ddim, predicting the sample": {
+        "noise_scheduler_type": "DDIM",
+        "prediction_type": "sample",
+        "clip_sample_range": 0.3,
+    },
+    "an encoder for each camera": {"cameras": TWO, "use_separate_rgb_encoder_per_camera": True, "n_obs_steps": 3},
+}
+SAVERS = FLOWS | {name: partial(tiny.save_diffusion, **changes) for name, changes in DIFFUSIONS.items()}
+SAVERS["act"] = partial(tiny.save_act, cameras=TWO, scene=2)
+BACKENDS = [
+    "torch",
+    pytest.param("cpu", marks=pytest.mark.skipif(not choose.cpu_lanes(CPU, torch.float32), reason="it needs AVX2")),
+    pytest.param("cuda", marks=needs_interpreter),
+]
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    @cache
+    def saved(name):
+        folder = SAVERS[name](tmp_path_factory.mktemp("lerobot") / "checkpoint")
+        with tiny.small_gemma():
+            return folder, Original(folder)
+
+    def case(name, options=None, **placement):
+        folder, original = saved(name)
+        with tiny.small_gemma():
+            return Case(folder, load_policy(str(folder), options, **placement), original)
+
+    return case
+
+
+@pytest.fixture
+def counter(monkeypatch):
+    """Graphs of torch's own operations are recorded on a stand-in, and counted."""
+    counter = CountingDevice(CPU, Taping())
+    monkeypatch.setattr("vla_policies.lerobot.assembly.recording_device", lambda *_: counter)
+    return counter
+
+
+def mixed_requests(spec):
+    """Three robots, with different prompts, sizes of frame and delays."""
+    delays = (0, 2, 5)
+    sizes = ((40, 56), (64, 24), (32, 32))
+    return [
+        random_request(spec, seed, 3, np.full((delay, 3), 2.0 + seed), task, size)
+        for seed, (delay, task, size) in enumerate(zip(delays, TASKS, sizes, strict=True))
+    ]
+
+
+def assert_continues_as_lerobot(case, request, chunk):
+    if not len(request.prefix):
+        case.assert_is_lerobots(chunk, request)
+        return
+    is_trained = len(request.prefix) <= getattr(case.original.config, "rtc_training_max_delay", 0)
+    with guided(case.original, mode="trained" if is_trained else "guided") as original:
+        case.assert_same(chunk, lerobots_rtc(original, request, request.prefix))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", FLOWS)
+def test_a_flow_policys_chunks_are_lerobots_alone_and_in_a_mixed_batch(cases, caplog, name, backend):
+    case = cases(name, engine_backend=backend)
+    requests = mixed_requests(case.policy.spec)
+    robots = Robots(case.policy, requests)
+    assert isinstance(case.policy, FlowPolicy)
+    assert robots.engine.backend == backend
+    assert "slower" not in caplog.text
+    together = robots.chunks(requests)
+    (alone,) = Robots(case.policy, requests[1:2]).chunks(requests[1:2])
+    for request, chunk in zip([*requests, requests[1]], [*together, alone], strict=True):
+        assert_continues_as_lerobot(case, request, chunk)
+
+
+def test_more_robots_than_one_prefix_pass_holds(cases):
+    case = cases("smolvla")
+    requests = [random_request(case.policy.spec, seed, task="go " * seed) for seed in range(7)]
+    for request, chunk in zip(requests, Robots(case.policy, requests).chunks(requests), strict=True):
+        case.assert_is_lerobots(chunk, request)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, "torch") for name in ("pi0", "pi05 with trained prefixes", "smolvla")),
+        pytest.param("smolvla", "cuda", marks=needs_interpreter),
+    ],
+)
+def test_windows_of_one_prefix_do_not_see_each_other(cases, name, backend):
+    """At a tolerance that nothing meets, each pass keeps one step of its three."""
+    case = cases(name, {"tolerance": 1e-9}, engine_backend=backend)
+    requests = mixed_requests(case.policy.spec)[1:]
+    for request, chunk in zip(requests, Robots(case.policy, requests, 2).chunks(requests), strict=True):
+        assert_continues_as_lerobot(case, request, chunk)
+
+
+@pytest.mark.parametrize("name", ["pi0", "pi05", "smolvla"])
+def test_bfloat16_is_about_as_near_to_float32_as_lerobots(cases, name):
+    case = cases(name, dtype=torch.bfloat16)
+    with tiny.small_gemma():
+        halved = Original(case.folder)
+    if name == "smolvla":  # So LeRobot builds it, when it loads the backbone's weights.
+        halved.policy.model.vlm_with_expert.to(torch.bfloat16)
+    else:
+        halved.policy.model.paligemma_with_expert.to_bfloat16_for_selected_params(torch.bfloat16)
+    requests = [random_request(case.policy.spec, seed) for seed in range(8)]
+    exact, theirs = (np.stack([own.chunk(r, noise_seed(0, r)) for r in requests]) for own in (case.original, halved))
+    ours = np.stack(Robots(case.policy, requests).chunks(requests))
+    assert 0 < np.linalg.norm(ours - exact) < 1.5 * np.linalg.norm(theirs - exact)
+
+
+@needs_interpreter
+def test_a_pi05_chunk_is_one_wait_for_any_number_of_robots(cases, monkeypatch):
+    counter = CountingDevice(CPU)
+    monkeypatch.setattr("vla_runtime.backends.cuda.backend.device_for", lambda _: counter)
+    case = cases("pi05", engine_backend="cuda")
+    requests = [random_request(case.policy.spec, seed) for seed in range(2)]
+    robots = Robots(case.policy, requests)
+    alone = counter.count(lambda: robots.chunks([requests[0], None]))
+    # The vision tower, the prefix and the four steps are each a replay.
+    assert (alone["waits"], alone["replays"], alone["recordings"]) == (1, 6, 0)
+    together = counter.count(lambda: robots.chunks(requests))
+    assert together | {"other_operations": 0} == alone | {"other_operations": 0}
+
+
+@needs_interpreter
+def test_a_kernel_that_disagrees_with_torch_is_caught_at_load(cases, monkeypatch, caplog):
+    monkeypatch.setattr("vla_runtime.backends.cuda.ops.CudaOps.gate", lambda _, both: both.chunk(2, dim=1)[0])
+    case = cases("pi05", engine_backend="cuda")
+    assert "the cuda back end differs from torch's" in caplog.text
+    robots = Robots(case.policy, [request := random_request(case.policy.spec, 1)])
+    assert robots.engine.backend == "torch"
+    case.assert_is_lerobots(robots.chunks([request])[0], request)
+
+
+@pytest.mark.parametrize("name", ["pi0", "smolvla", "ddpm"])
+@pytest.mark.parametrize("tolerance", [0.0, 0.003])
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_a_chunk_that_is_not_finite_fails_its_own_robot_alone(cases, name, tolerance):
+    case = cases(name, {"tolerance": tolerance})
+    good = random_request(case.policy.spec, 1)
+    huge = replace(good, observation=replace(good.observation, state=np.array([1e39, -1e39, 0])))
+    robots = Robots(case.policy, [good, good], 3)
+    bad_piece, good_piece = robots.ask([huge, good])
+    assert "NaN or infinity" in bad_piece.fault
+    (alone,) = Robots(case.policy, [good], 3).chunks([good])
+    case.assert_same(good_piece.actions, alone)
+    case.assert_same(robots.chunks([good, None])[0], alone)
+
+
+def rewrite_weights(folder, change):
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(change(weights), folder / "model.safetensors")
+
+
+def test_the_names_of_the_published_pi05_are_read(tmp_path):
+    """They have no "model." in front, transformers 4 named the vision tower, and the tied embedding is the head."""
+    folder = FLOWS["pi05"](tmp_path / "checkpoint")
+    with tiny.small_gemma():
+        original = Original(folder)
+
+    def as_published(weights):
+        table = next(name for name in weights if name.endswith("language_model.embed_tokens.weight"))
+        weights["model.paligemma_with_expert.paligemma.lm_head.weight"] = weights.pop(table)
+        return {
+            name.removeprefix("model.").replace("vision_tower.", "vision_tower.vision_model."): tensor
+            for name, tensor in weights.items()
+        }
+
+    rewrite_weights(folder, as_published)
+    with tiny.small_gemma():
+        case = Case(folder, load_policy(str(folder)), original)
+    assert isinstance(case.policy, FlowPolicy)
+    request = random_request(case.policy.spec, 1)
+    case.assert_is_lerobots(Robots(case.policy, [request]).chunks([request])[0], request)
+
+
+@pytest.mark.parametrize("name", ["pi0", "smolvla"])
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda weight: None, "is missing"),
+        (lambda weight: weight[:-1], "has shape|size mismatch"),
+        (lambda weight: weight.index_fill(0, torch.tensor(1), torch.nan), "holds NaN"),
+    ],
+)
+def test_damaged_weights_of_a_flow_policy_are_refused(tmp_path, name, change, complaint):
+    folder = FLOWS[name](tmp_path / "checkpoint")
+
+    def damage(weights):
+        key = next(key for key in weights if "expert." in key and key.endswith("layers.0.mlp.up_proj.weight"))
+        damaged = change(weights.pop(key))
+        return weights if damaged is None else weights | {key: damaged}
+
+    rewrite_weights(folder, damage)
+    with tiny.small_gemma(), pytest.raises(InputError, match=complaint):
+        load_policy(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"add_image_special_tokens": True}, "add_image_special_tokens"),
+        ({"resize_imgs_with_padding": (16, 64)}, "not resized to a square"),
+        ({"normalization_mapping": dict.fromkeys(("VISUAL", "STATE", "ACTION"), "MEAN_STD")}, "normalised images"),
+    ],
+)
+def test_a_setting_that_is_not_covered_runs_on_lerobots_network_and_says_so(tmp_path, caplog, changes, named):
+    folder = tiny.save_smolvla(tmp_path / "checkpoint", **changes)
+    case = Case(folder, load_policy(str(folder)), Original(folder))
+    assert named in caplog.text
+    assert named in inspect_policy(str(folder))["facts"]["runs on"]
+    request = random_request(case.policy.spec, 1)
+    case.assert_is_lerobots(Robots(case.policy, [request]).chunks([request])[0], request)
+
+
+@pytest.mark.parametrize("name", DIFFUSIONS)
+def test_diffusions_steps_are_diffusers(cases, name):
+    case = cases(name)
+    requests = [random_request(case.policy.spec, seed) for seed in range(2)]
+    pieces = Robots(case.policy, requests).ask(requests)
+    for request, piece in zip(requests, pieces, strict=True):
+        case.assert_is_lerobots(piece.actions, request)
+        assert piece.passes == case.original.policy.diffusion.num_inference_steps
+
+
+@pytest.mark.parametrize(("name", "replays"), [("act", 2), ("ddpm", 22)])
+def test_lerobots_network_is_replayed_as_a_graph(cases, counter, caplog, name, replays):
+    case = cases(name)
+    assert "slower" not in caplog.text
+    requests = [random_request(case.policy.spec, seed) for seed in range(11)]
+    robots = Robots(case.policy, requests)
+    counter.counts.clear()
+    for request, chunk in zip(requests, robots.chunks(requests), strict=True):
+        case.assert_is_lerobots(chunk, request)
+    assert counter.counts["replays"] == replays  # Eleven robots go as eight and three.
+
+
+def test_a_flow_policy_on_lerobots_network_is_replayed_with_each_robots_delay(tmp_path, counter, caplog):
+    normalised = {"normalization_mapping": dict.fromkeys(("VISUAL", "STATE", "ACTION"), "MEAN_STD")}
+    folder = tiny.save_pi(tmp_path / "checkpoint", "pi0", **normalised)
+    with tiny.small_gemma():
+        case = Case(folder, load_policy(str(folder)), Original(folder))
+    assert "without a graph" not in caplog.text
+    requests = [random_request(case.policy.spec, n, 3, np.full((n, 3), 2.0), TASKS[n], (32, 48)) for n in range(3)]
+    counter.counts.clear()
+    for request, chunk in zip(requests, Robots(case.policy, requests).chunks(requests), strict=True):
+        assert_continues_as_lerobot(case, request, chunk)
+    assert counter.counts["replays"] == 1
+
+
+def test_a_network_whose_graph_differs_runs_plainly_and_says_so(cases, counter, caplog, monkeypatch):
+    """What it makes on the host depends on its input, so freezing that is wrong."""
+    from lerobot.policies.act.modeling_act import ACT
+
+    honest = ACT.forward
+
+    def forward(self, batch):
+        state = batch["observation.state"]
+        return honest(self, batch | {"observation.state": 50 * torch.tensor(state.numpy())})
+
+    monkeypatch.setattr(ACT, "forward", forward)
+    case = cases("act")
+    assert "LeRobot's network runs without a graph" in caplog.text
+    request = random_request(case.policy.spec, 1)
+    case.assert_is_lerobots(Robots(case.policy, [request]).chunks([request])[0], request)
+
+
+@pytest.mark.parametrize(("name", "value", "complaint"), [("act", 0.003, "is for"), ("ddim", -1, "from 0 to 0.1")])
+def test_a_tolerance_that_does_not_apply_is_refused(cases, name, value, complaint):
+    with pytest.raises(InputError, match=complaint):
+        cases(name, {"tolerance": value})
+
+
+def test_a_prompt_may_be_as_long_as_the_saved_tokenizer_step_allows(tmp_path):
+    folder = FLOWS["smolvla"](tmp_path / "checkpoint")
+    tiny.edit_json(folder / "config.json", {"tokenizer_max_length": 4})
+    case = Case(folder, load_policy(str(folder)), Original(folder))
+    request = random_request(case.policy.spec, 1, task="wipe the table " * 9)
+    case.assert_is_lerobots(Robots(case.policy, [request]).chunks([request])[0], request)
