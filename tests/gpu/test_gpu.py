@@ -94,6 +94,14 @@ def test_a_cache_that_does_not_fit_is_named_and_the_device_goes_on(device):
 
 
 def test_the_benchmark_checks_and_counts(device):
-    result = bench_device.measure(shape="tiny", device=str(device), on_progress=lambda *_: None)
+    result = bench_device.measure(shape="tiny", device=str(device), policies=[], on_progress=lambda *_: None)
     assert {result["path"], *(row["path"] for row in result["exactness"])} == {"cuda back end, in graphs"}
     assert result["step_counts"] == [{"sequences": count} | ONE_OF_EACH for count in (1, 32)]
+
+
+def test_lerobots_policies_run_in_graphs(device):
+    pytest.importorskip("lerobot")
+    options = {"robots": [1, 3], "compiles": False, "on_progress": lambda *_: None}
+    result = bench_device.measure(shape="tiny", device=str(device), **options)
+    assert ["in graphs" in row["path"] for row in result["policy_loading"]] == [True] * 5
+    assert {row["waits"] for row in result["policy_chunks"] if row["policy"] == "pi05"} == {1}

@@ -49,6 +49,7 @@ DIFFUSIONS = {
 }
 SAVERS = FLOWS | {name: partial(tiny.save_diffusion, **changes) for name, changes in DIFFUSIONS.items()}
 SAVERS["act"] = partial(tiny.save_act, cameras=TWO, scene=2)
+SAVERS |= {"vqbet": tiny.save_vqbet, "tdmpc": tiny.save_tdmpc, "multi_task_dit": tiny.save_multi_task_dit}
 BACKENDS = [
     "torch",
     pytest.param("cpu", marks=pytest.mark.skipif(not choose.cpu_lanes(CPU, torch.float32), reason="it needs AVX2")),
@@ -306,6 +307,62 @@ def test_a_network_whose_graph_differs_runs_plainly_and_says_so(cases, counter, 
     assert "LeRobot's network runs without a graph" in caplog.text
     request = random_request(case.policy.spec, 1)
     case.assert_is_lerobots(Robots(case.policy, [request]).chunks([request])[0], request)
+
+
+def in_turns(policy):
+    """Two robots' chunks, at two ticks."""
+    rounds = [
+        [
+            replace(random_request(policy.spec, 10 * robot + tick, tick, task=TASKS[robot]), episode=0)
+            for robot in (0, 1)
+        ]
+        for tick in (0, 7)
+    ]
+    robots = Robots(policy, rounds[0])
+    return np.array([robots.chunks(requests) for requests in rounds])
+
+
+@pytest.mark.parametrize("name", ["vqbet", "tdmpc", "multi_task_dit"])
+def test_the_modules_of_another_type_are_replayed_as_graphs(cases, counter, caplog, monkeypatch, name):
+    case = cases(name)
+    assert "slower" not in caplog.text
+    counter.counts.clear()
+    replayed = in_turns(case.policy)
+    assert counter.counts["replays"] >= 4
+    monkeypatch.setattr("vla_policies.lerobot.assembly.recording_device", lambda *_: None)
+    case.assert_same(replayed, in_turns(cases(name).policy))
+
+
+class Hidden:
+    calls = 0
+
+
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_a_module_that_keeps_state_is_not_replayed(cases, counter, caplog, monkeypatch, is_hidden):
+    """The state has no effect at first, so the module's own graph passes its check."""
+    from lerobot.policies.vqbet.modeling_vqbet import VQBeTRgbEncoder
+
+    honest = VQBeTRgbEncoder.forward
+    reset = VQBeTRgbEncoder.__init__
+
+    def init(self, config):
+        reset(self, config)
+        self.calls = 0
+        self.hidden = Hidden()
+
+    def forward(self, images):
+        owner = self.hidden if is_hidden else self
+        owner.calls += 1
+        return honest(self, images) * (50 if owner.calls == 2 else 1)
+
+    monkeypatch.setattr(VQBeTRgbEncoder, "__init__", init)
+    monkeypatch.setattr(VQBeTRgbEncoder, "forward", forward)
+    case = cases("vqbet")
+    assert case.policy.is_recorded != is_hidden
+    assert ("its graphs differ from the plain call" in caplog.text) == is_hidden
+    ours = in_turns(case.policy)
+    monkeypatch.setattr("vla_policies.lerobot.assembly.recording_device", lambda *_: None)
+    case.assert_same(ours, in_turns(cases("vqbet").policy))
 
 
 @pytest.mark.parametrize(("name", "value", "complaint"), [("act", 0.003, "is for"), ("ddim", -1, "from 0 to 0.1")])

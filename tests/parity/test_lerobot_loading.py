@@ -473,4 +473,5 @@ def test_describing_needs_no_torch(saved):
     )
     done = subprocess.run([sys.executable, "-c", code, saved("fine-tune")], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert re.search(r"LeRobot smolvla.*'wrist'.*over its denoising steps.*denoising_steps=2.*problems=\(\)", done.stdout)
+    expected = r"LeRobot smolvla.*'wrist'.*over its denoising steps.*denoising_steps=2.*problems=\(\)"
+    assert re.search(expected, done.stdout)

@@ -23,6 +23,7 @@ from lerobot.processor import (
 from lerobot_cases import RELATIVE, TASKS, TWO, Case, Robots, batch_sizes, guided, lerobots_rtc, robot_for
 from tiny_lerobot import Original, random_request
 from vla_policies.denoising import noise_seed
+from vla_policies.lerobot import family
 
 from vla_runtime.bench import calls
 from vla_runtime.common.addresses import Address
@@ -337,10 +338,15 @@ def test_on_lerobots_network_bfloat16_is_its_own_mix_of_precisions(cases, name):
 @pytest.mark.parametrize("name", ["act", "diffusion", "smolvla"])
 def test_the_benchmarks_direct_call_is_lerobots(cases, name):
     case = cases(name)
+    call = family.direct_call(case.folder, "cpu", torch.float32)
     request = random_request(case.policy.spec, 1)
-    case.policy.call_directly(request)  # A flow policy builds LeRobot's network now, which draws random numbers.
     torch.manual_seed(noise_seed(0, request))
-    case.assert_is_lerobots(case.policy.call_directly(request), request)
+    case.assert_is_lerobots(call([request])[0], request)
+    torch.manual_seed(noise_seed(0, request))
+    together = call([request, random_request(case.policy.spec, 2)])
+    assert len(together) == 2
+    if name != "diffusion":  # There the second robot's noise moves the first's later draws.
+        case.assert_is_lerobots(together[0], request)
 
 
 def test_the_benchmark_times_one_robot_and_several(cases):

@@ -1,9 +1,6 @@
 """Tiny random LeRobot checkpoints, saved by LeRobot itself, and its own way of running them to compare with."""
 
-import importlib
 import json
-from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,14 +12,15 @@ from lerobot.policies import (
     make_pre_post_processors,
     prepare_observation_for_inference,
 )
-from tokenizers import Tokenizer, models, pre_tokenizers
+from vla_policies.lerobot import samples
+from vla_policies.lerobot.samples import save_tokenizer
 
 from vla_runtime.contracts import ChunkRequest, Observation
 
 CAMERAS = {"top": (32, 48)}  # Diffusion and VQ-BeT need a side of over 32
 STATE, SCENE, ACTION = "observation.state", "observation.environment_state", "action"
-LAYERS = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-VOCABULARY = 272
+LAYERS = samples.TINY_LAYERS
+VOCABULARY = samples.TINY_VOCABULARY
 
 
 def statistics_for(features, seed=0):
@@ -89,33 +87,9 @@ def save_diffusion(folder, **changes):
     return save_policy(folder, "diffusion", **sizes | steps | vision | changes)
 
 
-def save_tokenizer(folder):
-    """A token for each byte."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    marks = {
-        "fake_image_token": "<fake_token_around_image>",
-        "global_image_token": "<global-img>",
-        "image_token": "<image>",
-    }
-    fast = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token="<pad>", extra_special_tokens=marks
-    )
-    fast.save_pretrained(folder)
-    return fast
-
-
 def save_smolvlm(folder):
-    """A backbone's settings and processor, without weights."""
-    text = LAYERS | {"model_type": "llama", "num_key_value_heads": 1, "head_dim": 16, "vocab_size": VOCABULARY}
-    vision = LAYERS | {"image_size": 32, "patch_size": 8}
-    config = transformers.SmolVLMConfig(
-        text_config=text | {"initializer_range": 0.2}, vision_config=vision, pad_token_id=0, image_token_id=1
-    )
-    config.save_pretrained(folder)
-    images, videos = transformers.SmolVLMImageProcessor(), transformers.SmolVLMVideoProcessor()
-    transformers.SmolVLMProcessor(images, save_tokenizer(folder), videos).save_pretrained(folder)
+    text = samples.TINY_TEXT | {"initializer_range": 0.2}
+    samples.save_smolvlm(folder, text, LAYERS | {"image_size": 32, "patch_size": 8}, scale_factor=2)
     return str(folder)
 
 
@@ -128,27 +102,9 @@ def save_smolvla(folder, **changes):
     )
 
 
-@contextmanager
 def small_gemma():
-    """The pi models' sizes are written in LeRobot's code, so they are saved and loaded in here."""
-
-    def shrunk(kind):
-        def make(config):
-            config.get_text_config().vocab_size, config.get_text_config().initializer_range = VOCABULARY, 0.2
-            if vision := getattr(config, "vision_config", None):
-                vision.update(LAYERS | {"patch_size": 8, "projection_dim": 32, "num_attention_heads": 16})
-            return kind(config=config)
-
-        return make
-
-    with ExitStack() as stack:
-        for name in ("pi0", "pi05"):
-            module = importlib.import_module(f"lerobot.policies.{name}.modeling_{name}")
-            sizes = module.GemmaConfig(width=32, depth=2, mlp_dim=64, num_heads=2, num_kv_heads=1, head_dim=16)
-            stack.enter_context(patch.object(module, "get_gemma_config", lambda _, sizes=sizes: sizes))
-            for part in ("PaliGemmaForConditionalGenerationWithPiGemma", "PiGemmaForCausalLM"):
-                stack.enter_context(patch.object(module, part, shrunk(getattr(module, part))))
-        yield
+    """The pi models are saved and loaded in here."""
+    return samples.small_gemma(patch=8)
 
 
 def save_pi(folder, kind="pi0", **changes):

@@ -4,12 +4,13 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 from cuda_support import ONE_OF_EACH, needs_interpreter
 
 from vla_runtime.backends.reference.ops import TorchOps
-from vla_runtime.bench import bandwidth, device, device_models
+from vla_runtime.bench import bandwidth, device, device_models, device_policies
 from vla_runtime.cli.main import main
-from vla_runtime.errors import EngineError
+from vla_runtime.errors import EngineError, InputError
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 RELEASED_KEYS = {
@@ -71,3 +72,44 @@ def test_a_fault_that_the_check_at_load_misses_is_an_error(monkeypatch):
     monkeypatch.setattr(TorchOps, "attend", lambda ops, layer, qkv, window: attend(ops, layer, qkv, 50))
     with pytest.raises(EngineError, match="not exact on this device"):
         measure(portable=True)
+
+
+@pytest.fixture
+def policies_alone(monkeypatch):
+    """One round of each contender, all in this process."""
+    pytest.importorskip("lerobot")
+    monkeypatch.setattr(device, "_measure_text", lambda *_: {})
+    monkeypatch.setattr(device_policies, "in_own_process", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(device_policies, "ROUNDS", 1)
+    monkeypatch.setattr(device_policies, "WARM_ROUNDS", 0)
+    monkeypatch.setattr("vla_policies.lerobot.samples.TINY_FRAME", (64, 64))
+
+
+def test_it_times_five_policies_beside_lerobot(capsys, monkeypatch, policies_alone):
+    compiled = set()
+
+    def note(function, mode):
+        compiled.add(type(getattr(function, "__self__", function)).__name__)
+        return function
+
+    monkeypatch.setattr(torch, "compile", note)
+    result = bench(capsys, "--policies", *device_policies.POLICIES, "--robots", "2")
+    rows = {row["policy"]: row for row in result["policy_chunks"]}
+    passes = {"act": 0, "diffusion": 100, "smolvla": 10, "pi0": 10, "pi05": 10}
+    assert {kind: row["passes"] for kind, row in rows.items()} == passes
+    assert [kind for kind, row in rows.items() if row["compiled_ms"] is None] == ["act"]
+    assert compiled == {"DiffusionConditionalUnet1d", "VLAFlowMatching", "PI0Pytorch", "PI05Pytorch"}
+    assert all("plain steps" in row["path"] for row in result["policy_loading"][1:]), "One fell back to LeRobot's."
+
+
+@needs_interpreter
+def test_it_counts_a_policys_waits_where_there_are_graphs(capsys, policies_alone):
+    result = bench(capsys, "--policies", "diffusion", "--robots", "1", "--no-compile", "--backend", "cuda")
+    (row,) = result["policy_chunks"]
+    assert (row["waits"], row["compiled_ms"]) == (1, None)
+    assert row["host_ms"] is not None
+
+
+def test_more_robots_than_a_pass_holds_are_refused():
+    with pytest.raises(InputError, match="1 to 64 robots, not 8 and 65"):
+        measure(robots=[8, 65])

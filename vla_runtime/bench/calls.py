@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from vla_runtime.backends.choose import resolve_placement
+from vla_runtime.common import checkpoints
 from vla_runtime.common.compatibility import with_stand_ins
 from vla_runtime.common.progress import OnProgress
 from vla_runtime.config import MAX_ROBOTS, EngineOptions
-from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec
-from vla_runtime.engine.policy import PolicyRunner
+from vla_runtime.contracts import ActionChunk, ChunkRequest, Observation, PolicySpec
+from vla_runtime.engine.policy import PolicyRunner, Session
 from vla_runtime.engine.warm_up import TASK
 from vla_runtime.errors import InputError
 
@@ -24,29 +26,24 @@ def measure(*, on_progress: OnProgress, robots: int = 8, rounds: int = 50, **eng
     """Each ratio is the median over rounds that time both sides in turn, from the same uint8 frames."""
     if not (0 < robots <= MAX_ROBOTS and 0 < rounds <= MAX_ROUNDS):
         raise InputError(f"Give 1 to {MAX_ROBOTS} robots and 1 to {MAX_ROUNDS} rounds, not {robots} and {rounds}.")
-    engine = PolicyRunner.load(EngineOptions(**engine_options, max_batch=robots))
-    if (call_directly := getattr(engine.policy, "call_directly", None)) is None:
-        raise InputError("This policy has no direct call to compare with. Name an ACT, Diffusion or flow checkpoint.")
+    options = EngineOptions(**engine_options, max_batch=robots)
+    engine = PolicyRunner.load(options)
+    call_directly = _direct_call(options)
     spec, random = with_stand_ins(engine.spec), np.random.default_rng(0)
     sessions = [engine.open_session(TASK) for _ in range(robots)]
 
     def directly(requests: list[ChunkRequest]) -> None:
         for request in requests:
-            call_directly(request)
+            call_directly([request])
 
     def served(requests: list[ChunkRequest]) -> None:
-        for session, request in zip(sessions, requests, strict=False):
-            engine.submit(session, request)
-        while engine.busy:
-            for _, piece in engine.step():
-                if piece.fault is not None:
-                    raise InputError(f"The policy's chunk failed: {piece.fault}")
+        serve(engine, sessions, requests)
 
     rows = []
     for count in sorted({1, robots}):
         pairs_ns = []
         for index in range(WARM_ROUNDS + rounds):
-            requests = [_request(spec, random, index) for _ in range(count)]
+            requests = [random_request(spec, random, index) for _ in range(count)]
             order = (directly, served) if index % 2 else (served, directly)  # the second finds warmer caches
             took_ns = {side: _timed_ns(side, requests) for side in order}
             pairs_ns.append((took_ns[directly], took_ns[served]))
@@ -58,13 +55,35 @@ def measure(*, on_progress: OnProgress, robots: int = 8, rounds: int = 50, **eng
     return {"engine": engine.path, "threads": torch.get_num_threads(), "rounds": rounds, "calls": rows}
 
 
+def serve(engine: PolicyRunner, sessions: list[Session], requests: list[ChunkRequest]) -> list[ActionChunk]:
+    """The first sessions ask together, one request each."""
+    for session, request in zip(sessions, requests, strict=False):
+        engine.submit(session, request)
+    chunks = []
+    while engine.busy:
+        for _, chunk in engine.step():
+            if chunk.fault is not None:
+                raise InputError(f"The policy's chunk failed: {chunk.fault}")
+            chunks.append(chunk)
+    return chunks
+
+
+def _direct_call(options: EngineOptions) -> Any:
+    if checkpoints.is_checkpoint(options.policy):
+        folder = checkpoints.locate(options.policy).folder
+        if load := getattr(checkpoints.family_of(folder), "direct_call", None):
+            device, dtype = resolve_placement(options)
+            return load(folder, str(device), dtype, **options.policy_options)
+    raise InputError("This policy has no direct call to compare with. Name an ACT, Diffusion or flow checkpoint.")
+
+
 def _timed_ns(side: Callable[[list[ChunkRequest]], None], requests: list[ChunkRequest]) -> int:
     began_ns = time.perf_counter_ns()
     side(requests)  # both sides end with the chunk on the CPU, so a GPU has finished
     return time.perf_counter_ns() - began_ns
 
 
-def _request(spec: PolicySpec, random: np.random.Generator, index: int) -> ChunkRequest:
+def random_request(spec: PolicySpec, random: np.random.Generator, index: int) -> ChunkRequest:
     images = {name: random.integers(0, 256, (*shape, 3), np.uint8) for name, shape in spec.cameras.items()}
     state = random.standard_normal(len(spec.state_names), np.float32)
     observation = Observation(images=images, state=state, task=TASK)

@@ -1,6 +1,8 @@
 """Checks and times a back end on one device, on random weights of real models' shapes. It downloads nothing."""
 
 import time
+from collections.abc import Sequence
+from importlib.util import find_spec
 from statistics import median
 from typing import Any
 
@@ -8,14 +10,17 @@ import torch
 
 from vla_runtime.backends.base import Backend
 from vla_runtime.backends.choose import INT8, make_backend, resolve_placement
+from vla_runtime.bench import device_policies
 from vla_runtime.bench import device_timing as timing
 from vla_runtime.bench.bandwidth import decoding_limit
 from vla_runtime.bench.device_checks import DeviceChecks
 from vla_runtime.bench.device_models import Workload, random_model, workload_for
+from vla_runtime.common import extras
 from vla_runtime.common.progress import OnProgress
 from vla_runtime.config import Placement
-from vla_runtime.errors import EngineError
+from vla_runtime.errors import EngineError, InputError
 from vla_runtime.models import budget
+from vla_runtime.models.denoiser import MAX_ROWS
 from vla_runtime.models.loading import from_module
 from vla_runtime.models.model import Model
 
@@ -24,9 +29,30 @@ FLOAT32_TOLERANCE = 2e-4  # For the logits' distance from the torch back end's, 
 SMALLER = "Choose a smaller --shape."
 
 
-def measure(*, on_progress: OnProgress, shape: str = "135m", **options: Any) -> dict[str, Any]:
-    """The options are those of `Placement`."""
+def measure(
+    *,
+    on_progress: OnProgress,
+    shape: str = "135m",
+    policies: Sequence[str] | None = None,
+    robots: Sequence[int] = device_policies.ROBOTS,
+    compiles: bool = True,
+    **options: Any,
+) -> dict[str, Any]:
+    """The options are those of `Placement`. By default, policies are timed only on a GPU, and if LeRobot is there."""
     placement = Placement(**options)
+    if not all(0 < count <= MAX_ROWS for count in robots):
+        raise InputError(f"Give 1 to {MAX_ROWS} robots, not {' and '.join(map(str, robots))}.")
+    if policies is None:
+        is_gpu = resolve_placement(placement)[0].type == "cuda"
+        policies = device_policies.POLICIES if is_gpu and find_spec("lerobot") and placement.dtype != INT8 else ()
+    if policies:
+        extras.require("lerobot")
+    # The policies go first, while this process holds none of the device's memory.
+    timed = device_policies.measure(policies, robots, shape == "tiny", compiles, placement, on_progress)
+    return _measure_text(shape, placement, on_progress) | (timed if policies else {})
+
+
+def _measure_text(shape: str, placement: Placement, on_progress: OnProgress) -> dict[str, Any]:
     device, dtype = resolve_placement(placement)
     backend = make_backend(placement.wanted_backend, device, dtype, "int8" if placement.dtype == INT8 else None)
     workload = workload_for(backend)

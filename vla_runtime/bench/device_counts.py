@@ -24,6 +24,8 @@ class CountingDevice:
         self.multiprocessors = self._inner.multiprocessors
         self.shared_bytes = self._inner.shared_bytes
         self.counts: Counter[str] = Counter()
+        self.has_graphs = False
+        self._skips_replays = False
         self._is_gpu = device.type == "cuda"
         self._is_in_call = False
 
@@ -38,7 +40,17 @@ class CountingDevice:
 
     def record(self, work: Work) -> Work:
         replay = self._call("recordings", self._inner.record, work)
-        return lambda: self._call("replays", replay)
+        self.has_graphs = True
+        return lambda: None if self._skips_replays else self._call("replays", replay)
+
+    @contextmanager
+    def skipping_replays(self) -> Iterator[None]:
+        """Inside it the graphs do nothing, so their results are stale and the time is the host's."""
+        self._skips_replays = True
+        try:
+            yield
+        finally:
+            self._skips_replays = False
 
     def wait(self) -> None:
         # torch would report this wait too, and it would count twice.

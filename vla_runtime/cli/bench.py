@@ -66,8 +66,14 @@ def register(commands: Any) -> None:
     text.add_argument("--no-transformers", dest="transformers", action="store_false", help="skip transformers")
     text.add_argument("--depths", type=int, nargs="+", metavar="D", help="beside off and auto")
 
-    device = add("device", "Exactness and the cost of a pass on this device. It downloads nothing.", "engine")
+    device = add(
+        "device", "Exactness, and the time for a pass and a chunk on this device. It downloads nothing.", "engine"
+    )
     device.add_argument("--shape", choices=("tiny", "135m", "1.7b"), help="of the model that is timed (default: 135m)")
+    about = "LeRobot's, at their published sizes unless the shape is tiny (default: all on a GPU, else none)"
+    device.add_argument("--policies", nargs="*", choices=("act", "diffusion", "smolvla", "pi0", "pi05"), help=about)
+    device.add_argument("--robots", type=int, nargs="+", metavar="N", help="that ask together (default: 1 8 32)")
+    device.add_argument("--no-compile", dest="compiles", action="store_false", help="skip LeRobot's compile_model")
 
     load = add(
         "load", "The planner against fixed depths under load, and batches against transformers.", "engine", "sim"

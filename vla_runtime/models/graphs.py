@@ -12,7 +12,17 @@ from vla_runtime.backends.choose import make_backend
 from vla_runtime.backends.cuda.device import Device, Gpu
 from vla_runtime.errors import named
 
-__all__ = ["Device", "Function", "Record", "graphed", "recorder_for", "recorder_on", "recording_device"]
+__all__ = [
+    "Device",
+    "Function",
+    "NoGraph",
+    "Record",
+    "checked_graph",
+    "graphed",
+    "recorder_for",
+    "recorder_on",
+    "recording_device",
+]
 
 MAY_UPLOAD = (torch.tensor, torch.as_tensor, Tensor.new_tensor, Tensor.to, Tensor.cuda)
 Function = Callable[..., Tensor]  # It takes tensors on the device, and reads nothing back from it.
@@ -37,22 +47,33 @@ def recorder_on(device: Device) -> Record:
     return lambda function, *examples: graphed(device, function, examples, "The vision tower")
 
 
-@torch.inference_mode()
+class NoGraph(Exception):
+    """It says what the call's graph did wrong."""
+
+
 def graphed(device: Device, function: Function, examples: tuple[Tensor, ...], name: str) -> Function:
-    """The graph is trusted only if it equals the plain call on other inputs. Otherwise the plain call is given back."""
+    """Without a graph to trust, it says so and gives the plain call back."""
+    try:
+        return checked_graph(device, function, examples)
+    except NoGraph as problem:
+        logging.getLogger(__name__).warning("%s runs without a graph, which is slower: it %s.", name, problem)
+        return function
+
+
+@torch.inference_mode()
+def checked_graph(device: Device, function: Function, examples: tuple[Tensor, ...]) -> Function:
+    """The graph is trusted only if it equals the plain call on other inputs."""
     try:
         call = GraphedCall(device, function, examples)
         others = [_other_values(example) for example in examples]
         expected = function(*others).float()
         if (call(*others).float() - expected).norm() <= 0.01 * expected.norm():
             return call
-        problem = "differs from the plain call"
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Reading a value back, for one, cannot be recorded.
-        problem = f"could not be recorded ({named(error)})"
-    logging.getLogger(__name__).warning("%s runs without a graph, which is slower: it %s.", name, problem)
-    return function
+        raise NoGraph(f"could not be recorded ({named(error)})") from error
+    raise NoGraph("differs from the plain call")
 
 
 class HostConstants(TorchFunctionMode):

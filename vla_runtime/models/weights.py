@@ -1,7 +1,7 @@
 """Reads safetensors files."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -14,12 +14,12 @@ from vla_runtime.backends.memory import empty_in_huge_pages
 class WeightFiles(Mapping[str, Tensor]):
     """Each tensor is a mapping of its own into its file, so its pages are given back as soon as it is dropped."""
 
-    def __init__(self, files: Iterable[Path]) -> None:
+    def __init__(self, files: Iterable[Path], wanted: Callable[[str], bool] = bool) -> None:
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for file in files:
             with safe_open(file, "pt") as opened:
-                for name in opened.offset_keys():
+                for name in filter(wanted, opened.offset_keys()):
                     self._files[name] = file
                     self.shapes[name] = tuple(opened.get_slice(name).get_shape())
 

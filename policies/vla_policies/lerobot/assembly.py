@@ -10,7 +10,7 @@ from vla_policies.lerobot import coverage
 from vla_policies.lerobot.batched import BatchedPolicy
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.diffusion import DiffusionPolicy
-from vla_policies.lerobot.flow import FlowPolicy, StockParts
+from vla_policies.lerobot.flow import FlowPolicy
 from vla_policies.lerobot.loading import guarded, load_config, load_network, load_processors
 from vla_policies.lerobot.saved import FLOW_TYPES, TOKENIZER
 from vla_policies.lerobot.statistics import OLD_BUFFER
@@ -30,11 +30,6 @@ def assemble(checkpoint: Checkpoint, tuning: Tuning, device: str, dtype: torch.d
     if tuning.tolerance is None:
         tuning = replace(tuning, tolerance=default_tolerance(torch.device(device), dtype))
 
-    def load_stock_parts() -> StockParts:
-        config = load_config(checkpoint, device, dtype, **tuning.changes)
-        processors = load_processors(checkpoint, config)  # It is the quicker of the two to fail.
-        return load_network(checkpoint, config, dtype), processors
-
     reason = coverage.uncovered(checkpoint)
     if kind in FLOW_TYPES and reason is None:
         config = load_config(checkpoint, "cpu", dtype, **tuning.changes)
@@ -42,18 +37,19 @@ def assemble(checkpoint: Checkpoint, tuning: Tuning, device: str, dtype: torch.d
         with guarded(checkpoint):
             parts = _read_flow(checkpoint, config, device, dtype, backend)
         if isinstance(parts, FlowParts):
-            return FlowPolicy(checkpoint, config, parts, processors, tuning, load_stock_parts)
+            return FlowPolicy(checkpoint, config, parts, processors, tuning)
         reason = parts
+    config = load_config(checkpoint, device, dtype, **tuning.changes)
+    processors = load_processors(checkpoint, config)  # It is quicker to fail than the network.
     # If the weights are damaged, LeRobot's network is compared with them here, and that says how.
-    network, processors = load_stock_parts()
+    network = load_network(checkpoint, config, dtype)
     recorder = recording_device(backend, torch.device(device))
-    if reason is not None and (kind in FLOW_TYPES or recorder is not None):
-        logging.getLogger(__name__).warning("Running %s, which is slower: %s.", coverage.fallback(kind), reason)
     if kind not in BATCHED_TYPES:
-        return SteppedPolicy(checkpoint, network, processors, tuning)
-    return (DiffusionPolicy if kind == "diffusion" else BatchedPolicy)(
-        checkpoint, network, processors, tuning, recorder
-    )
+        return SteppedPolicy(checkpoint, network, processors, tuning, recorder)
+    if reason is not None:
+        logging.getLogger(__name__).warning("Running %s, which is slower: %s.", coverage.fallback(kind), reason)
+    policy_class = DiffusionPolicy if kind == "diffusion" else BatchedPolicy
+    return policy_class(checkpoint, network, processors, tuning, recorder)
 
 
 def _read_flow(checkpoint: Checkpoint, config: Any, device: str, dtype: torch.dtype, backend: str) -> FlowParts | str:

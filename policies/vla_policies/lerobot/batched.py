@@ -28,7 +28,6 @@ class BatchedPolicy(ProcessedPolicy):
         self, checkpoint: Checkpoint, network: Any, processors: tuple[Any, Any], tuning: Tuning, recorder: Device | None
     ) -> None:
         super().__init__(checkpoint, network.config, processors, tuning)
-        self._untouched = network
         # LeRobot calls eval() on every module for each chunk, which costs more than all that the engine adds.
         self.network = copy(network)
         self.network.eval = lambda: self.network
@@ -47,9 +46,6 @@ class BatchedPolicy(ProcessedPolicy):
 
     def _predict(self, requests: Sequence[ChunkRequest], memories: Sequence[Memory]) -> list[Floats]:
         return self._postprocess(requests, memories, self._call(self._tensors(requests, memories)))
-
-    def _stock_parts(self) -> tuple[Any, tuple[Any, Any]]:
-        return self._untouched, self._processors
 
     def _tensors(self, requests: Sequence[ChunkRequest], memories: Sequence[Memory]) -> dict[str, Tensor]:
         batch, delays = self._preprocess(requests, memories)

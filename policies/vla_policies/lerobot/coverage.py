@@ -9,7 +9,7 @@ UNCOVERED_FLAGS = ("use_visual_memory", "use_proprioceptive_memory", "adapt_to_p
 
 
 def fallback(kind: str) -> str:
-    return "LeRobot's network" if kind in BATCHED_TYPES else "LeRobot's own loop, without graphs"
+    return "LeRobot's network" if kind in BATCHED_TYPES else "LeRobot's own loop, one robot at a time"
 
 
 def uncovered(checkpoint: Checkpoint) -> str | None:

@@ -109,12 +109,9 @@ class DiffusionPolicy(ProcessedPolicy):
     def _predict(self, requests: Sequence[ChunkRequest], memories: Sequence[Memory]) -> list[Floats]:
         return self.denoiser.plainly(self.begin(requests, memories))
 
-    def _stock_parts(self) -> tuple[Any, tuple[Any, Any]]:
-        return self.network, self._processors
-
     def _observed(self, requests: Sequence[ChunkRequest], memories: Sequence[Memory]) -> dict[str, Tensor]:
         batch, _ = self._preprocess(requests, memories)
-        return {key: batch[key] for key in self._history_keys}
+        return {key: batch[key] for key in self._inputs.history_keys}
 
     def _encode_plainly(self, batch: dict[str, Tensor]) -> Tensor:
         if cameras := self._config.image_features:

@@ -1,5 +1,6 @@
 """Recognises, describes and loads LeRobot's policies that have no tokens."""
 
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,31 @@ def load(
     from vla_policies.lerobot.assembly import assemble
 
     return assemble(checkpoint, tuning, device, dtype or torch.float32, engine_backend)
+
+
+def direct_call(folder: Path, device: str, dtype: Any, compiled: bool = False, **options: Any) -> Callable[..., Any]:
+    """For benchmarks: LeRobot's own call, from a batch of requests to their chunks."""
+    checkpoint, tuning = _read(folder, options)
+    if checkpoint.saved.type not in BATCHED_TYPES:
+        raise InputError(f"There is a direct call to compare with only for {', '.join(BATCHED_TYPES)}.")
+
+    from vla_policies.lerobot.direct import DirectCall
+
+    # Its requests continue no chunk, so real-time chunking has nothing to do.
+    changes = {name: value for name, value in tuning.changes.items() if name != "rtc_config"}
+    return DirectCall(checkpoint, device, dtype, changes | ({"compile_model": True} if compiled else {}))
+
+
+def compiles(folder: Path) -> bool:
+    """Whether LeRobot has the setting `compile_model` for this type."""
+    return "compile_model" in read_json(folder / "config.json")
+
+
+def sample(kind: str, tiny: bool) -> Any:
+    """For benchmarks: something that saves a checkpoint of this type with random weights."""
+    from vla_policies.lerobot.samples import Sample
+
+    return Sample(kind, tiny)
 
 
 def _read(folder: Path, given: dict[str, Any]) -> tuple[Checkpoint, Tuning]:

@@ -1,7 +1,6 @@
 """pi0, pi0.5 and SmolVLA on our own transformer. LeRobot's processors run on the host, and never see the frames."""
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,24 +14,14 @@ from vla_runtime.contracts import ChunkRequest, Floats
 from vla_runtime.models.denoiser import Begun
 from vla_runtime.models.flow import FlowInput, FlowParts, checked_denoiser
 
-StockParts = tuple[Any, tuple[Any, Any]]
-
 
 class FlowPolicy(ProcessedPolicy):
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        config: Any,
-        parts: FlowParts,
-        processors: tuple[Any, Any],
-        tuning: Tuning,
-        load_stock_parts: Callable[[], StockParts],
+        self, checkpoint: Checkpoint, config: Any, parts: FlowParts, processors: tuple[Any, Any], tuning: Tuning
     ) -> None:
-        """LeRobot's network is loaded only if a benchmark asks for it."""
         super().__init__(checkpoint, config, processors, tuning)
         self.tolerance = tuning.tolerance or 0.0
         self._network, self.denoiser = checked_denoiser(parts)
-        self._load_stock_parts = cache(load_stock_parts)
         self._cameras = [
             checkpoint.wiring.cameras[key] for key in config.image_features if key in checkpoint.wiring.cameras
         ]
@@ -71,6 +60,3 @@ class FlowPolicy(ProcessedPolicy):
 
     def _predict(self, requests: Sequence[ChunkRequest], memories: Sequence[Memory]) -> list[Floats]:
         return self.denoiser.plainly(self.begin(requests, memories))
-
-    def _stock_parts(self) -> StockParts:
-        return self._load_stock_parts()

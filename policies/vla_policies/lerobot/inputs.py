@@ -1,14 +1,16 @@
 """Turns robots' observations into the batch that LeRobot's preprocessor takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from vla_policies.lerobot.checkpoint import Checkpoint
-from vla_policies.lerobot.saved import STATE
-from vla_runtime.contracts import Observation
+from vla_policies.lerobot.saved import SCENE, STATE
+from vla_runtime.contracts import ChunkRequest, Observation
+
+Batch = dict[str, Any]
 
 
 class Inputs:
@@ -22,10 +24,18 @@ class Inputs:
         vectors = {STATE: slice(0, 0)} if checkpoint.saved.type == "act" else {}
         self.vectors = {fed_as(key): part for key, part in (vectors | dict(checkpoint.wiring.vectors)).items()}
         self.device = torch.device(device)
+        self._ages_ticks = checkpoint.wiring.ages_ticks
+        saved = checkpoint.saved
+        self.history_keys: list[str] = []  # The network takes these as [robots, frames, ...].
+        if saved.type == "diffusion" or saved.config.get("use_visual_memory"):
+            self.history_keys += checkpoint.wiring.cameras
+        if saved.type == "diffusion" or saved.config.get("use_proprioceptive_memory"):
+            self.history_keys += [key for key in (STATE, SCENE) if key in checkpoint.wiring.vectors]
+        self._marks_padding = saved.type == "pi05"
 
-    def __call__(self, observations: Sequence[Observation]) -> dict[str, Any]:
+    def __call__(self, observations: Sequence[Observation]) -> Batch:
         """Frames keep their size, since each policy has its own way to resize; so all must have the same."""
-        batch: dict[str, Any] = {"task": [observation.task for observation in observations]}
+        batch: Batch = {"task": [observation.task for observation in observations]}
         for key, part in self.vectors.items():
             values = np.array([observation.state[part] for observation in observations], np.float32)
             batch[key] = torch.from_numpy(values).to(self.device)
@@ -33,4 +43,21 @@ class Inputs:
             frames = torch.from_numpy(np.stack([observation.images[name] for observation in observations]))
             # LeRobot would take uint8 too, and give wrong actions. [robots, 3, height, width], from 0 to 1
             batch[key] = frames.to(self.device).permute(0, 3, 1, 2).contiguous().float().div_(255)
+        return batch
+
+    def with_history(
+        self, requests: Sequence[ChunkRequest], preprocess: Callable[[list[Observation], int], Batch]
+    ) -> Batch:
+        """`preprocess` gets the robots' observations of one age, and that age in ticks.
+
+        The oldest go first, as in LeRobot's loop, so relative actions start from the newest.
+        """
+        frames = []
+        for age in self._ages_ticks:
+            observations = [request.history[-age] if age else request.observation for request in requests]
+            frames.append(preprocess(observations, age))
+        batch = frames[-1] | {key: torch.stack([frame[key] for frame in frames], 1) for key in self.history_keys}
+        if self._marks_padding:
+            too_old = [[age > request.tick for age in self._ages_ticks] for request in requests]
+            batch |= {f"{key}_is_pad": torch.tensor(too_old, device=self.device) for key in self.history_keys}
         return batch

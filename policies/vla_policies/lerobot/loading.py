@@ -20,7 +20,7 @@ from transformers import dynamic_module_utils
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.references import CONSENT
 from vla_policies.lerobot.saved import KNOWN_TYPES, PIPELINES, name_of
-from vla_policies.lerobot.weights import check_weights, load_compiled_parts, read_weights
+from vla_policies.lerobot.weights import check_weights, copy_weights, load_compiled_parts, read_weights
 from vla_policies.tensors import weight_files
 from vla_runtime.common.overrides import overridden
 from vla_runtime.errors import InputError, one_line
@@ -35,6 +35,7 @@ FOR_INFERENCE = {
     "rtc_config": None,
 }
 FOR_TRAINING = ("optimizer_", "scheduler_")  # such settings may come and go between LeRobot's releases
+PLAINLY_STORED_TYPES = ("act", "diffusion")  # LeRobot renames and converts none of their weights.
 PI_TYPES = ("pi0", "pi05", "pi0_fast")
 
 
@@ -74,8 +75,12 @@ def load_network(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any
             for clip in (transformers.CLIPVisionModel, transformers.CLIPTextModel):
                 stack.enter_context(overridden(clip, "from_pretrained", classmethod(_without_weights)))
         kind, weights = get_policy_class(config.type), read_weights(weight_files(folder))
-        network = kind.from_pretrained(str(folder), config=config, strict=False)
-        load_compiled_parts(network, weights)
+        if config.type in PLAINLY_STORED_TYPES:
+            network = kind(config)
+            copy_weights(network, weights)
+        else:
+            network = kind.from_pretrained(str(folder), config=config, strict=False)
+            load_compiled_parts(network, weights)
         own_loader = any(
             getattr(kind, name).__func__ is not getattr(PreTrainedPolicy, name).__func__
             for name in ("from_pretrained", "_load_checkpoint")

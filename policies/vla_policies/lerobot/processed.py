@@ -1,27 +1,25 @@
 """What ACT, Diffusion and the flow policies share: LeRobot's processors around the network, and each robot's memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from lerobot.policies import prepare_observation_for_inference
 from torch import Tensor
 
 from vla_policies.denoising import noise_seed
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.ensembling import Ensemble
-from vla_policies.lerobot.inputs import Inputs
+from vla_policies.lerobot.inputs import Batch, Inputs
 from vla_policies.lerobot.realtime import Delays, Guidance
-from vla_policies.lerobot.saved import ACTION, SCENE, STATE
+from vla_policies.lerobot.saved import ACTION
 from vla_policies.lerobot.sessions import copy_state
 from vla_policies.lerobot.tuning import Tuning
 from vla_runtime.contracts import ChunkRequest, Floats, Observation
 
 MAX_BATCH = 64
-Batch = dict[str, Any]
 
 
 @dataclass
@@ -45,16 +43,10 @@ class ProcessedPolicy(ABC):
         self.spec = checkpoint.spec
         # The usual steps keep nothing beyond one call: a relative action's anchor is set for each row of each batch.
         self.max_batch = 1 if checkpoint.saved.unusual_steps() else MAX_BATCH
-        self._checkpoint = checkpoint
         self._config = config
         self._processors = processors
         self._tuning = tuning
         self._inputs = Inputs(checkpoint, config.device)
-        self._history_keys: list[str] = []  # The network takes these as [robots, frames, ...].
-        if config.type == "diffusion" or getattr(config, "use_visual_memory", False):
-            self._history_keys += checkpoint.wiring.cameras
-        if config.type == "diffusion" or getattr(config, "use_proprioceptive_memory", False):
-            self._history_keys += [key for key in (STATE, SCENE) if key in checkpoint.wiring.vectors]
         self._guidance = None
         if tuning.rtc:
             statistics = checkpoint.statistics.get(ACTION, {})
@@ -83,28 +75,9 @@ class ProcessedPolicy(ABC):
                 chunks.update(zip(some, together, strict=True))
         return [chunks[row] for row in range(len(requests))]
 
-    @torch.inference_mode()
-    def call_directly(self, request: ChunkRequest) -> Floats:
-        """One chunk the way LeRobot's own examples get it, for benchmarks to compare with."""
-        network, (pre, post) = self._stock_parts()
-        inputs = Inputs(self._checkpoint, network.config.device)
-
-        def prepared(age: int) -> Any:
-            observation = _seen(request, age)
-            frame: dict[str, Any] = {key: observation.images[name] for key, name in inputs.cameras.items()}
-            frame |= {key: observation.state[part].astype(np.float32) for key, part in inputs.vectors.items()}
-            return pre(prepare_observation_for_inference(frame, inputs.device, observation.task))
-
-        chunk: Floats = post(network.predict_action_chunk(self._with_history([request], prepared)))[0].numpy()
-        return chunk
-
     @abstractmethod
     def _predict(self, requests: Sequence[ChunkRequest], memories: Sequence[Memory]) -> list[Floats]:
         """The requests have one `batch_key`."""
-
-    @abstractmethod
-    def _stock_parts(self) -> tuple[Any, tuple[Any, Any]]:
-        """LeRobot's network as it comes, and processors for its device."""
 
     def _preprocess(self, requests: Sequence[ChunkRequest], memories: Sequence[Memory]) -> tuple[Batch, Delays | None]:
         """With real-time chunking the batch also holds an action: the steps that each new chunk is to continue."""
@@ -122,10 +95,10 @@ class ProcessedPolicy(ABC):
             # The preprocessor treats them as it did in training: made relative to the present state, then normalised.
             newest[ACTION] = torch.from_numpy(padded).to(device)
 
-        def prepared(age: int) -> Any:
-            return pre(self._inputs([_seen(request, age) for request in requests]) | ({} if age else newest))
+        def preprocess(observations: list[Observation], age_ticks: int) -> Any:
+            return pre(self._inputs(observations) | ({} if age_ticks else newest))
 
-        return self._with_history(requests, prepared), delays
+        return self._inputs.with_history(requests, preprocess), delays
 
     def _postprocess(
         self, requests: Sequence[ChunkRequest], memories: Sequence[Memory], actions: Tensor
@@ -137,16 +110,6 @@ class ProcessedPolicy(ABC):
 
     def _generators(self, requests: Sequence[ChunkRequest]) -> list[torch.Generator]:
         return [torch.Generator().manual_seed(noise_seed(self._tuning.seed, request)) for request in requests]
-
-    def _with_history(self, requests: Sequence[ChunkRequest], prepared: Callable[[int], Batch]) -> Batch:
-        """Frames are preprocessed oldest first, as LeRobot's loop does, so relative actions start from the newest."""
-        ages = self._checkpoint.wiring.ages_ticks
-        frames = [prepared(age) for age in ages]
-        batch = frames[-1] | {key: torch.stack([own[key] for own in frames], 1) for key in self._history_keys}
-        if self._config.type == "pi05" and self._history_keys:
-            too_old = [[age > request.tick for age in ages] for request in requests]
-            batch |= {f"{key}_is_pad": torch.tensor(too_old, device=self._inputs.device) for key in self._history_keys}
-        return batch
 
     def _remember(self, request: ChunkRequest, memory: Memory, chunk: Floats) -> Floats:
         if not np.isfinite(chunk).all():  # The engine makes it a fault. Kept, it would spoil the later chunks too.
@@ -161,7 +124,3 @@ class ProcessedPolicy(ABC):
         memory.task = task
         memory.tick = request.tick
         return chunk
-
-
-def _seen(request: ChunkRequest, age_ticks: int) -> Observation:
-    return request.history[-age_ticks] if age_ticks else request.observation

@@ -1,26 +1,36 @@
 """LeRobot's other types. They may keep anything between calls, so each robot steps a copy, as LeRobot's loop would."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from vla_policies.denoising import noise_seed
+from vla_policies.lerobot import module_graphs
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.inputs import Inputs
+from vla_policies.lerobot.recording import blank_request
 from vla_policies.lerobot.saved import ACTION
 from vla_policies.lerobot.sessions import copy_state
 from vla_policies.lerobot.tuning import Tuning
-from vla_runtime.contracts import ChunkRequest, Floats
-from vla_runtime.errors import InputError
+from vla_runtime.contracts import ChunkRequest, Floats, Observation
+from vla_runtime.errors import InputError, named
+from vla_runtime.models.graphs import Device
 
+CHECKED_CHUNKS = 6
 DELTA_INDICES = ("observation_delta_indices", "image_observation_delta_indices", "state_observation_delta_indices")
 
 
 class SteppedPolicy:
     max_batch = 1
 
-    def __init__(self, checkpoint: Checkpoint, network: Any, processors: tuple[Any, Any], tuning: Tuning) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, network: Any, processors: tuple[Any, Any], tuning: Tuning, recorder: Device | None
+    ) -> None:
         self.spec, self.network, self._processors, self._seed = checkpoint.spec, network, processors, tuning.seed
         self._inputs = Inputs(checkpoint, network.config.device)
         oldest = min(index for name in DELTA_INDICES for index in getattr(network.config, name, None) or [0])
@@ -29,6 +39,14 @@ class SteppedPolicy:
                 f"This {checkpoint.saved.type} checkpoint looks {-oldest} ticks back, beyond its n_obs_steps. "
                 "That is not supported: run it with LeRobot's own loop."
             )
+        self._graphs: dict[str, module_graphs.Graphs] = {}
+        if recorder is not None and (problem := self._record(blank_request(checkpoint), recorder)):
+            self._graphs = {}
+            logging.getLogger(__name__).warning("LeRobot's network runs without a graph, which is slower: %s.", problem)
+
+    @property
+    def is_recorded(self) -> bool:
+        return bool(self._graphs)
 
     def check_task(self, task: str) -> None:
         """Any will do: a policy either reads free text, or none."""
@@ -37,6 +55,7 @@ class SteppedPolicy:
         parts = copy_state(self.network, *self._processors)
         for part in parts:
             part.reset()
+        module_graphs.install(parts[0], self._graphs)
         return parts
 
     def predict_batch(self, requests: Sequence[ChunkRequest], memories: Sequence[tuple[Any, ...]]) -> list[Floats]:
@@ -53,6 +72,27 @@ class SteppedPolicy:
                         part.reset()
                     raise
         return chunks
+
+    def _record(self, blank: ChunkRequest, recorder: Device) -> str | None:
+        """The graphs are trusted only if two robots that take turns get their plain chunks. If not, it says why."""
+        requests = [_with_random_observations(blank, seed) for seed in range(CHECKED_CHUNKS)]
+
+        def in_turns() -> Floats:
+            memories = [self.new_memory(), self.new_memory()]
+            return np.stack(self.predict_batch(requests, memories * (CHECKED_CHUNKS // 2)))
+
+        try:
+            expected = in_turns()
+            memory = self.new_memory()
+            run = partial(self.predict_batch, requests[:2], [memory] * 2)
+            self._graphs = module_graphs.record_modules(memory[0], run, recorder)
+            if not self._graphs:
+                return "none of its modules could be recorded"
+            return None if np.allclose(in_turns(), expected, 1e-3, 1e-4) else "its graphs differ from the plain call"
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # A network of an unknown type may raise anything on made-up observations.
+            return f"it could not be recorded ({named(error)})"
 
     def _predict(self, request: ChunkRequest, network: Any, pre: Any, post: Any) -> Floats:
         steps = self.spec.chunk_steps
@@ -74,3 +114,14 @@ class SteppedPolicy:
             queue = getattr(network, name, None)
             if (queue := queue.get(ACTION) if isinstance(queue, dict) else queue) is not None:
                 queue.append(torch.zeros(1, len(self.spec.action_names), device=self._inputs.device))
+
+
+def _with_random_observations(request: ChunkRequest, seed: int) -> ChunkRequest:
+    random = np.random.default_rng(seed)
+
+    def observe() -> Observation:
+        blank = request.observation
+        images = {name: random.integers(0, 256, frame.shape, np.uint8) for name, frame in blank.images.items()}
+        return replace(blank, images=images, state=random.standard_normal(len(blank.state)))
+
+    return replace(request, tick=seed, observation=observe(), history=tuple(observe() for _ in request.history))

@@ -5,33 +5,44 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from vla_policies.lerobot.statistics import OLD_BUFFER
 from vla_policies.tensors import AGAIN, ONE_RUN
 from vla_runtime.errors import InputError
+from vla_runtime.models.weights import WeightFiles
 
 COMPILED = "._orig_mod"  # in the names of a module that was saved under torch.compile
 GLANCE = 16  # values that are compared first, to tell most tensors apart without reading them
 
 
-def read_weights(files: Sequence[Path]) -> dict[str, Tensor]:
-    """Mapped into memory, not copied."""
-    return {
-        name: tensor for file in files for name, tensor in load_file(file).items() if not OLD_BUFFER.fullmatch(name)
-    }
+def read_weights(files: Sequence[Path]) -> WeightFiles:
+    """A tensor takes memory only while it is held."""
+    return WeightFiles(files, wanted=lambda name: not OLD_BUFFER.fullmatch(name))
+
+
+def copy_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """It goes one tensor at a time, where LeRobot's loader holds the whole file beside the network.
+
+    What does not fit is left as it is, for `check_weights` to name.
+    """
+    targets = {name.replace(COMPILED, ""): tensor for name, tensor in network.state_dict().items()}
+    for name in weights:
+        target = targets.get(name.replace(COMPILED, ""))
+        if target is not None and (saved := weights[name]).shape == target.shape:
+            target.copy_(saved)
 
 
 def load_compiled_parts(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    if parts := {name.replace(COMPILED, ""): tensor for name, tensor in weights.items() if COMPILED in name}:
+    if parts := {name.replace(COMPILED, ""): weights[name] for name in weights if COMPILED in name}:
         network.load_state_dict(parts, strict=False)
 
 
 def check_weights(network: nn.Module, weights: Mapping[str, Tensor], folder: Path, may_drop: bool = False) -> None:
     """Each of its tensors must have come from the files, and unless its loader `may_drop` some, all were used."""
-    loaded = network.state_dict()
-    spare = {name: tensor for name, tensor in weights.items() if name not in loaded}
+    stored_names = {name.replace(COMPILED, ""): name for name in weights}
+    loaded = {stored_names.get(name.replace(COMPILED, ""), name): own for name, own in network.state_dict().items()}
+    spare = {name: weights[name] for name in weights if name not in loaded}
     wrong = []
     for name, tensor in loaded.items():
         if name in weights:

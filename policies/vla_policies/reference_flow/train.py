@@ -8,6 +8,7 @@ import shutil
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from vla_runtime.common.progress import OnProgress, progress
 
 EPISODES = 3000
 STEPS = 8000
-SIZES = {"hidden": 96, "heads": 3, "intermediate": 192}
+SIZES: dict[str, Any] = {"hidden": 96, "heads": 3, "intermediate": 192}
 LONGEST_DELAY_TICKS = 12
 EARLIEST_TIME = 0.05  # The sampler's last step is at 0.1.
 
