@@ -142,7 +142,11 @@ def test_weights_that_lack_a_tensor_are_refused(copy_of, name, tensor):
     ("name", "change", "message"),
     [
         ("pi0", {"model.action_out_proj.bias": torch.ones(7)}, "has shape [7], and config.json asks for [8]"),
-        ("act", {"model.action_head.bias": torch.ones(7)}, "size mismatch for model.action_head.bias"),
+        (
+            "act",
+            {"model.action_head.bias": torch.ones(7)},
+            "model.action_head.bias has shape [7], and config.json asks for [3]",
+        ),
         ("act", {"model.action_head.bias": torch.full((3,), torch.nan)}, "holds NaN"),
         ("act", {"model.encoder.layers.1.linear1.bias": torch.ones(64)}, "has no place for"),
     ],
