@@ -89,10 +89,11 @@ class Batch:
         self.indices += indices
         self.positions += indices
         self.hidden += [0] * rows
-        if segment.two_way_rows:
-            self.visible += [max(index + 1, segment.two_way_rows) for index in indices]
-        else:
-            self.visible += range(cached + 1, cached + rows + 1)
+        first_causal = cached
+        if segment.two_way_rows > cached:
+            first_causal = min(segment.two_way_rows, cached + rows)
+            self.visible += [segment.two_way_rows] * (first_causal - cached)
+        self.visible += range(first_causal + 1, cached + rows + 1)
         self.table_starts += [len(self.blocks)] * rows
         self.blocks += segment.table.blocks
         self.logit_rows += range(end_row - segment.logit_rows, end_row)

@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -182,15 +182,19 @@ class FlowNetwork:
         by_size: dict[tuple[int, ...], list[int]] = {}
         for index, frame in enumerate(frames):
             by_size.setdefault(frame.shape, []).append(index)
-        resized: dict[int, Tensor] = {}
-        for size, indices in by_size.items():
-            device = self._backend.device
-            host = torch.empty(len(indices), *size, dtype=torch.uint8, pin_memory=device.type == "cuda")
-            np.stack([frames[index] for index in indices], out=host.numpy())
-            uploaded = torch.empty_like(host, device=device)
-            self._device.upload(uploaded, host)
-            resized.update(zip(indices, senses.pixels(uploaded), strict=True))
-        return torch.stack([resized[index] for index in range(len(frames))]).view(len(inputs), *senses.pixel_shape)
+        resized = [senses.pixels(self._upload([frames[index] for index in indices])) for indices in by_size.values()]
+        if len(resized) == 1:
+            return resized[0].unflatten(0, (len(inputs), -1))
+        by_index = dict(zip(chain(*by_size.values()), chain(*resized), strict=True))
+        return torch.stack([by_index[index] for index in range(len(frames))]).unflatten(0, (len(inputs), -1))
+
+    def _upload(self, frames: list[np.ndarray]) -> Tensor:
+        device = self._backend.device
+        host = torch.empty(len(frames), *frames[0].shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        np.stack(frames, out=host.numpy())
+        uploaded = torch.empty_like(host, device=device)
+        self._device.upload(uploaded, host)
+        return uploaded
 
     def _cache_prefixes(self, inputs: Sequence[FlowInput], slots: list[range]) -> None:
         senses = self._parts.senses
@@ -207,7 +211,10 @@ class FlowNetwork:
         else:
             buffer, slots_of_rows, work = self._prefix_pass(len(inputs), batch.rows)
         buffer.load(batch)
-        send(self._device, slots_of_rows, np.pad(batch.blocks, (0, len(slots_of_rows) - batch.rows)))
+        # The robots' slots lie end to end, and padding writes to slot 0.
+        row_slots = np.zeros(len(slots_of_rows), np.int64)
+        row_slots[: batch.rows] = np.arange(slots[0].start, slots[-1].stop)
+        send(self._device, slots_of_rows, row_slots)
         work()
 
     def _prefix_pass(self, robots: int, rows: int) -> tuple[BatchBuffer, Tensor, Work]:
@@ -258,9 +265,8 @@ def checked_denoiser(parts: FlowParts) -> tuple[FlowNetwork, Denoiser]:
     """On the back end, if it compiles and agrees with torch's on these weights. Otherwise it says so, and uses that."""
     backend = parts.backend
     plain = TorchBackend(backend.device, backend.dtype)
-    if (
-        backend.name != "cuda"
-    ):  # The cpu back end has checked each of its products, and the other operations are torch's.
+    # The cpu back end has checked each of its products, and the other operations are torch's.
+    if backend.name != "cuda":
         network = FlowNetwork(parts, backend)
         _probe(network, parts, backend)
         return network, Denoiser(network, backend.device, None)

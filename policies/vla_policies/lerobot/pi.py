@@ -89,9 +89,8 @@ def _architecture(gemma: Any, vocabulary: int) -> Architecture:
 
 def _read_prefix(reader: WeightReader, gemma: Any) -> PrefixTransformer:
     table = f"{LANGUAGE}.embed_tokens.weight"
-    embedding = reader.embedding(
-        table if table in reader else "paligemma.lm_head.weight", gemma.width
-    )  # They are tied.
+    # The table and the head are tied, and a checkpoint may hold either.
+    embedding = reader.embedding(table if table in reader else "paligemma.lm_head.weight", gemma.width)
     sizes = _architecture(gemma, len(embedding))
     layers = [
         reader.layer(
