@@ -11,11 +11,19 @@ pytest.importorskip("lerobot")
 
 import tiny_lerobot as tiny
 import torch
-from lerobot_cases import RELATIVE, TASKS, TWO, Case, Robots, guided, lerobots_rtc
+from lerobot_cases import (
+    RELATIVE,
+    TASKS,
+    TWO,
+    Case,
+    Robots,
+    assert_continues_as_lerobot,
+    assert_rounds_as_little_as_lerobot,
+    mixed_requests,
+)
 from safetensors.torch import load_file, save_file
 from taping import Taping
 from tiny_lerobot import Original, random_request
-from vla_policies.denoising import noise_seed
 from vla_policies.lerobot.flow import FlowPolicy
 
 from vla_runtime import inspect_policy
@@ -81,25 +89,6 @@ def counter(monkeypatch):
     return counter
 
 
-def mixed_requests(spec):
-    """Three robots, with different prompts, sizes of frame and delays."""
-    delays = (0, 2, 5)
-    sizes = ((40, 56), (64, 24), (32, 32))
-    return [
-        random_request(spec, seed, 3, np.full((delay, 3), 2.0 + seed), task, size)
-        for seed, (delay, task, size) in enumerate(zip(delays, TASKS, sizes, strict=True))
-    ]
-
-
-def assert_continues_as_lerobot(case, request, chunk):
-    if not len(request.prefix):
-        case.assert_is_lerobots(chunk, request)
-        return
-    is_trained = len(request.prefix) <= getattr(case.original.config, "rtc_training_max_delay", 0)
-    with guided(case.original, mode="trained" if is_trained else "guided") as original:
-        case.assert_same(chunk, lerobots_rtc(original, request, request.prefix))
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", FLOWS)
 def test_a_flow_policys_chunks_are_lerobots_alone_and_in_a_mixed_batch(cases, caplog, name, backend):
@@ -139,17 +128,7 @@ def test_windows_of_one_prefix_do_not_see_each_other(cases, name, backend):
 
 @pytest.mark.parametrize("name", ["pi0", "pi05", "smolvla"])
 def test_bfloat16_is_about_as_near_to_float32_as_lerobots(cases, name):
-    case = cases(name, dtype=torch.bfloat16)
-    with tiny.small_gemma():
-        halved = Original(case.folder)
-    if name == "smolvla":  # So LeRobot builds it, when it loads the backbone's weights.
-        halved.policy.model.vlm_with_expert.to(torch.bfloat16)
-    else:
-        halved.policy.model.paligemma_with_expert.to_bfloat16_for_selected_params(torch.bfloat16)
-    requests = [random_request(case.policy.spec, seed) for seed in range(8)]
-    exact, theirs = (np.stack([own.chunk(r, noise_seed(0, r)) for r in requests]) for own in (case.original, halved))
-    ours = np.stack(Robots(case.policy, requests).chunks(requests))
-    assert 0 < np.linalg.norm(ours - exact) < 1.5 * np.linalg.norm(theirs - exact)
+    assert_rounds_as_little_as_lerobot(cases(name, dtype=torch.bfloat16))
 
 
 @needs_interpreter
@@ -240,6 +219,53 @@ def test_damaged_weights_of_a_flow_policy_are_refused(tmp_path, name, change, co
         load_policy(str(folder))
 
 
+def without_the_last_vision_layer(weights):
+    return {name: tensor for name, tensor in weights.items() if "encoder.layers.1." not in name}
+
+
+def shortened(*endings):
+    return lambda weights: {name: t[:-8].clone() if name.endswith(endings) else t for name, t in weights.items()}
+
+
+@pytest.mark.parametrize("name", ["pi05", "smolvla"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        without_the_last_vision_layer,
+        shortened("embed_tokens.weight", "lm_head.weight"),
+        shortened("language_model.layers.1.mlp.up_proj.weight", "text_model.layers.1.mlp.up_proj.weight"),
+    ],
+)
+def test_no_size_is_taken_from_the_weights(tmp_path, name, damage):
+    folder = FLOWS[name](tmp_path / "checkpoint")
+    rewrite_weights(folder, damage)
+    with tiny.small_gemma(), pytest.raises(InputError, match=r"is missing|has shape|size mismatch"):
+        load_policy(str(folder))
+
+
+def test_a_pi05_keeps_its_fast_path_with_the_leftovers_that_lerobot_skips(tmp_path):
+    folder = FLOWS["pi05"](tmp_path / "checkpoint")
+    norm = "paligemma_with_expert.gemma_expert.model.layers.0.input_layernorm.weight"
+    rewrite_weights(folder, lambda weights: weights | {"state_proj.weight": torch.ones(32, 8), norm: torch.ones(32)})
+    with tiny.small_gemma():
+        assert isinstance(load_policy(str(folder)), FlowPolicy)
+
+
+def test_inputs_that_a_processor_casts_run_on_lerobots_network(tmp_path, caplog):
+    folder = FLOWS["pi05"](tmp_path / "checkpoint")
+
+    def cast(pipeline):
+        step = next(step for step in pipeline["steps"] if step["registry_name"] == "device_processor")
+        step["config"]["float_dtype"] = "bfloat16"
+
+    tiny.edit_json(folder / "policy_preprocessor.json", cast)
+    with tiny.small_gemma():
+        policy = load_policy(str(folder))
+    assert "float_dtype" in caplog.text
+    request = random_request(policy.spec, 1)
+    assert np.isfinite(Robots(policy, [request]).chunks([request])).all()
+
+
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
@@ -279,6 +305,41 @@ def test_lerobots_network_is_replayed_as_a_graph(cases, counter, caplog, name, r
     assert counter.counts["replays"] == replays  # Eleven robots go as eight and three.
 
 
+@pytest.mark.parametrize(
+    ("placement", "fitting", "replays", "said"),
+    [({"engine_max_batch": 2}, 8, 3, ""), ({}, 2, 3, "takes 2 robots at a time"), ({}, 0, 0, "without a graph")],
+)
+def test_graphs_are_recorded_only_for_the_robots_that_are_wanted_and_fit(
+    cases, counter, caplog, monkeypatch, placement, fitting, replays, said
+):
+    record = counter.record
+
+    def record_while_it_fits(work):
+        if 2 ** counter.counts["recordings"] > fitting:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return record(work)
+
+    monkeypatch.setattr(counter, "record", record_while_it_fits)
+    case = cases("act", **placement)
+    assert said in caplog.text
+    requests = [random_request(case.policy.spec, seed) for seed in range(5)]
+    robots = Robots(case.policy, requests)
+    assert counter.counts["recordings"] <= 2
+    counter.counts.clear()
+    for request, chunk in zip(requests, robots.chunks(requests), strict=True):
+        case.assert_is_lerobots(chunk, request)
+    assert counter.counts["replays"] == replays
+
+
+@needs_interpreter
+def test_a_flow_policys_cache_is_for_max_batch_robots(cases):
+    case = cases("smolvla", engine_backend="cuda", engine_max_batch=1)
+    assert case.policy._network._cache.slots < 1000
+    requests = mixed_requests(case.policy.spec)[:2]
+    for request, chunk in zip(requests, Robots(case.policy, requests).chunks(requests), strict=True):
+        assert_continues_as_lerobot(case, request, chunk)
+
+
 def test_a_flow_policy_on_lerobots_network_is_replayed_with_each_robots_delay(tmp_path, counter, caplog):
     normalised = {"normalization_mapping": dict.fromkeys(("VISUAL", "STATE", "ACTION"), "MEAN_STD")}
     folder = tiny.save_pi(tmp_path / "checkpoint", "pi0", **normalised)
@@ -290,6 +351,9 @@ def test_a_flow_policy_on_lerobots_network_is_replayed_with_each_robots_delay(tm
     for request, chunk in zip(requests, Robots(case.policy, requests).chunks(requests), strict=True):
         assert_continues_as_lerobot(case, request, chunk)
     assert counter.counts["replays"] == 1
+    other_size = random_request(case.policy.spec, 1)
+    case.assert_is_lerobots(Robots(case.policy, [other_size]).chunks([other_size])[0], other_size)
+    assert "without a graph for frames of another size" in caplog.text
 
 
 def test_a_network_whose_graph_differs_runs_plainly_and_says_so(cases, counter, caplog, monkeypatch):
@@ -363,6 +427,21 @@ def test_a_module_that_keeps_state_is_not_replayed(cases, counter, caplog, monke
     ours = in_turns(case.policy)
     monkeypatch.setattr("vla_policies.lerobot.assembly.recording_device", lambda *_: None)
     case.assert_same(ours, in_turns(cases("vqbet").policy))
+
+
+def test_a_module_that_remembers_its_first_task_is_not_replayed(cases, counter, caplog, monkeypatch):
+    from lerobot.policies.multi_task_dit.modeling_multi_task_dit import CLIPTextEncoder
+
+    honest = CLIPTextEncoder.forward
+
+    def forward(self, *arguments):
+        if not hasattr(self, "first"):
+            self.first = honest(self, *arguments)
+        return self.first.clone()
+
+    monkeypatch.setattr(CLIPTextEncoder, "forward", forward)
+    assert not cases("multi_task_dit").policy.is_recorded
+    assert "its graphs differ from the plain call" in caplog.text
 
 
 @pytest.mark.parametrize(("name", "value", "complaint"), [("act", 0.003, "is for"), ("ddim", -1, "from 0 to 0.1")])

@@ -12,7 +12,7 @@ from lerobot.processor import (
     RelativeActionsProcessorStep,
 )
 from safetensors.numpy import load_file
-from tiny_lerobot import Original
+from tiny_lerobot import Original, random_request, small_gemma
 from vla_policies.denoising import noise_seed
 
 from vla_runtime.contracts import Axis, RobotSpec
@@ -113,3 +113,36 @@ def guided(original, **settings):
         yield original
     finally:
         original.config.rtc_config = None
+
+
+def mixed_requests(spec):
+    """Three robots, with different prompts, sizes of frame and delays."""
+    delays = (0, 2, 5)
+    sizes = ((40, 56), (64, 24), (32, 32))
+    return [
+        random_request(spec, seed, 3, np.full((delay, 3), 2.0 + seed), task, size)
+        for seed, (delay, task, size) in enumerate(zip(delays, TASKS, sizes, strict=True))
+    ]
+
+
+def assert_continues_as_lerobot(case, request, chunk):
+    if not len(request.prefix):
+        case.assert_is_lerobots(chunk, request)
+        return
+    is_trained = len(request.prefix) <= getattr(case.original.config, "rtc_training_max_delay", 0)
+    with guided(case.original, mode="trained" if is_trained else "guided") as original:
+        case.assert_same(chunk, lerobots_rtc(original, request, request.prefix))
+
+
+def assert_rounds_as_little_as_lerobot(case):
+    """The policy was loaded in bfloat16."""
+    with small_gemma():
+        halved = Original(case.folder)
+    if case.original.config.type == "smolvla":  # So LeRobot builds it, when it loads the backbone's weights.
+        halved.policy.model.vlm_with_expert.to(torch.bfloat16)
+    else:
+        halved.policy.model.paligemma_with_expert.to_bfloat16_for_selected_params(torch.bfloat16)
+    requests = [random_request(case.policy.spec, seed) for seed in range(8)]
+    exact, theirs = (np.stack([own.chunk(r, noise_seed(0, r)) for r in requests]) for own in (case.original, halved))
+    ours = np.stack(Robots(case.policy, requests).chunks(requests))
+    assert 0 < np.linalg.norm(ours - exact) < 1.5 * np.linalg.norm(theirs - exact)

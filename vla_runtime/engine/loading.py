@@ -39,9 +39,10 @@ def load_placed_policy(options: EngineOptions) -> AnyPolicy:
     if options.dtype == INT8:
         raise InputError("int8 is for text models: it would change a policy's actions.")
     device, dtype = resolve_placement(options)
-    with budget.memory_for(f"the weights of {options.policy} in {dtype}", device, SMALLER):
-        placement = {"device": str(device), "dtype": dtype, "engine_backend": options.wanted_backend}
-        return load_policy(options.policy, options.policy_options, **placement)
+    engine = {"engine_backend": options.wanted_backend, "engine_max_batch": options.max_batch}
+    remedy = f"{SMALLER} A flow policy's cache shrinks with --max-batch."
+    with budget.memory_for(f"the weights of {options.policy} in {dtype}", device, remedy):
+        return load_policy(options.policy, options.policy_options, device=str(device), dtype=dtype, **engine)
 
 
 def model_for(policy: TokenPolicy, backend: str, max_batch: int) -> Model:

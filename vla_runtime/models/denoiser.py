@@ -177,9 +177,7 @@ class Denoiser:
             if np.linalg.norm(replayed - expected) <= 0.01 * np.linalg.norm(expected - points):
                 return
             problem = "differs from the plain call"
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # Reading a value back, for one, cannot be recorded.
+        except Exception as error:  # The step may read a value back, or its widest pass may not fit the device.
             problem = f"could not be recorded ({named(error)})"
         self._graphs = {}
         logging.getLogger(__name__).warning("A denoising step runs without a graph, which is slower: it %s.", problem)

@@ -57,6 +57,7 @@ class FlowParts:
     most_tokens: int
     steps: int
     most_guidance: float = 0.0  # The limit of real-time chunking's gain.
+    most_robots: int = MAX_ROWS  # In one batch.
 
 
 class FlowInput(NamedTuple):
@@ -71,7 +72,8 @@ class FlowInput(NamedTuple):
 
 
 class FlowNetwork:
-    def __init__(self, parts: FlowParts, backend: Backend, most_robots: int = MAX_ROWS) -> None:
+    def __init__(self, parts: FlowParts, backend: Backend) -> None:
+        most_robots = parts.most_robots
         self.shape = parts.shape
         self.backend = backend.name
         self._parts = parts
@@ -184,9 +186,9 @@ class FlowNetwork:
             by_size.setdefault(frame.shape, []).append(index)
         resized = [senses.pixels(self._upload([frames[index] for index in indices])) for indices in by_size.values()]
         if len(resized) == 1:
-            return resized[0].unflatten(0, (len(inputs), -1))
+            return torch.unflatten(resized[0], 0, (len(inputs), -1))
         by_index = dict(zip(chain(*by_size.values()), chain(*resized), strict=True))
-        return torch.stack([by_index[index] for index in range(len(frames))]).unflatten(0, (len(inputs), -1))
+        return torch.stack([by_index[index] for index in range(len(frames))]).view(len(inputs), *senses.pixel_shape)
 
     def _upload(self, frames: list[np.ndarray]) -> Tensor:
         device = self._backend.device
@@ -244,7 +246,7 @@ class FlowNetwork:
     def _record(self) -> None:
         """The prefixes' graphs are recorded on padding alone, which writes nothing to the cache."""
         parts = self._parts
-        for robots in GROUPS:
+        for robots in (size for size in GROUPS if size <= parts.most_robots):
             pixels = self._states.new_zeros(robots, *parts.senses.pixel_shape)
             states = self._states.new_zeros(robots, parts.state_size)
             self._encoders[robots] = graphed(self._device, parts.senses.encode, (pixels, states), "The vision tower")
@@ -268,12 +270,14 @@ def checked_denoiser(parts: FlowParts) -> tuple[FlowNetwork, Denoiser]:
     # The cpu back end has checked each of its products, and the other operations are torch's.
     if backend.name != "cuda":
         network = FlowNetwork(parts, backend)
-        _probe(network, parts, backend)
+        _probe(network, parts, 1)
         return network, Denoiser(network, backend.device, None)
-    expected = _probe(FlowNetwork(parts, plain, most_robots=1), parts, backend)
+    # On a GPU the check takes a group of each size, since each has graphs of its own.
+    robots = min(sum(GROUPS), parts.most_robots) if backend.device.type == "cuda" else 1
+    expected = _probe(FlowNetwork(replace(parts, most_robots=robots), plain), parts, robots)
     try:
         network = FlowNetwork(parts, backend)
-        share = float((_probe(network, parts, backend) - expected).norm() / expected.norm())
+        share = float(((_probe(network, parts, robots) - expected).norm(dim=1) / expected.norm(dim=1)).max())
         if share <= (2e-4 if backend.dtype == torch.float32 else 0.1):
             return network, Denoiser(network, backend.device, backend.recorder)
         problem = f"differs from torch's by {share:.2%}"
@@ -286,17 +290,21 @@ def checked_denoiser(parts: FlowParts) -> tuple[FlowNetwork, Denoiser]:
 
 
 @torch.inference_mode()
-def _probe(network: FlowNetwork, parts: FlowParts, backend: Backend) -> Tensor:
-    """Conditions the network on a random observation, and gives its velocity at the first step."""
+def _probe(network: FlowNetwork, parts: FlowParts, robots: int) -> Tensor:
+    """Conditions the network on random observations, and gives a row for each robot: its first step's velocity."""
+    backend = parts.backend
     random = np.random.default_rng(0)
-    frames = random.integers(0, 256, (parts.senses.pixel_shape[0], 48, 64, 3), np.uint8)
-    tokens = random.integers(0, parts.prefix.weights.architecture.vocabulary, min(parts.most_tokens, 5)).tolist()
-    network.condition([FlowInput(list(frames), tokens, random.uniform(-1, 1, parts.state_size))])
-    points = torch.from_numpy(random.standard_normal((1, *parts.shape), np.float32)).to(backend.device)
-    zero = torch.zeros(1, dtype=torch.int64, device=backend.device)
+    inputs = []
+    for robot in range(robots):
+        frames = random.integers(0, 256, (parts.senses.pixel_shape[0], 48, 64, 3), np.uint8)
+        tokens = random.integers(0, parts.prefix.weights.architecture.vocabulary, min(parts.most_tokens, 5 + robot))
+        inputs.append(FlowInput(list(frames), tokens.tolist(), random.uniform(-1, 1, parts.state_size)))
+    network.condition(inputs)
+    points = torch.from_numpy(random.standard_normal((robots, *parts.shape), np.float32)).to(backend.device)
+    rows = torch.arange(robots, device=backend.device)
     with (backend.recorder or Eager()).current():
-        network.assign([0])
-        velocity = points - network.aims(points, zero, zero)
+        network.assign(list(range(robots)))
+        velocity = points - network.aims(points, torch.zeros_like(rows), rows)
     if network.backend != "cuda" and not velocity.isfinite().all():
         raise DecodeError(f"This policy gives NaN in {backend.dtype}. Check its weights and the dtype.")
-    return velocity
+    return velocity.flatten(1)

@@ -69,9 +69,7 @@ def checked_graph(device: Device, function: Function, examples: tuple[Tensor, ..
         expected = function(*others).float()
         if (call(*others).float() - expected).norm() <= 0.01 * expected.norm():
             return call
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Reading a value back, for one, cannot be recorded.
+    except Exception as error:  # The call may read a value back, or its graph may not fit the device.
         raise NoGraph(f"could not be recorded ({named(error)})") from error
     raise NoGraph("differs from the plain call")
 

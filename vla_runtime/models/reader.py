@@ -47,13 +47,6 @@ class WeightReader:
             raise Mismatch(f"{self._scope}{name} is missing")
         return self._files.shapes[self._stored_names[self._scope + name]]
 
-    def count(self, scope: str) -> int:
-        """How many layers there are in it."""
-        start = f"{self._scope}{scope}."
-        return len(
-            {name.removeprefix(start).partition(".")[0] for name in self._stored_names if name.startswith(start)}
-        )
-
     def tensor(self, name: str, *shape: int) -> Tensor:
         """It still lies in the file."""
         if self.shape(name) != shape:
@@ -67,9 +60,9 @@ class WeightReader:
     def floats(self, name: str, *shape: int) -> Tensor:
         return self.tensor(name, *shape).to(self.backend.device, torch.float32, copy=True)
 
-    def embedding(self, name: str, width: int) -> Tensor:
+    def embedding(self, name: str, tokens: int, width: int) -> Tensor:
         """Rows are widened as they are read, so a table that was stored in 16 bits stays so."""
-        table = self.tensor(name, self.shape(name)[0], width)
+        table = self.tensor(name, tokens, width)
         return table.to(self.backend.device, table.dtype if table.itemsize == 2 else self.backend.dtype, copy=True)
 
     def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False, zero_outputs: int = 0) -> Linear:
@@ -106,8 +99,10 @@ class WeightReader:
             qkv = self.linear({f"{attention}.{part}_proj": width for part, width in widths}, sizes.hidden)
         gate_up = dict.fromkeys((f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj"), sizes.intermediate)
         if keys_only:  # The rest of it is never run, but a checkpoint that lacks it is damaged.
-            for part in (f"{attention}.o_proj", *gate_up, f"{name}.mlp.down_proj"):
-                self.tensor(f"{part}.weight", *self.shape(f"{part}.weight"))
+            self.tensor(f"{attention}.o_proj.weight", sizes.hidden, query_width)
+            for part in gate_up:
+                self.tensor(f"{part}.weight", sizes.intermediate, sizes.hidden)
+            self.tensor(f"{name}.mlp.down_proj.weight", sizes.hidden, sizes.intermediate)
         return LayerWeights(
             attention_norm=norm(f"{name}.input_layernorm"),
             qkv=qkv,

@@ -13,6 +13,15 @@ Norm = tuple[Tensor, Tensor]  # Its weight and its bias, in float32.
 
 
 @dataclass(frozen=True, kw_only=True)
+class TowerSizes:
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    patch: int  # Pixels along a patch's side.
+
+
+@dataclass(frozen=True, kw_only=True)
 class _Layer:
     attention_norm: Norm
     qkv: Linear
@@ -23,22 +32,20 @@ class _Layer:
 
 
 class Siglip:
-    def __init__(self, reader: WeightReader, heads: int, eps: float) -> None:
-        """The other sizes are read from the weights."""
-        self.width, _, self.patch, _ = reader.shape("embeddings.patch_embedding.weight")
-        self._heads = heads
+    def __init__(self, reader: WeightReader, sizes: TowerSizes, places: int, eps: float) -> None:
+        """`places` is how many patches its table of positions is for."""
+        self._sizes = sizes
         self._eps = eps
         self._dtype = reader.backend.dtype
-        width = self.width
-        mlp_width = reader.shape("encoder.layers.0.mlp.fc1.weight")[0]
+        width = sizes.width
+        mlp_width = sizes.mlp_width
 
         def norm(name: str) -> Norm:
             return reader.floats(f"{name}.weight", width), reader.floats(f"{name}.bias", width)
 
-        kernel = reader.tensor("embeddings.patch_embedding.weight", width, 3, self.patch, self.patch)
+        kernel = reader.tensor("embeddings.patch_embedding.weight", width, 3, sizes.patch, sizes.patch)
         bias = reader.tensor("embeddings.patch_embedding.bias", width)
         self._embed = reader.backend.linear([kernel.flatten(1).clone()], bias.clone())
-        places = reader.shape("embeddings.position_embedding.weight")[0]
         self.positions = reader.floats("embeddings.position_embedding.weight", places, width)  # One for each patch.
         self._layers = [
             _Layer(
@@ -49,24 +56,21 @@ class Siglip:
                 up=reader.linear({f"{layer}.mlp.fc1": mlp_width}, width, bias=True),
                 down=reader.linear({f"{layer}.mlp.fc2": width}, mlp_width, bias=True),
             )
-            for layer in (f"encoder.layers.{number}" for number in range(reader.count("encoder.layers")))
+            for layer in (f"encoder.layers.{number}" for number in range(sizes.layers))
         ]
         self._final_norm = norm("post_layernorm")
 
-    @property
-    def layer_count(self) -> int:
-        return len(self._layers)
-
     def __call__(self, pixels: Tensor) -> Tensor:
         """[images, 3, height, width] -> [images, patches, width]. The residual stream is float32."""
-        patches = pixels.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch).permute(0, 2, 3, 1, 4, 5)
+        patch = self._sizes.patch
+        patches = pixels.unfold(2, patch, patch).unfold(3, patch, patch).permute(0, 2, 3, 1, 4, 5)
         stream: Tensor = self._embed(patches.flatten(3).flatten(1, 2).to(self._dtype)) + self.positions
         for layer in self._layers:
             qkv = layer.qkv(self._norm(stream, layer.attention_norm))
-            queries, keys, values = qkv.unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
+            queries, keys, values = qkv.unflatten(2, (3, self._sizes.heads, -1)).permute(2, 0, 3, 1, 4)
             stream += layer.output(F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2))
             stream += layer.down(F.gelu(layer.up(self._norm(stream, layer.mlp_norm)), approximate="tanh"))
         return self._norm(stream, self._final_norm)
 
     def _norm(self, stream: Tensor, norm: Norm) -> Tensor:
-        return torch.layer_norm(stream, (self.width,), *norm, self._eps).to(self._dtype)
+        return torch.layer_norm(stream, (self._sizes.width,), *norm, self._eps).to(self._dtype)

@@ -37,7 +37,7 @@ def assemble(checkpoint: Checkpoint, tuning: Tuning, device: str, dtype: torch.d
         with guarded(checkpoint):
             parts = _read_flow(checkpoint, config, device, dtype, backend)
         if isinstance(parts, FlowParts):
-            return FlowPolicy(checkpoint, config, parts, processors, tuning)
+            return FlowPolicy(checkpoint, config, replace(parts, most_robots=tuning.max_batch), processors, tuning)
         reason = parts
     config = load_config(checkpoint, device, dtype, **tuning.changes)
     processors = load_processors(checkpoint, config)  # It is quicker to fail than the network.

@@ -34,11 +34,11 @@ class BatchedPolicy(ProcessedPolicy):
         if self._guidance is not None:
             network.model.rtc_processor = self._guidance
         self._pads_tokens = recorder is not None
-        self._call = RecordedCall(self._call_network)
+        self._call = RecordedCall(self._call_network, "LeRobot's network")
         if recorder is not None:
             with torch.inference_mode():
                 example = self._tensors([blank_request(checkpoint)], [self.new_memory()])
-            self._call.record(recorder, example, "LeRobot's network")
+            self._call.record(recorder, example, self.max_batch)
 
     @property
     def is_recorded(self) -> bool:

@@ -34,6 +34,8 @@ def _uncovered_setting(checkpoint: Checkpoint) -> str | None:
         return "frames that are not resized to a square"
     if steps := saved.unusual_steps():
         return f"the processor step {steps[0]}"
+    if saved.settings("device_processor").get("float_dtype") not in (None, "float32"):
+        return "inputs that are cast with float_dtype"
     tokenizer = saved.settings(TOKENIZER)
     if tokenizer and not (tokenizer.get("truncation", True) and isinstance(tokenizer.get("max_length"), int)):
         return "prompts of any length"

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from vla_policies.lerobot.checkpoint import Checkpoint
-from vla_policies.lerobot.processed import MAX_BATCH, Memory, ProcessedPolicy
+from vla_policies.lerobot.processed import Memory, ProcessedPolicy
 from vla_policies.lerobot.recording import RecordedCall, blank_request
-from vla_policies.lerobot.tuning import Tuning
+from vla_policies.lerobot.tuning import MAX_BATCH, Tuning
 from vla_runtime.contracts import ChunkRequest, Floats
 from vla_runtime.models.denoiser import Begun, Denoiser, Schedule
 from vla_runtime.models.graphs import Device
@@ -84,10 +84,10 @@ class DiffusionPolicy(ProcessedPolicy):
         super().__init__(checkpoint, network.config, processors, tuning)
         self.network = network
         self.tolerance = tuning.tolerance or 0.0
-        self._encode = RecordedCall(self._encode_plainly)
+        self._encode = RecordedCall(self._encode_plainly, "The image encoder")
         example = self._observed([blank_request(checkpoint)], [self.new_memory()])
         if recorder is not None:
-            self._encode.record(recorder, example, "The image encoder")
+            self._encode.record(recorder, example, self.max_batch)
         shape = (network.config.horizon, len(self.spec.action_names))
         self._denoising = DiffusionNetwork(network.diffusion, shape, self._encode(example))
         self.denoiser = Denoiser(self._denoising, self._inputs.device, recorder)

@@ -1,7 +1,7 @@
 """Recognises, describes and loads LeRobot's policies that have no tokens."""
 
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.options import Options
 from vla_policies.lerobot.references import BACKBONE_KEYS
 from vla_policies.lerobot.saved import ACTION, FLOW_TYPES
-from vla_policies.lerobot.tuning import BATCHED_TYPES, DENOISING_KEYS, WATCHING_TYPES, Tuning
+from vla_policies.lerobot.tuning import BATCHED_TYPES, DENOISING_KEYS, MAX_BATCH, WATCHING_TYPES, Tuning
 from vla_runtime.common import extras, tables
 from vla_runtime.common.checkpoints import MANIFEST, Description, read_json
 from vla_runtime.contracts import BatchPolicy
@@ -44,9 +44,16 @@ def describe(folder: Path, **options: Any) -> Description:
 
 
 def load(
-    folder: Path, *, device: str = "cpu", dtype: Any = None, engine_backend: str = "auto", **options: Any
+    folder: Path,
+    *,
+    device: str = "cpu",
+    dtype: Any = None,
+    engine_backend: str = "auto",
+    engine_max_batch: int = MAX_BATCH,
+    **options: Any,
 ) -> BatchPolicy:
     checkpoint, tuning = _read(folder, options)
+    tuning = replace(tuning, max_batch=min(engine_max_batch, MAX_BATCH))
     _check_runnable(checkpoint)
     checkpoint.check()  # before the slow imports
 
@@ -106,7 +113,7 @@ def _facts(checkpoint: Checkpoint, tuning: Tuning) -> dict[str, str]:
     if tuning.trained_delay_ticks:
         rtc = f"as trained, up to a delay of {tuning.trained_delay_ticks} ticks; guided beyond"
     read = {ACTION, *wiring.cameras, *wiring.vectors}
-    runs_on = "our own transformer" if saved.type in FLOW_TYPES else "LeRobot's network, in graphs on a GPU"
+    runs_on = "our own transformer" if saved.type in FLOW_TYPES else "LeRobot's network, in graphs on the cuda back end"
     if (reason := coverage.uncovered(checkpoint)) is not None:
         runs_on = f"{coverage.fallback(saved.type)}, since {reason}"
     facts = {

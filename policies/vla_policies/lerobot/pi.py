@@ -11,13 +11,17 @@ from vla_runtime.models import expert_reading
 from vla_runtime.models.expert import ActionExpert, PrefixTransformer
 from vla_runtime.models.flow import FlowParts
 from vla_runtime.models.reader import Architecture, Mismatch, WeightReader
-from vla_runtime.models.siglip import Siglip
+from vla_runtime.models.siglip import Siglip, TowerSizes
 
-VISION_HEADS = 16
+# LeRobot's code fixes PaliGemma's sizes, so no config.json has them.
+VISION = TowerSizes(width=1152, mlp_width=4304, layers=27, heads=16, patch=14)
+VOCABULARY = 257_152
 EPS = 1e-6
 LANGUAGE = "paligemma.model.language_model"
 # Neither transformer writes text, and the expert reads none. Checkpoints differ in which of these they hold.
 UNNEEDED = (r"lm_head\.", r"vision_tower\.head\.", r"gemma_expert\.model\.embed_tokens\.")
+# A pi0.5 that began as a pi0 may still hold these, and LeRobot skips them.
+UNNEEDED_BY_PI05 = (r"^state_proj\.", r"^gemma_expert\.model\..*norm\.weight$")
 
 
 def plain_name(name: str) -> str:
@@ -30,11 +34,9 @@ class PiSenses:
     rows_after_tokens = 0
 
     def __init__(self, reader: WeightReader, side: int, cameras: int, hidden: int) -> None:
-        self._tower = Siglip(reader.within("vision_tower"), VISION_HEADS, EPS)
-        self._project = reader.linear({"multi_modal_projector.linear": hidden}, self._tower.width, bias=True)
-        patches = (side // self._tower.patch) ** 2
-        if len(self._tower.positions) != patches:
-            raise Mismatch(f"the vision tower is not for images of {side} pixels a side")
+        patches = (side // VISION.patch) ** 2
+        self._tower = Siglip(reader.within("vision_tower"), VISION, patches, EPS)
+        self._project = reader.linear({"multi_modal_projector.linear": hidden}, VISION.width, bias=True)
         self.rows = cameras * patches
         self.pixel_shape: tuple[int, ...] = (cameras, 3, side, side)
 
@@ -59,7 +61,7 @@ def read(reader: WeightReader, config: Any, cameras: int) -> FlowParts:
     senses = PiSenses(reader.within("paligemma.model"), height, cameras, prefix_sizes.width)
     expert = _read_expert(reader, config, modeling.get_gemma_config(config.action_expert_variant))
     reader.tensor(f"{LANGUAGE}.norm.weight", prefix_sizes.width)  # It is never used, but a whole checkpoint has it.
-    reader.require_all_read(except_for=UNNEEDED)
+    reader.require_all_read(except_for=UNNEEDED + (UNNEEDED_BY_PI05 if config.type == "pi05" else ()))
     return FlowParts(
         backend=reader.backend,
         senses=senses,
@@ -90,8 +92,8 @@ def _architecture(gemma: Any, vocabulary: int) -> Architecture:
 def _read_prefix(reader: WeightReader, gemma: Any) -> PrefixTransformer:
     table = f"{LANGUAGE}.embed_tokens.weight"
     # The table and the head are tied, and a checkpoint may hold either.
-    embedding = reader.embedding(table if table in reader else "paligemma.lm_head.weight", gemma.width)
-    sizes = _architecture(gemma, len(embedding))
+    embedding = reader.embedding(table if table in reader else "paligemma.lm_head.weight", VOCABULARY, gemma.width)
+    sizes = _architecture(gemma, VOCABULARY)
     layers = [
         reader.layer(
             f"{LANGUAGE}.layers.{number}",

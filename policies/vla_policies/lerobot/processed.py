@@ -19,8 +19,6 @@ from vla_policies.lerobot.sessions import copy_state
 from vla_policies.lerobot.tuning import Tuning
 from vla_runtime.contracts import ChunkRequest, Floats, Observation
 
-MAX_BATCH = 64
-
 
 @dataclass
 class Memory:
@@ -42,7 +40,7 @@ class ProcessedPolicy(ABC):
         """The processors work on `config.device`."""
         self.spec = checkpoint.spec
         # The usual steps keep nothing beyond one call: a relative action's anchor is set for each row of each batch.
-        self.max_batch = 1 if checkpoint.saved.unusual_steps() else MAX_BATCH
+        self.max_batch = 1 if checkpoint.saved.unusual_steps() else tuning.max_batch
         self._config = config
         self._processors = processors
         self._tuning = tuning
@@ -69,8 +67,8 @@ class ProcessedPolicy(ABC):
             alike.setdefault((self.batch_key(request), id(memory.processors)), []).append(row)
         chunks: dict[int, Floats] = {}
         for rows in alike.values():
-            for start in range(0, len(rows), MAX_BATCH):
-                some = rows[start : start + MAX_BATCH]
+            for start in range(0, len(rows), self.max_batch):
+                some = rows[start : start + self.max_batch]
                 together = self._predict([requests[row] for row in some], [memories[row] for row in some])
                 chunks.update(zip(some, together, strict=True))
         return [chunks[row] for row in range(len(requests))]

@@ -4,6 +4,7 @@ import importlib
 import io
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from lerobot.configs import FeatureType, PolicyFeature
 from lerobot.policies import get_policy_class, make_policy_config, make_pre_post_processors
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from vla_policies.lerobot import pi
 from vla_policies.lerobot.saved import ACTION, STATE
 from vla_runtime.common.overrides import overridden
 
@@ -132,6 +134,8 @@ def small_gemma(patch: int) -> Iterator[None]:
         return make
 
     with ExitStack() as stack:
+        stack.enter_context(overridden(pi, "VISION", replace(pi.VISION, width=32, mlp_width=64, layers=2, patch=patch)))
+        stack.enter_context(overridden(pi, "VOCABULARY", TINY_VOCABULARY))
         for name in ("pi0", "pi05"):
             module = importlib.import_module(f"lerobot.policies.{name}.modeling_{name}")
             sizes = module.GemmaConfig(width=32, depth=2, mlp_dim=64, num_heads=2, num_kv_heads=1, head_dim=16)

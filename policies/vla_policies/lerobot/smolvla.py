@@ -13,7 +13,7 @@ from vla_runtime.models import expert_reading
 from vla_runtime.models.expert import ActionExpert, PrefixTransformer
 from vla_runtime.models.flow import FlowParts
 from vla_runtime.models.reader import Architecture, Mismatch, WeightReader
-from vla_runtime.models.siglip import Siglip
+from vla_runtime.models.siglip import Siglip, TowerSizes
 
 TEXT = "vlm.model.text_model"
 
@@ -29,17 +29,21 @@ class SmolSenses:
     def __init__(self, reader: WeightReader, config: Any, backbone: Any, cameras: int) -> None:
         vision = backbone.vision_config
         hidden = backbone.text_config.hidden_size
-        self._tower = Siglip(reader.within("vlm.model.vision_model"), vision.num_attention_heads, vision.layer_norm_eps)
+        sizes = TowerSizes(
+            width=vision.hidden_size,
+            mlp_width=vision.intermediate_size,
+            layers=vision.num_hidden_layers,
+            heads=vision.num_attention_heads,
+            patch=vision.patch_size,
+        )
+        trained_patches = vision.image_size // sizes.patch
+        self._tower = Siglip(reader.within("vlm.model.vision_model"), sizes, trained_patches**2, vision.layer_norm_eps)
         self._merged = backbone.scale_factor  # So many patches each way become one row.
         projection = "vlm.model.connector.modality_projection.proj"
-        self._project = reader.linear({projection: hidden}, self._tower.width * self._merged**2)
+        self._project = reader.linear({projection: hidden}, sizes.width * self._merged**2)
         self._state_in = reader.float_linear("state_proj", hidden, config.max_state_dim)
         side = config.resize_imgs_with_padding[0]
-        self._patches = side // self._tower.patch  # Along a side.
-        read = (self._tower.width, self._tower.patch, self._tower.layer_count, len(self._tower.positions))
-        trained_patches = vision.image_size // vision.patch_size
-        if read != (vision.hidden_size, vision.patch_size, vision.num_hidden_layers, trained_patches**2):
-            raise Mismatch("the vision tower is not the backbone's")
+        self._patches = side // sizes.patch  # Along a side.
         self._tower.positions = self._tower.positions[_position_ids(self._patches, trained_patches)]
         self.rows = cameras * (self._patches // self._merged) ** 2 + 1
         self.pixel_shape: tuple[int, ...] = (cameras, 3, side, side)
@@ -111,9 +115,7 @@ def _read_prefix(
     reader: WeightReader, sizes: Architecture, cache_layers: list[int], cross_layers: list[int]
 ) -> PrefixTransformer:
     """The expert's view of the keys depends on no step, so it is worked out once, with the prefix."""
-    embedding = reader.embedding(f"{TEXT}.embed_tokens.weight", sizes.hidden)
-    if len(embedding) != sizes.vocabulary:
-        raise Mismatch("the vocabulary is not the backbone's")
+    embedding = reader.embedding(f"{TEXT}.embed_tokens.weight", sizes.vocabulary, sizes.hidden)
     layers = [
         reader.layer(
             f"{TEXT}.layers.{number}",

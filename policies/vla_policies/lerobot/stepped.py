@@ -22,6 +22,8 @@ from vla_runtime.errors import InputError, named
 from vla_runtime.models.graphs import Device
 
 CHECKED_CHUNKS = 6
+# A graph may have frozen the task that it was recorded with. One of these is as long as that, and one is longer.
+CHECKED_TASKS = ("put down the bottle", "slide the drawer shut and then wave at the camera")
 DELTA_INDICES = ("observation_delta_indices", "image_observation_delta_indices", "state_observation_delta_indices")
 
 
@@ -75,7 +77,8 @@ class SteppedPolicy:
 
     def _record(self, blank: ChunkRequest, recorder: Device) -> str | None:
         """The graphs are trusted only if two robots that take turns get their plain chunks. If not, it says why."""
-        requests = [_with_random_observations(blank, seed) for seed in range(CHECKED_CHUNKS)]
+        requests = [_random_request(blank, seed, CHECKED_TASKS[seed % 2]) for seed in range(CHECKED_CHUNKS)]
+        recorded = [_random_request(blank, CHECKED_CHUNKS + seed, blank.observation.task) for seed in range(2)]
 
         def in_turns() -> Floats:
             memories = [self.new_memory(), self.new_memory()]
@@ -84,13 +87,11 @@ class SteppedPolicy:
         try:
             expected = in_turns()
             memory = self.new_memory()
-            run = partial(self.predict_batch, requests[:2], [memory] * 2)
+            run = partial(self.predict_batch, recorded, [memory] * 2)
             self._graphs = module_graphs.record_modules(memory[0], run, recorder)
             if not self._graphs:
                 return "none of its modules could be recorded"
             return None if np.allclose(in_turns(), expected, 1e-3, 1e-4) else "its graphs differ from the plain call"
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # A network of an unknown type may raise anything on made-up observations.
             return f"it could not be recorded ({named(error)})"
 
@@ -116,12 +117,12 @@ class SteppedPolicy:
                 queue.append(torch.zeros(1, len(self.spec.action_names), device=self._inputs.device))
 
 
-def _with_random_observations(request: ChunkRequest, seed: int) -> ChunkRequest:
+def _random_request(request: ChunkRequest, seed: int, task: str) -> ChunkRequest:
     random = np.random.default_rng(seed)
 
     def observe() -> Observation:
         blank = request.observation
         images = {name: random.integers(0, 256, frame.shape, np.uint8) for name, frame in blank.images.items()}
-        return replace(blank, images=images, state=random.standard_normal(len(blank.state)))
+        return replace(blank, images=images, state=random.standard_normal(len(blank.state)), task=task)
 
     return replace(request, tick=seed, observation=observe(), history=tuple(observe() for _ in request.history))

@@ -15,6 +15,7 @@ BATCHED_TYPES = ("act", "diffusion", *FLOW_TYPES)
 WATCHING_TYPES = ("lingbot_va", "longwam", "praxis")  # they update their state from the observation of every tick
 DENOISING_KEYS = {"smolvla": "num_steps"} | dict.fromkeys(("diffusion", "pi0", "pi05"), "num_inference_steps")
 MAX_DENOISING_STEPS = 1000
+MAX_BATCH = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class Tuning:
     rtc: bool
     trained_delay_ticks: int  # the longest for which the network has learnt to take a prefix as it is
     changes: dict[str, Any]  # to config.json
+    max_batch: int = MAX_BATCH  # Caches and graphs are made for so many robots.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, options: Options) -> Self:
