@@ -21,6 +21,7 @@ class Axis:
     kind: Literal["position", "delta", "velocity", "gripper"] | None = "position"  # None: likewise
     max_step: float | None = None  # the largest change of the command in one tick
     start: float | None = None  # what a position or gripper axis holds before its first action; None: as measured
+    max_error: float | None = None  # how far a real position may be from its commands; None: a tenth of its range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +68,7 @@ class ChunkRequest:
     slipped_ticks: int = 0  # held so far in stop-and-go, where a chunk waits for its robot and skips no step
     budget_ns: int = 0  # until the robot runs out of actions
     link_ns: int = 0  # what the last round trip took outside the engine
+    prefix_steps: int = 0  # if more than `prefix` has, the engine completes it from the robot's last chunk
 
 
 @dataclass(frozen=True, kw_only=True)

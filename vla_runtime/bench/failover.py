@@ -19,6 +19,7 @@ from vla_runtime.common.progress import OnProgress
 from vla_runtime.contracts import Observation, RobotSpec
 from vla_runtime.errors import EngineError, InputError
 from vla_runtime.robot.client import PolicyClient
+from vla_runtime.robot.limits import untracked
 from vla_runtime.rollout.simulators import prepare_simulator
 
 ENDINGS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP}
@@ -73,7 +74,7 @@ def _fleet(server: str, robot: RobotSpec, seen: Observation, count: int) -> Iter
     done, moves = threading.Event(), [list[float]() for _ in range(count)]
 
     def drive(own: list[float]) -> None:
-        with PolicyClient(server, robot, seen.task, confirm_after_s=math.inf) as client:
+        with PolicyClient(server, untracked(robot), seen.task, confirm_after_s=math.inf) as client:
             while not done.is_set():
                 client.act(seen.state, seen.images)
                 if client.status()["moving_ticks"] > len(own):

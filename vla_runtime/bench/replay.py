@@ -14,6 +14,7 @@ from typing import Any
 
 from vla_runtime.contracts import Observation, RobotSpec
 from vla_runtime.robot.client import PolicyClient
+from vla_runtime.robot.limits import untracked
 
 JOINING_S = 0.35  # for each robot: they time their first chunks one after another
 SETTLING_S = 2.0
@@ -63,7 +64,7 @@ def _drive(
     seen, counts = recording.from_anywhere(seed), []
     time.sleep(max(joins_at - time.monotonic(), 0))
     quietly = {"confirm_after_s": math.inf, "on_notice": lambda _: None}
-    with PolicyClient(server, recording.spec, recording.task, **quietly) as client:  # type: ignore[arg-type]
+    with PolicyClient(server, untracked(recording.spec), recording.task, **quietly) as client:  # type: ignore[arg-type]
         client.pause()
         client.act((first := next(seen)).state, first.images)
         time.sleep(max(go_at + random.Random(seed).uniform(0, 0.3) - time.monotonic(), 0))

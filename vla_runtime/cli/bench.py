@@ -105,6 +105,12 @@ def register(commands: Any) -> None:
     failover.add_argument("--robots", type=int, metavar="N", help="default: 4")
     failover.add_argument("--rounds", type=int, metavar="N", help="of each failure (default: 3)")
 
+    summary = "Seeded schedules of faults against the robot's side, with a checker of its promises."
+    faults = shared.add_command(names, "faults", summary, partial(run, "faults", ("engine",)), show)
+    shared.add_out(faults)
+    faults.add_argument("--schedules", type=int, metavar="N", help="default: 10000")
+    faults.add_argument("--seed", type=int, metavar="N", help="of the first (default: 0)")
+
     soak = add("soak", "Cache and memory of a real server over many requests, a third of them abandoned.", "engine")
     soak.add_argument("--model", metavar="REF", help="default: SmolLM2-135M-Instruct")
     shared.add_draft(soak)

@@ -50,6 +50,9 @@ def main(argv: list[str] | None = None) -> int:
             result = run(options, None if as_json else stdout)
         if result is not None and (text := json.dumps(result) if as_json else show(result)):
             print(text, flush=True)
+        if result is not None and result.get("failure"):
+            print(f"error: {result['failure']}", file=sys.stderr)
+            return 1
     except (InputError, DecodeError) as error:
         return _fail(f"error: {error}", error, 2)
     except BrokenPipeError:

@@ -27,9 +27,12 @@ def register(commands: Any) -> None:
 
 
 def run(options: Options, stream: TextIO | None) -> Result:
-    from vla_runtime.robot.run import run_robot
+    from vla_runtime.robot import run as running
+    from vla_runtime.robot.config import make_config
 
-    return _check(options) if options.pop("check", False) else run_robot(**options)
+    if options.pop("check", False):
+        return _check(options)
+    return running.run(make_config(options.pop("config", None), options), may_exit=True)
 
 
 def show(result: Result) -> str:

@@ -1,6 +1,7 @@
 """Finds a policy checkpoint's folder, and the family that reads it. Needs no torch."""
 
 import glob
+import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ SMALL_FILES = [*hub.SMALL_FILES, "*.yaml", "*policy_p*processor*.safetensors"]
 WEIGHT_FILES = "*.safetensors"  # never pickles, and never code
 TRAINING_STATE = "*training_state/*"
 NESTED = ["checkpoints/*", TRAINING_STATE]
+DIGESTED_SUFFIXES = (".safetensors", ".json", ".yaml", ".model", ".jinja", ".txt")
 CHECKPOINT_PLACES = (
     ".",
     "pretrained_model",
@@ -83,6 +85,16 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise InputError(f"Cannot read {path}: it holds no JSON object.")
     return table
+
+
+def digest(folder: Path) -> str:
+    """Of the files that a policy is read from, wherever the folder lies."""
+    whole = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.suffix in DIGESTED_SUFFIXES and path.is_file():
+            with path.open("rb") as file:
+                whole.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()
 
 
 def is_checkpoint(ref: str) -> bool:

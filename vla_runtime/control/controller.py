@@ -1,4 +1,8 @@
-"""Gives each tick its command: asks for chunks in time, places what comes, and applies the limits. It never waits."""
+"""Gives each tick its command: asks for chunks in time, places what comes, and passes it through the gate.
+
+It never waits. One request is in flight, unless the delay is over half a chunk. Requests then overlap, and the engine
+completes each one's prefix from the chunks that are still on their way.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,10 +14,11 @@ import numpy as np
 
 from vla_runtime.common.clock import Clock, ticks_covering, ticks_to_ns
 from vla_runtime.common.compatibility import replan_ticks
-from vla_runtime.contracts import ChunkRequest, Floats, Observation, RobotSpec
+from vla_runtime.contracts import ActionChunk, ChunkRequest, Floats, Observation
+from vla_runtime.control.delay import MAX_IN_FLIGHT, overlap_ticks
+from vla_runtime.control.gate import Gate
 from vla_runtime.control.history import History
 from vla_runtime.control.link import Arrival, Link
-from vla_runtime.control.safety import Limits
 from vla_runtime.control.timeline import Timeline
 from vla_runtime.control.trace import Frame, RequestRecord, TickRecord
 
@@ -28,37 +33,51 @@ class Pacing:
     execution: Literal["async", "sync"] = "async"
     prefix: bool = True  # async only: send the committed actions, so that the chunk continues them
     expected_delay_ns: int = 0  # until the controller has measured its own
-    easing_ticks: int = 1  # after holding, the step limits grow back over this many
     recording: bool = False  # the robot is read on every tick, not only for requests
 
 
+@dataclass(kw_only=True, eq=False)
+class Pending:
+    """A request in flight, and its chunk as far as it has come."""
+
+    record: RequestRecord
+    known_steps: int  # The robot sent so much of the prefix, and the engine adds the rest.
+    waits: bool  # Its prefix left out the holds, so its chunk starts where the robot stands.
+    origin: int  # The tick of step 0. It moves on if the chunk waits for the robot.
+    judged_until: int  # The holds before this tick have been allowed for.
+    next_step: int  # The first that has not been placed.
+    steps: list[Floats | None]  # By their number. The prefix's are None.
+
+
 class Controller:
-    """One request is in flight at most. Tick 0 is due when it is made."""
+    """Tick 0 is due when it is made."""
 
     def __init__(
-        self,
-        robot: RobotSpec,
-        link: Link,
-        clock: Clock,
-        pacing: Pacing,
-        state: Floats,
-        episode: int,
-        first_request_id: int,
+        self, gate: Gate, link: Link, clock: Clock, pacing: Pacing, episode: int, first_request_id: int
     ) -> None:
-        self._link, self._clock, self.pacing = link, clock, pacing
-        self._episode, self._next_request_id = episode, first_request_id
-        self._rate_hz, self._chunk_steps = robot.rate_hz, link.spec.chunk_steps
-        self.limits, self.timeline = Limits(robot), Timeline()
-        self.last_command, self._eased_ticks = self.limits.at_rest(state), 0
-        expected_ticks = ticks_covering(pacing.expected_delay_ns, self._rate_hz)
-        self.delays_ticks = deque([expected_ticks], maxlen=DELAYS_REMEMBERED)  # to the first step
-        self._whole_delays_ticks = deque(self.delays_ticks, maxlen=DELAYS_REMEMBERED)
-        self._in_flight: RequestRecord | None = None
+        self.gate = gate
+        self.pacing = pacing
+        self.timeline = Timeline()
         self.history = History(link.spec.history_ticks, pacing.recording)
-        self._placed: deque[tuple[RequestRecord, int]] = deque(maxlen=self._chunk_steps)  # and the tick of step 0
-        self._gathered: list[Floats] = []  # the pieces of the chunk in flight
-        self._asked_at = self._unanswered = self._faults_in_a_row = self._link_ns = self._slipped_ticks = 0
-        self.fault: str | None = None  # the newest chunk's
+        self.fault: str | None = None  # The newest chunk's.
+        self.faults_in_a_row = 0
+        self._link = link
+        self._clock = clock
+        self._episode = episode
+        self._next_request_id = first_request_id
+        self._rate_hz = link.spec.rate_hz
+        self._chunk_steps = link.spec.chunk_steps
+        expected_ticks = ticks_covering(pacing.expected_delay_ns, self._rate_hz)
+        self.delays_ticks = deque([expected_ticks], maxlen=DELAYS_REMEMBERED)  # To the first step.
+        self._whole_delays_ticks = deque(self.delays_ticks, maxlen=DELAYS_REMEMBERED)
+        self._in_flight: list[Pending] = []  # The oldest is first.
+        self._placed: deque[Pending] = deque(maxlen=self._chunk_steps)
+        self._held_ticks: deque[int] = deque(maxlen=self._chunk_steps)
+        self._policy_skips_holds = False  # Its chunks have been seen to go on as if the robot had not stood still.
+        self._asked_at = 0
+        self._unanswered = 0
+        self._link_ns = 0
+        self._slipped_ticks = 0
         self.start_ns = clock.now_ns()
 
     def deadline_ns(self, tick: int) -> int:
@@ -73,11 +92,11 @@ class Controller:
         if self.history.every_tick:
             self.history.look(now, observe)
         self.receive(now)
-        if self._in_flight is not None and self._link.trouble is not None:
-            self._drop_request()
-        if self._in_flight is not None and now - self._asked_at > self._patience_ticks() << self._unanswered:
+        if self._link.trouble is not None:
+            self._in_flight.clear()
+        if self._in_flight and now - self._in_flight[0].record.tick > self._patience_ticks() << self._unanswered:
             self._unanswered = min(self._unanswered + 1, MAX_PATIENCE_DOUBLINGS)
-            self._drop_request()
+            self._in_flight.clear()
         if not self._request_is_due(now):
             return None
         record = self._request(now, self.history.look(now, observe), began_ns)
@@ -86,20 +105,26 @@ class Controller:
 
     def receive(self, now: int) -> None:
         for arrival in self._link.poll():
-            if self._in_flight is not None and arrival.piece.request_id == self._in_flight.request_id:
-                self._accept(self._in_flight, arrival, now)
+            for index, pending in enumerate(self._in_flight):
+                if pending.record.request_id == arrival.piece.request_id:
+                    del self._in_flight[:index]  # The engine answers in order, so the older replies were lost.
+                    self._accept(pending, arrival, now)
+                    break
 
     def command(self, now: int, stalled: bool = False) -> TickRecord:
         """After a stall the tick's action is dropped: catching up would send actions in a burst."""
         request_id, action = self.timeline.take(now)
-        if stalled:
-            request_id, action = None, None
-        self._slipped_ticks += action is None and not stalled and self.pacing.execution == "sync"
-        self.last_command, self._eased_ticks = self._limited(action, self.last_command, self._eased_ticks)
+        if stalled or not self.gate.may_move(now):
+            request_id = action = None
+        if action is None:
+            self._held_ticks.append(now)
+            if self.pacing.execution == "sync" and not stalled:
+                self._slipped_ticks += 1
+        command = self.gate.hold() if stalled else self.gate.command(action, now)
         return TickRecord(
-            command=self.last_command,
+            command=command,
             request_id=request_id,
-            limited=action is not None and not np.array_equal(self.last_command, action),
+            limited=action is not None and not np.array_equal(command, action),
             lateness_ns=max(self._clock.now_ns() - self.deadline_ns(now), 0),
         )
 
@@ -107,10 +132,13 @@ class Controller:
         """For the command that was just given. None if the robot has not been read."""
         if (seen := self.history.newest) is None:
             return None
-        step, latency_ns = -1, 0
-        for record, first_tick in self._placed:
+        step = -1
+        latency_ns = 0
+        for pending in self._placed:
+            record = pending.record
             if record.request_id == tick.request_id and record.first_step_ns is not None:
-                step, latency_ns = now - first_tick, record.first_step_ns - record.observed_ns
+                step = now - pending.origin
+                latency_ns = record.first_step_ns - record.observed_ns
         plan = np.array(self.timeline.ahead(now)).reshape(-1, len(tick.command))
         return Frame(
             episode=self._episode,
@@ -122,100 +150,159 @@ class Controller:
             plan=plan,
         )
 
-    def forget(self) -> None:
-        """Nothing that was planned or asked for so far will be used."""
+    def drop_plan(self) -> None:
         self.timeline.clear()
-        self.history.clear()
-        self._drop_request()
-        self._episode, self._faults_in_a_row, self._eased_ticks, self.fault = self._episode + 1, 0, 0, None
+        self._in_flight.clear()
 
-    def _limited(self, action: Floats | None, last: Floats, eased_ticks: int) -> tuple[Floats, int]:
-        if action is None:
-            return self.limits.hold(last), max(eased_ticks - 1, 0)
-        eased_ticks = min(eased_ticks + 1, self.pacing.easing_ticks)
-        return self.limits.command(action, last, eased_ticks / self.pacing.easing_ticks), eased_ticks
+    def forget(self) -> None:
+        """Nothing that was planned, asked for or seen so far will be used."""
+        self.drop_plan()
+        self.history.clear()
+        self.gate.start_gently()
+        self.fault = None
+        self.faults_in_a_row = 0
+        self._episode += 1
 
     def _patience_ticks(self) -> int:
         return max(self._rate_hz, PATIENCE_DELAYS * median_low(self._whole_delays_ticks))
 
-    def _drop_request(self) -> None:
-        self._in_flight, self._gathered = None, []
-
     def _request_is_due(self, now: int) -> bool:
-        ticks_left, overdue = self.timeline.ticks_left(now), now - self._asked_at >= replan_ticks(self._link.spec)
-        if self._in_flight is not None or self._link.trouble is not None or (self._faults_in_a_row > 1 and not overdue):
+        ticks_left = self.timeline.ticks_left(now)
+        is_overdue = now - self._asked_at >= replan_ticks(self._link.spec)
+        if self._link.trouble is not None or (self.faults_in_a_row > 1 and not is_overdue):
             return False
-        if ticks_left == 0 or self.pacing.execution == "sync":
-            return ticks_left == 0
-        return overdue or ticks_left <= max(self.delays_ticks) + MARGIN_TICKS
+        if self.pacing.execution == "sync":
+            return not self._in_flight and ticks_left == 0
+        if self._in_flight:
+            if self._in_flight[-1].waits or len(self._in_flight) > MAX_IN_FLIGHT:
+                return False
+            every = overlap_ticks(self._link, median_high(self.delays_ticks))
+            return every is not None and now - self._asked_at >= every
+        return is_overdue or ticks_left <= max(self.delays_ticks) + MARGIN_TICKS
 
     def _request(self, now: int, observation: Observation, began_ns: int) -> RequestRecord:
+        """The prefix is the commands that will have gone out before an answer can come, holds included."""
+        steps = 0
+        if self.pacing.execution == "async" and self.pacing.prefix:
+            # The usual delay: by the longest, one slow reply would force needless holds into several chunks.
+            steps = min(median_high(self.delays_ticks), self._chunk_steps - 1)
+        ticks_left = self.timeline.ticks_left(now)
+        waits = self._policy_skips_holds and not self._in_flight and ticks_left < steps
+        if waits:
+            steps = ticks_left
+        known_steps = steps
+        for pending in self._in_flight:
+            known_steps = min(known_steps, max(pending.origin + pending.next_step - now, 0))
+            ticks_left = max(ticks_left, pending.origin + self._chunk_steps - now)
         request = ChunkRequest(
             request_id=self._next_request_id,
             episode=self._episode,
             tick=now,
             observation=observation,
-            prefix=self._committed(now),
+            prefix=self._upcoming(now, known_steps),
+            prefix_steps=steps if known_steps < steps else 0,
             history=self.history.before(now),
             slipped_ticks=self._slipped_ticks,
-            budget_ns=ticks_to_ns(self.timeline.ticks_left(now), self._rate_hz),
+            budget_ns=ticks_to_ns(ticks_left, self._rate_hz),
             link_ns=self._link_ns,
         )
-        self._next_request_id, self._asked_at = self._next_request_id + 1, now
-        self._in_flight = record = RequestRecord(
-            request_id=request.request_id,
-            tick=now,
-            prefix_steps=len(request.prefix),
-            observed_ns=began_ns - self.start_ns,
+        record = RequestRecord(
+            request_id=request.request_id, tick=now, prefix_steps=steps, observed_ns=began_ns - self.start_ns
         )
+        self._in_flight.append(
+            Pending(
+                record=record,
+                known_steps=known_steps,
+                waits=waits,
+                origin=now,
+                judged_until=now,
+                next_step=steps,
+                steps=[],
+            )
+        )
+        self._next_request_id += 1
+        self._asked_at = now
         self._link.submit(request)
         return record
 
-    def _committed(self, now: int) -> Floats:
-        """The commands that will have gone out before an answer can come, holds included."""
-        wanted = self.pacing.execution == "async" and self.pacing.prefix
-        # The usual delay: by the longest, one slow reply would force needless holds into several chunks.
-        steps = min(median_high(self.delays_ticks), self._chunk_steps - 1) if wanted else 0
-        commands, command, eased_ticks = np.empty((steps, len(self.last_command))), self.last_command, self._eased_ticks
-        for step in range(steps):
-            command, eased_ticks = self._limited(self.timeline.peek(now + step), command, eased_ticks)
-            commands[step] = command
-        return commands
+    def _upcoming(self, now: int, steps: int) -> Floats:
+        return self.gate.preview(self.timeline.peek(now + step) for step in range(steps))
 
-    def _accept(self, record: RequestRecord, arrival: Arrival, now: int) -> None:
-        piece, at_ns = arrival.piece, arrival.at_ns - self.start_ns
-        next_step = record.prefix_steps + sum(map(len, self._gathered))
-        if (fault := piece.fault or self._flaw(record, arrival)) is not None:
-            record.fault, self.fault, self._faults_in_a_row = fault, fault, self._faults_in_a_row + 1
-            self.timeline.clear()
-            return self._drop_request()
-        if piece.first_step != next_step:  # a repeat is ignored. After a lost piece, we ask again
-            return self._drop_request() if piece.first_step > next_step else None
-        if record.first_step_ns is None:
-            record.first_step_ns, self._unanswered = at_ns, 0
+    def _accept(self, pending: Pending, arrival: Arrival, now: int) -> None:
+        piece = arrival.piece
+        record = pending.record
+        at_ns = arrival.at_ns - self.start_ns
+        if (fault := piece.fault or self._flaw(pending, piece)) is not None:
+            record.fault = self.fault = fault
+            self.faults_in_a_row += 1
+            self.drop_plan()
+            return
+        if record.first_step_ns is None and piece.first_step <= record.prefix_steps:
+            # The engine may not have had enough to complete the whole prefix.
+            pending.steps = [None] * piece.first_step
+            pending.next_step = piece.first_step
+            record.first_step_ns = at_ns
+            self._unanswered = 0
             self._link_ns = max(at_ns - record.observed_ns - piece.queue_ns - piece.engine_ns, 0)
             self.delays_ticks.append(min(now - record.tick, self._chunk_steps))
-            self._placed.append((record, record.tick))
-        if self.pacing.execution == "async":
-            first_tick = record.tick + piece.first_step
-            record.steps_in_time += self.timeline.place(record.request_id, first_tick, piece.actions, now)
-        self._gathered.append(piece.actions)
+            self._placed.append(pending)
+        if piece.first_step != len(pending.steps):  # A repeat is ignored. After a lost piece, we ask again.
+            if piece.first_step > len(pending.steps):
+                self._in_flight.remove(pending)
+            return
+        pending.steps += list(piece.actions)
         if piece.final:
-            # The robot has stood still, so the chunk starts now, unless its observation is unusually old.
-            if self.pacing.execution == "sync" and now - record.tick <= self._patience_ticks():
-                actions = np.concatenate(self._gathered)[: self._link.spec.replan_steps]
-                record.steps_in_time = self.timeline.place(record.request_id, now, actions, now)
-                self._placed[-1] = record, now
+            self._in_flight.remove(pending)
+        if self.pacing.execution == "async":
+            self._place(pending, now)
+        # In stop-and-go the chunk starts now, unless its observation is unusually old.
+        elif piece.final and now - record.tick <= self._patience_ticks():
+            pending.origin = now
+            actions = np.array(pending.steps[: self._link.spec.replan_steps])
+            record.steps_in_time = self.timeline.place(record.request_id, now, actions, now)
+        if piece.final:
             self._whole_delays_ticks.append(now - record.tick)
-            record.last_step_ns, self._faults_in_a_row, self.fault = at_ns, 0, None
-            record.tokens, record.grammar_tokens, record.passes = piece.tokens, piece.grammar_tokens, piece.passes
-            self._drop_request()
+            self.fault = None
+            self.faults_in_a_row = 0
+            record.last_step_ns = at_ns
+            record.tokens = piece.tokens
+            record.grammar_tokens = piece.grammar_tokens
+            record.passes = piece.passes
 
-    def _flaw(self, record: RequestRecord, arrival: Arrival) -> str | None:
+    def _place(self, pending: Pending, now: int) -> None:
+        """Steps whose tick has passed are dropped, as long as the robot moved meanwhile or would not notice."""
+        step = max(now - pending.origin, pending.next_step)
+        if step >= len(pending.steps):
+            return
+        tick = pending.origin + step
+        holds = sum(held >= pending.judged_until for held in self._held_ticks)
+        holds += sum(self.timeline.peek(coming) is None for coming in range(now, tick))
+        if holds and (pending.waits or self._leaps(pending.steps[step], tick, now)):
+            # The chunk waits for the robot. Those that were to continue it no longer fit.
+            slip = min(holds, step - pending.next_step)
+            step -= slip
+            self._in_flight = [other for other in self._in_flight if other is pending]
+            if holds > slip and not pending.waits and self._leaps(pending.steps[step], tick, now):
+                # The steps that it needs were in the prefix, so it asks again without the holds.
+                self._policy_skips_holds = True
+                self._in_flight.clear()
+                return
+            pending.origin += slip
+            self._slipped_ticks += slip
+        record = pending.record
+        record.steps_in_time += self.timeline.place(record.request_id, tick, np.array(pending.steps[step:]), now)
+        pending.next_step = len(pending.steps)
+        pending.judged_until = pending.origin + pending.next_step
+
+    def _leaps(self, action: Floats | None, tick: int, now: int) -> bool:
+        """Whether this action, played at `tick`, would be over a step from the command before it."""
+        assert action is not None
+        return self.gate.limits.leaps(action, self._upcoming(now, tick - now)[-1] if tick > now else self.gate.last)
+
+    def _flaw(self, pending: Pending, piece: ActionChunk) -> str | None:
         """The robot side trusts no engine."""
-        actions, first_step = arrival.piece.actions, arrival.piece.first_step
-        if actions.shape[1:] != self.last_command.shape or not np.isfinite(actions).all():
-            return "the chunk has the wrong width, or holds NaN or infinity"
-        if not record.prefix_steps <= first_step <= self._chunk_steps - len(actions):
+        if (flaw := self.gate.limits.flaw(piece.actions)) is not None:
+            return flaw
+        if not pending.known_steps <= piece.first_step <= self._chunk_steps - len(piece.actions):
             return "the chunk's steps are out of range"
         return None

@@ -9,11 +9,12 @@ from itertools import count
 import numpy as np
 
 from vla_runtime.common.clock import MILLISECOND_NS, SECOND_NS, ticks_covering
-from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec
+from vla_runtime.contracts import ChunkRequest, Observation
 from vla_runtime.control.link import Link
 from vla_runtime.errors import EngineError, InputError
 
 TIMED_CHUNKS = 3
+MAX_IN_FLIGHT = 8
 FIRST_PATIENCE_NS = 2 * SECOND_NS  # it doubles with each request that goes unanswered
 LAST_PATIENCE_NS = 128 * SECOND_NS
 
@@ -46,10 +47,25 @@ def measure_delay(link: Link, observe: Callable[[], Observation]) -> tuple[int, 
     return sorted(timings)[TIMED_CHUNKS // 2]  # the first may have met a cold engine
 
 
-def delay_problem(policy: PolicySpec, delay_ns: int) -> str | None:
-    """With one request in flight, a chunk must cover the wait for itself and the wait for the next."""
+def overlap_ticks(link: Link, delay_ticks: int) -> int | None:
+    """How often to ask without waiting for the answers. None if that is not needed, or would not keep the robot fed.
+
+    With one request in flight, a chunk must cover the wait for itself and the wait for the next. With several, the
+    steps that are left of each chunk when it comes need only last until the next comes.
+    """
+    spec = link.spec
+    if 2 * delay_ticks <= spec.chunk_steps or link.busy_ns is None:
+        return None
+    usable = spec.chunk_steps - delay_ticks
+    # One step is kept in hand for a reply that is a little late.
+    every = max(usable - 1, ticks_covering(link.busy_ns, spec.rate_hz), -(-delay_ticks // MAX_IN_FLIGHT))
+    return every if every <= usable else None
+
+
+def delay_problem(link: Link, delay_ns: int) -> str | None:
+    policy = link.spec
     ticks = ticks_covering(delay_ns, policy.rate_hz)
-    if 2 * ticks <= policy.chunk_steps:
+    if 2 * ticks <= policy.chunk_steps or overlap_ticks(link, ticks) is not None:
         return None
     outcome = "every chunk would come too late" if ticks >= policy.chunk_steps else "the robot will often hold"
     return (
@@ -58,8 +74,8 @@ def delay_problem(policy: PolicySpec, delay_ns: int) -> str | None:
     )
 
 
-def check_delay(policy: PolicySpec, delay_ns: int) -> None:
-    if (problem := delay_problem(policy, delay_ns)) is not None:
-        if ticks_covering(delay_ns, policy.rate_hz) >= policy.chunk_steps:
+def check_delay(link: Link, delay_ns: int) -> None:
+    if (problem := delay_problem(link, delay_ns)) is not None:
+        if ticks_covering(delay_ns, link.spec.rate_hz) >= link.spec.chunk_steps:
             raise InputError(problem)
         logging.getLogger(__name__).warning("%s", problem)

@@ -1,5 +1,6 @@
 """The control loop's view of an engine."""
 
+from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
 from vla_runtime.contracts import ActionChunk, ChunkRequest, PolicySpec
@@ -19,7 +20,22 @@ class Link(Protocol):
     def trouble(self) -> str | None:
         """Why no request can be sent now, if none can."""
 
+    @property
+    def busy_ns(self) -> int | None:
+        """How long the engine takes over a chunk. With None, it takes one of a robot's requests at a time."""
+
     def submit(self, request: ChunkRequest) -> None: ...
 
     def poll(self) -> list[Arrival]:
         """What has arrived since the last call. Raises EngineError if the engine is gone for good."""
+
+
+class RobotLink(Link, Protocol):
+    first_fingerprint: str | None
+
+    @property
+    def fingerprint(self) -> str | None:
+        """Of the policy that the engine has now. An engine of the first release gives none."""
+
+    def check_task(self, task: str) -> Future[str | None]:
+        """The policy's reason to refuse the task, or None. It may wait a moment for the answer."""

@@ -3,7 +3,9 @@
 from vla_runtime.common.clock import Clock
 from vla_runtime.contracts import Robot
 from vla_runtime.control.controller import Controller, Pacing
+from vla_runtime.control.gate import Gate
 from vla_runtime.control.link import Link
+from vla_runtime.control.safety import Limits
 from vla_runtime.control.trace import Frame, Trace
 
 
@@ -14,7 +16,8 @@ class ControlLoop:
         self, robot: Robot, link: Link, clock: Clock, pacing: Pacing, episode: int, first_request_id: int
     ) -> None:
         self._robot, self._clock, self.trace = robot, clock, Trace()
-        self.controller = Controller(robot.spec, link, clock, pacing, robot.observe().state, episode, first_request_id)
+        gate = Gate(Limits(robot.spec), robot.observe().state)
+        self.controller = Controller(gate, link, clock, pacing, episode, first_request_id)
 
     def tick(self) -> Frame | None:
         """Gives the tick's frame, if recording."""
@@ -32,4 +35,4 @@ class ControlLoop:
 
     def stop(self) -> None:
         """Tells the robot to hold. A velocity would otherwise stay in force."""
-        self._robot.send_action(self.controller.limits.hold(self.controller.last_command))
+        self._robot.send_action(self.controller.gate.hold())

@@ -1,4 +1,4 @@
-"""The last check before the motors."""
+"""A robot's limits as arrays, with a value for each axis. They keep no state; `control/gate.py` applies them."""
 
 import numpy as np
 
@@ -7,38 +7,70 @@ from vla_runtime.errors import InputError
 
 STAYING = ("position", "gripper")  # these hold by keeping their value, and the others by going to zero
 KINDS = (*STAYING, "velocity", "delta")
+# The next five are shares of an axis's range.
+OVERSHOOT = 0.5  # An action that is further outside a joint's own range spoils its chunk.
+LOOSE_OVERSHOOT = 3.0  # The same for any other range, which a sound policy may well exceed.
+READING_OVERSHOOT = 0.25  # A reading that is further outside a joint's own range is not believed.
+MAX_ERROR = 0.1
+JITTER = 0.01  # Readings agree if they differ by no more than this, or than a step.
 
 
 class Limits:
-    def __init__(self, robot: RobotSpec) -> None:
-        if unknown := [axis.name for axis in robot.axes if axis.kind not in KINDS]:
+    def __init__(self, robot: RobotSpec, driver: RobotSpec | None = None) -> None:
+        """`driver` is real hardware's own spec, before a config narrowed it. A simulator has none."""
+        axes = robot.axes
+        if unknown := [axis.name for axis in axes if axis.kind not in KINDS]:
             raise InputError(f"The axis {unknown[0]!r} needs a kind ({', '.join(KINDS)}), so that it can hold.")
-        self._low, self._high = np.array([(axis.low, axis.high) for axis in robot.axes], dtype=np.float64).T
-        self._max_step = np.array([np.inf if axis.max_step is None else axis.max_step for axis in robot.axes])
-        self._stays = np.array([axis.kind in STAYING for axis in robot.axes])
-        self._starts = np.where(self._stays, [axis.start or 0.0 for axis in robot.axes], 0.0)
-        self._measured = self._stays & [axis.start is None for axis in robot.axes]
-        self._keeps_last = (self._stays & ~self._measured) | [axis.kind == "gripper" for axis in robot.axes]
-        kept = [axis.name for axis, measured in zip(robot.axes, self._measured, strict=True) if measured]
+        self.names = [axis.name for axis in axes]
+        self._low, self._high = _ranges(robot)
+        self._max_step = np.array([np.inf if axis.max_step is None else axis.max_step for axis in axes])
+        self._stays = np.array([axis.kind in STAYING for axis in axes])
+        self._is_position = np.array([axis.kind == "position" for axis in axes])
+        self._starts = np.where(self._stays, [axis.start or 0.0 for axis in axes], 0.0)
+        self.measured = self._stays & [axis.start is None for axis in axes]
+        self.tracked = self.measured & self._is_position
+        kept = [axis.name for axis, measured in zip(axes, self.measured, strict=True) if measured]
         if unmeasured := [name for name in kept if name not in robot.state_names]:
             raise InputError(f"The robot's state has no value named {unmeasured[0]!r}, so that axis could not hold.")
         if not ((self._low <= self._high) & (self._max_step > 0)).all():
             raise InputError("Each of the robot's axes needs low <= high, and a max_step above 0 or none.")
+        if not all(axis.max_error is None or axis.max_error > 0 for axis in axes):
+            raise InputError("An axis's max_error must be above 0.")
         self._state_columns = [robot.state_names.index(name) for name in kept]
 
-    def at_rest(self, state: Floats, last: Floats | None = None) -> Floats:
-        """The command that keeps the robot where it is measured to be.
+        # A config may fence an arm into a corner. What is wild or implausible still depends on all that it can reach.
+        own_low, own_high = _ranges(driver or robot)
+        is_known = np.isfinite(own_low) & np.isfinite(own_high)
+        self._reach = np.where(is_known, own_low, self._low), np.where(is_known, own_high, self._high)
+        width = np.where(self._reach[1] > self._reach[0], self._reach[1] - self._reach[0], np.inf)
+        is_joint = is_known & self._is_position & (driver is not None)
+        self._action_margin = width * np.where(is_joint, OVERSHOOT, LOOSE_OVERSHOOT)
+        if driver is None:  # Simulators clip their efforts, and policies count on that.
+            self._action_margin[~self._stays] = np.inf
+        self._reading_margin = width * np.where(is_joint, READING_OVERSHOOT, 1.0)
+        usual_error = np.maximum(MAX_ERROR * width, 2 * self._max_step)
+        self.max_error = np.array([axis.max_error or usual for axis, usual in zip(axes, usual_error, strict=True)])
+        self.jitter = np.maximum(JITTER * width, self._max_step)
 
-        A gripper keeps its `last`, and so its grasp. So does an axis with a `start`, which nothing measures.
-        """
+    def at_rest(self, state: Floats) -> Floats:
+        """The command that keeps the robot where it is measured to be."""
         command = self._starts.copy()
-        command[self._measured] = state[self._state_columns]
+        command[self.measured] = state[self._state_columns]
         if not np.isfinite(command).all():
             raise InputError(f"The robot's state is not finite ({state}), so it cannot be held. Check its sensors.")
-        return command if last is None else np.where(self._keeps_last, last, command)
+        return command
 
     def hold(self, last: Floats) -> Floats:
         return np.where(self._stays, last, 0.0)
+
+    def hold_in_range(self, last: Floats) -> Floats:
+        """A hold, in which an axis that is outside its range takes a step back towards it."""
+        inside = last.clip(self._low, self._high)
+        return self.hold(inside.clip(last - self._max_step, last + self._max_step))
+
+    def toward(self, pose: Floats, last: Floats) -> Floats:
+        """The action that takes the positions to `pose`. Grippers keep what they hold."""
+        return np.where(self._is_position, pose.clip(self._low, self._high), self.hold(last))
 
     def command(self, action: Floats | None, last: Floats, ease: float = 1.0) -> Floats:
         """What to send for `action` after `last`. The step limit is applied last, so it also holds out of range.
@@ -49,3 +81,28 @@ class Limits:
             return self.hold(last)
         scale, step = np.where(self._stays, 1.0, ease), self._max_step * ease
         return np.asarray(np.clip(action, self._low * scale, self._high * scale).clip(last - step, last + step))
+
+    def leaps(self, action: Floats, last: Floats) -> bool:
+        """Whether a position is over a step away."""
+        distance = np.abs(action.clip(self._low, self._high) - last)
+        return bool((self._is_position & (distance > self._max_step * (1 + 1e-6))).any())
+
+    def flaw(self, actions: Floats) -> str | None:
+        """What is wrong with these steps, if anything. A slight overshoot is not, since it is clipped."""
+        if actions.shape[1:] != self._low.shape or not np.isfinite(actions).all():
+            return "the chunk has the wrong width, or holds NaN or infinity"
+        is_wild = np.abs(actions - actions.clip(*self._reach)) > self._action_margin
+        if not is_wild.any():
+            return None
+        step, axis = np.argwhere(is_wild)[0]
+        limits = f"{self._low[axis]:g} to {self._high[axis]:g}"
+        return f"the chunk sends {self.names[axis]} to {actions[step, axis]:g}, far outside its range of {limits}"
+
+    def is_implausible(self, pose: Floats) -> np.ndarray:
+        implausible: np.ndarray = np.abs(pose - pose.clip(*self._reach)) > self._reading_margin
+        return implausible
+
+
+def _ranges(robot: RobotSpec) -> tuple[Floats, Floats]:
+    low, high = np.array([(axis.low, axis.high) for axis in robot.axes], dtype=np.float64).T
+    return low, high

@@ -1,6 +1,7 @@
 """The work for one chunk request. Whatever goes wrong in it becomes a fault: its robot holds, the others carry on."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 import numpy as np
 
@@ -55,6 +56,19 @@ class Job(ABC):
         self.actions = np.empty((0, self.shape[1]))
         fault = f"{type(self._error).__name__}: {self._error}"[:500]
         return self._chunk(now_ns, 0, self.actions, True, fault)
+
+    def completed(self, following: ChunkRequest) -> ChunkRequest:
+        """The robot's next request, with its prefix extended by this chunk's steps as far as they go."""
+        request = self.request
+        known = following.prefix
+        first = following.tick - request.tick + len(known)
+        fits = known.shape[1:] == request.prefix.shape[1:] == self.actions.shape[1:]
+        if following.episode != request.episode or first < 0 or not fits or not len(self.actions):
+            return following
+        # A policy may return anything in the rows that its prefix covers.
+        plan = np.concatenate([request.prefix, self.actions[len(request.prefix) :]])
+        missing = max(min(following.prefix_steps, self.shape[0] - 1) - len(known), 0)
+        return replace(following, prefix=np.concatenate([known, plan[first : first + missing]]))
 
     def weigh(self, weight: float) -> None:
         """Sets what its work is worth beside the other jobs'."""

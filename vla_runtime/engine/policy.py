@@ -10,6 +10,7 @@ from vla_runtime.common.compatibility import Layout, check_robot, replan_ticks, 
 from vla_runtime.config import Batching, EngineOptions, resolve_depth
 from vla_runtime.contracts import ActionChunk, AnyPolicy, ChunkRequest, Policy, PolicySpec, TokenPolicy
 from vla_runtime.engine.call_job import CallJob
+from vla_runtime.engine.fingerprint import fingerprint
 from vla_runtime.engine.jobs import Job
 from vla_runtime.engine.load_meter import LoadMeter
 from vla_runtime.engine.loading import load_placed_policy, model_for
@@ -28,7 +29,8 @@ STARTING_NS = 20_000_000  # So long may go on new prompts, before the running ch
 FLOOR_TICKS = 6  # They are added to each robot's time left. With fewer, an overloaded engine gives up much throughput.
 REWEIGH_NS = 2_000_000  # Urgency changes little in this time.
 BURST_REQUESTS = 8  # A session that asks this many times at over twice the usual rate is demoted.
-DEMOTION_NS = SECOND_NS  # It then counts as having this much more time.
+OVERLAP_RATE = 4  # A robot whose requests overlap may ask this many times as often.
+DEMOTION_NS = SECOND_NS  # A demoted session counts as having this much more time.
 
 
 @dataclass(eq=False)
@@ -38,6 +40,7 @@ class Session:
     spec: PolicySpec  # The policy's, completed by this robot's.
     depth: int | None
     last_job: Job | None = None
+    waiting: tuple[ChunkRequest, int] | None = None  # A request that continues the unfinished one, and when it came.
     paid_until_ns: int = 0  # Each request moves this on. It runs ahead of the clock while the robot asks too often.
 
     @property
@@ -60,6 +63,7 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         self.spec = policy.spec
         self.clock = clock
         self.meter = LoadMeter()
+        self.fingerprint: str | None = None
         self.tokens: TokenRunner | None = None
         self._depth = resolve_depth(speculation)
         batching = Batching(max_batch=max_batch)
@@ -84,8 +88,13 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         self._inner_is_launched = False
 
     @classmethod
-    def load(cls, options: EngineOptions) -> "PolicyRunner":
-        return cls(load_placed_policy(options), options.speculation, options.wanted_backend, options.max_batch)
+    def load(cls, options: EngineOptions, fingerprinted: bool = False) -> "PolicyRunner":
+        """A fingerprint reads all the weights again, so only an engine that robots can come back to takes one."""
+        policy = load_placed_policy(options)
+        taken = fingerprint(options, policy) if fingerprinted else None
+        runner = cls(policy, options.speculation, options.wanted_backend, options.max_batch)
+        runner.fingerprint = taken
+        return runner
 
     @property
     def busy(self) -> bool:
@@ -125,8 +134,19 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         return Session(spec, self._depth)
 
     def submit(self, session: Session, request: ChunkRequest) -> None:
-        """Replaces the session's unfinished request, if it has one."""
+        """Replaces the session's unfinished request, unless it needs that one's chunk for its prefix."""
+        if request.prefix_steps > len(request.prefix) and session in self._jobs:
+            session.waiting = request, self.clock()
+        else:
+            self._add(session, request, self.clock())
+
+    def _add(self, session: Session, request: ChunkRequest, now_ns: int) -> None:
         self.cancel(session)
+        period_ns = SECOND_NS / session.chunks_per_second
+        if request.prefix_steps > len(request.prefix):
+            period_ns /= OVERLAP_RATE
+            if session.last_job is not None:
+                request = session.last_job.completed(request)
         job: Job
         if isinstance(self._inner, TokenRunner):
             drafters = None if session.depth == 0 else self._drafters
@@ -136,8 +156,7 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
             job = CallJob(
                 cast(Policy, self.policy), session.spec, request, session.last_job, self._inner, session.depth
             )
-        now_ns = self.clock()
-        price_ns = int(SECOND_NS / session.chunks_per_second / 2)
+        price_ns = int(period_ns / 2)
         owed_ns = max(session.paid_until_ns - now_ns, 0)
         session.paid_until_ns = now_ns + min(owed_ns + price_ns, 2 * BURST_REQUESTS * price_ns)
         job.arrive(now_ns, DEMOTION_NS if owed_ns > BURST_REQUESTS * price_ns else 0)
@@ -146,6 +165,7 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         self._weighed_at_ns = None
 
     def cancel(self, session: Session) -> None:
+        session.waiting = None
         if (job := self._jobs.pop(session, None)) is not None:
             if job.started_ns is None:
                 self._unstarted.remove(job)
@@ -186,7 +206,10 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
                 self._weighed_at_ns = None
                 if chunk.final:
                     self.meter.end_chunk(chunk)
-                    self.cancel(session)
+                    if session.waiting is None:
+                        self.cancel(session)
+                    else:
+                        self._add(session, *session.waiting)
         return chunks
 
     def now_ns(self) -> int:

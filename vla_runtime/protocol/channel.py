@@ -5,6 +5,7 @@ import secrets
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
@@ -50,10 +51,13 @@ class Channel:
         self._hello = None if hello is None else wire.Hello(self.session, *hello, follows=True)
         self.catalogue: wire.Catalogue | None = None
         self.welcome: wire.Welcome | None = None  # the first
+        self.last_welcome: wire.Welcome | None = None
+        self._question: tuple[str, Future[str | None]] | None = None  # A task that the engine has not judged yet.
         self.silence_s, self.sent_bytes = FIRST_SILENCE_S, 0
         self.lost_at: float | None = time.monotonic()  # None while the session stands
         self.trouble = f"No engine answered at {address}."
         self.connected, self._bad_handshakes = False, 0
+        self._asked_at = 0.0
         self._context = zmq.Context()
         self._open()
 
@@ -89,7 +93,29 @@ class Channel:
             self._start_over()  # a cut link looks connected for many minutes
         if now - self._sent_at > NUDGE_S:
             self.send(wire.Ping(self.session) if self.lost_at is None else self._greeting())
+        self._put_question(now)
         return wake_fd in ready
+
+    def ask_about(self, task: str, verdict: Future[str | None]) -> None:
+        """It replaces the last question."""
+        self._question = task, verdict
+        self._asked_at = 0.0
+        self._put_question(time.monotonic())
+
+    def _put_question(self, now: float) -> None:
+        if self._question is None or self.last_welcome is None or self.lost_at is not None:
+            return
+        task, _ = self._question
+        if wire.TASK_CHECK not in self.last_welcome.features:
+            self._answer(wire.Pong(task))
+        elif now - self._asked_at > NUDGE_S:
+            self._asked_at = now
+            self.send(wire.Ping(self.session, task))
+
+    def _answer(self, pong: wire.Pong) -> None:
+        if self._question is not None and pong.task == self._question[0]:
+            self._question[1].set_result(pong.refusal)
+            self._question = None
 
     def _greeting(self) -> wire.Message:
         return wire.Inquiry() if self._hello is None else replace(self._hello, tried=self._tried)
@@ -164,6 +190,8 @@ class Channel:
         self.heard_at = time.monotonic()
         if isinstance(message, ActionChunk):
             self._on_piece(message)
+        elif isinstance(message, wire.Pong):
+            self._answer(message)
         elif isinstance(message, wire.Catalogue):
             self.catalogue = message
         elif isinstance(message, wire.Referral):
@@ -172,6 +200,7 @@ class Channel:
         elif isinstance(message, wire.Welcome) and self._hello is not None:
             if self.welcome is not None and message.policy != self.welcome.policy:
                 raise EngineError(f"The engine came back with another policy: {message.policy}.")
+            self.last_welcome = message
             self.welcome, self.lost_at, self._tried = self.welcome or message, None, ()
             self._hello = replace(self._hello, policy=message.name)
         elif isinstance(message, wire.Refusal):

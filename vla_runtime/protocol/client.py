@@ -6,9 +6,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
+from statistics import median_high
 from typing import Self, TypeVar, get_args
 
 import numpy as np
@@ -29,6 +31,7 @@ CONNECT_S = 10  # for anything to listen at the address
 RECONNECT_S = 120
 SILENCE_S = 2  # beyond twice the engine's own time for a chunk
 WATCH_EVERY_MS = 50
+VERDICT_S = 0.2  # A caller waits this long to hear whether the policy takes a task.
 Answer = TypeVar("Answer")
 
 
@@ -47,16 +50,20 @@ class RemoteLink:
         frames: Frames = "auto",
         reconnect_s: float = RECONNECT_S,
         watch: Callable[[], None] = lambda: None,
+        policy_may_change: bool = False,
     ) -> None:
         check_task(task)
         address = Address.parse(server, "tcp")
         if frames not in get_args(Frames):
             raise InputError(f"frames must be auto, raw or jpeg, not {frames!r}.")
         self._frames, self._watch, self._reconnect_s = frames, watch, reconnect_s
+        self._policy_may_change = policy_may_change
         self.longest_outage_s = 0.0
         self.added_delay_ns = 0  # replies are held back this long, to model a slow link
         self._outbox: deque[tuple[wire.Ask, list[zmq.Frame]]] = deque(maxlen=1)  # the newest alone
         self._inbox: deque[Arrival] = deque(maxlen=1024)
+        self._questions: deque[tuple[str, Future[str | None]]] = deque()
+        self._busy_ns: deque[int] = deque([0], maxlen=5)  # The engine's time over the last chunks.
         self._failure: EngineError | None = None
         self._sent: tuple[int, int, int] | None = None  # a request's id; when encoding began, and ended
         self.stages_ns: dict[str, int] = {}  # of the newest request's first step
@@ -72,6 +79,7 @@ class RemoteLink:
         self.spec, self.path, self.policy = welcome.policy, welcome.path, welcome.name
         self.unchecked = welcome.unchecked
         self.backend = welcome.backend
+        self.first_fingerprint = welcome.fingerprint
         self._bell, self._ear = socket.socketpair()  # wakes the I/O thread; closing it ends the thread
         self._bell.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="vla-io", daemon=True)
@@ -80,6 +88,19 @@ class RemoteLink:
     @property
     def trouble(self) -> str | None:
         return None if self._channel.lost_at is None else self._channel.trouble
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self._welcome.fingerprint
+
+    @property
+    def busy_ns(self) -> int | None:
+        return median_high(self._busy_ns.copy()) if wire.OVERLAP in self._welcome.features else None
+
+    @property
+    def _welcome(self) -> wire.Welcome:
+        assert self._channel.last_welcome is not None
+        return self._channel.last_welcome
 
     @property
     def sent_bytes(self) -> int:
@@ -109,7 +130,18 @@ class RemoteLink:
         ]
         request = replace(request, observation=rest[0], history=tuple(rest[1:]))
         self._outbox.append((wire.Ask(self._channel.session, request, cameras, self._jpeg), pictures))
-        with contextlib.suppress(BlockingIOError):
+        self._ring()
+
+    def check_task(self, task: str) -> Future[str | None]:
+        verdict = Future[str | None]()
+        self._questions.append((task, verdict))
+        self._ring()
+        if self.trouble is None:
+            wait([verdict], VERDICT_S)
+        return verdict
+
+    def _ring(self) -> None:
+        with contextlib.suppress(OSError):
             self._bell.send(b"!")
 
     def poll(self) -> list[Arrival]:
@@ -135,6 +167,10 @@ class RemoteLink:
                 rung = channel.attend(WATCH_EVERY_MS, self._ear.fileno())
                 if rung and not self._ear.recv(4096):
                     return
+                if not self._policy_may_change and self.fingerprint != self.first_fingerprint:
+                    raise EngineError("The engine came back with other weights or options.")
+                while self._questions:
+                    channel.ask_about(*self._questions.popleft())
                 if self._outbox:
                     self._send(*self._outbox.popleft())
                 if channel.lost_at is not None:
@@ -161,6 +197,8 @@ class RemoteLink:
 
     def _on_piece(self, piece: ActionChunk) -> None:
         now_ns = time.monotonic_ns()
+        if piece.final and piece.fault is None:
+            self._busy_ns.append(piece.queue_ns + piece.engine_ns)
         self._inbox.append(Arrival(piece, now_ns + self.added_delay_ns))
         if self._sent is not None and self._sent[0] == piece.request_id:
             (_, began_ns, sent_ns), self._sent = self._sent, None

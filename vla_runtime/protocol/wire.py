@@ -18,6 +18,9 @@ MAX_ITEMS = 1024  # in one list or map
 MAX_CONTAINERS = 256  # lists and maps in one message. An empty one is a byte on the wire, and sixty in memory
 MAX_OBSERVATIONS = 48  # in a request. Each takes four of those containers
 MAX_TEXT_BYTES = 16_384
+# An engine names these in its welcome. That of the first release has neither.
+OVERLAP = "overlap"  # It completes prefixes, so a robot may have several requests in flight.
+TASK_CHECK = "task_check"  # It answers a ping's task.
 DTYPES = {"uint8": "u1", "float32": "<f4", "float64": "<f8"}
 
 
@@ -57,6 +60,8 @@ class Welcome:
     max_message_bytes: int = MAX_MESSAGE_BYTES
     unchecked: tuple[str, ...] = ()  # what the checkpoint does not say, so that the robot's was taken on trust
     backend: str | None = None  # An engine of the first release names none.
+    fingerprint: str | None = None  # Of the policy's weights and options. Likewise.
+    features: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -85,11 +90,13 @@ class Catalogue:
 @dataclass(frozen=True)
 class Ping:
     session: str
+    task: str | None = None  # Would the policy follow it?
 
 
 @dataclass(frozen=True)
 class Pong:
-    pass
+    task: str | None = None  # The ping's.
+    refusal: str | None = None  # Why the policy would not follow it.
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vla_runtime.common.clock import MILLISECOND_NS, WallClock
-from vla_runtime.common.compatibility import check_task
 from vla_runtime.contracts import Floats, Image, Observation, RobotSpec
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.delay import check_delay, measure_delay
@@ -21,7 +20,7 @@ from vla_runtime.errors import InputError
 from vla_runtime.protocol.client import RemoteLink
 from vla_runtime.protocol.frames import Frames
 from vla_runtime.robot.limits import check_reading, with_limits
-from vla_runtime.robot.pilot import CONFIRM_AFTER_S, Observe, Pilot
+from vla_runtime.robot.pilot import CONFIRM_AFTER_S, Observe, Pilot, ask_about
 
 
 class PolicyClient:
@@ -51,7 +50,15 @@ class PolicyClient:
         self._names = _camera_names(robot, rename_cameras or {})
         robot = replace(with_limits(robot), cameras={self._names[name]: shape for name, shape in robot.cameras.items()})
         self._link = RemoteLink(
-            server, robot, task, policy=policy, keys=keys, insecure=insecure, frames=frames, reconnect_s=math.inf
+            server,
+            robot,
+            task,
+            policy=policy,
+            keys=keys,
+            insecure=insecure,
+            frames=frames,
+            reconnect_s=math.inf,
+            policy_may_change=True,
         )
         if self._link.unchecked:
             logging.getLogger(__name__).warning(
@@ -73,13 +80,14 @@ class PolicyClient:
     def act(self, state: ArrayLike, images: Mapping[str, Image] | None = None) -> Floats:
         """This tick's command, within the limits: a verified action, or a hold. Send it, whichever it is.
 
+        While paused, the hold follows an arm that is moved by hand, so it is safe to send then too.
         The first call times three chunks, and holds. Later ones never wait for the engine, only for their tick.
         """
         observe = self._renaming(lambda: Observation(state=np.asarray(state, np.float32), images=images or {}))
         if self._pilot is None:  # by the end of that, the observation is too old to plan from
-            return self._start(observe).controller.last_command.copy()
+            return self._start(observe).gate.last.copy()
         command = self._pilot.command(observe)
-        assert command is not None  # only a failed send withholds one, and we hear of none
+        assert command is not None  # The user's own loop is always given one.
         return command
 
     def pause(self) -> None:
@@ -94,10 +102,12 @@ class PolicyClient:
             self._pilot.resume()
 
     def set_task(self, task: str) -> None:
-        check_task(task)
-        self._task = task
-        if self._pilot is not None:
+        """Waits up to 0.2 s for the engine. If the policy refuses the task, it raises, and the old one stands."""
+        if self._pilot is None:
+            ask_about(self._link, task)
+        else:
             self._pilot.set_task(task)
+        self._task = task
 
     def status(self) -> dict[str, Any]:
         """Empty before the first `act`."""
@@ -128,7 +138,7 @@ class PolicyClient:
 
         return renamed
 
-    def _start(self, observe: Observe) -> Pilot:
+    def _start(self, observe: Observe, driver: RobotSpec | None = None) -> Pilot:
         def checked() -> Observation:
             check_reading(self._robot, seen := observe())
             return seen
@@ -136,9 +146,9 @@ class PolicyClient:
         first_ns, whole_ns = measure_delay(self._link, checked)
         self._link.expect(whole_ns)
         if self._pacing.execution == "async":
-            check_delay(self._link.spec, first_ns)
+            check_delay(self._link, first_ns)
         pacing = replace(self._pacing, expected_delay_ns=first_ns if self._pacing.execution == "async" else whole_ns)
-        self._pilot = Pilot(self._robot, self._link, WallClock(), pacing, checked(), *self._pilot_options)
+        self._pilot = Pilot(self._robot, self._link, WallClock(), pacing, checked(), *self._pilot_options, driver)
         self._pilot.note_gap(self._link.longest_outage_s)
         if self._pausing:
             self._pilot.pause()

@@ -44,15 +44,20 @@ def confirm(question: str) -> bool:
 
 
 class Console:
-    def __init__(self) -> None:
+    def __init__(self, alarm: Callable[[], str | None]) -> None:
+        """`alarm` says what is wrong while the control thread cannot."""
         self.notices: deque[str] = deque(maxlen=20)
         self.quitting = False
+        self._has_raised_alarm = False
+        self._alarm = alarm
+        self._terminal = contextlib.ExitStack()
         self._typed: str | None = None  # a task, while it is being typed
         self._closed = threading.Event()
 
     @contextlib.contextmanager
     def attending(self, pilot: Pilot, status: Callable[[], dict[str, Any]]) -> Iterator[None]:
-        with _single_keys() as keyboard, _signals(pilot):
+        with self._terminal, _signals(pilot):
+            keyboard = self._terminal.enter_context(_single_keys())
             self.notices.append(KEYS if keyboard is not None else "No keyboard: SIGUSR1 pauses, and SIGUSR2 resumes.")
             thread = threading.Thread(target=self._run, args=(pilot, status, keyboard), name="vla-console", daemon=True)
             thread.start()
@@ -61,6 +66,16 @@ class Console:
             finally:
                 self._closed.set()
                 thread.join(1)
+
+    def restore_terminal(self) -> None:
+        """For a process that ends without leaving `attending`."""
+        self._terminal.close()
+
+    def _heed_alarm(self) -> None:
+        alarm = self._alarm()
+        if alarm is not None and not self._has_raised_alarm:
+            self.notices.append(f"{alarm} Ctrl-C ends the run.")
+        self._has_raised_alarm = alarm is not None
 
     def _run(self, pilot: Pilot, status: Callable[[], dict[str, Any]], keyboard: int | None) -> None:
         live, decoder = sys.stderr.isatty(), codecs.getincrementaldecoder("utf-8")("replace")
@@ -81,6 +96,8 @@ class Console:
                 ):  # arrows and the like are no keys
                     self._press(key, pilot)
             closed, now = self._closed.is_set(), time.monotonic()
+            if not closed:
+                self._heed_alarm()
             if now - history[-1][0] >= REDRAW_S:
                 history.append((now, status()))
             lines = [_printable(self.notices.popleft()) + "\n" for _ in range(len(self.notices))]

@@ -22,6 +22,7 @@ class AxisConfig:
     low: float = -math.inf
     high: float = math.inf
     max_step: float | None = None
+    max_error: float | None = None
     kind: Literal["position", "delta", "velocity", "gripper"] | None = None
 
 
@@ -32,9 +33,15 @@ def configured(robot: RobotSpec, limits: Mapping[str, AxisConfig]) -> RobotSpec:
     def merged(axis: Axis, own: AxisConfig) -> Axis:
         max_step = axis.max_step if own.max_step is None else own.max_step
         low, high = max(axis.low, own.low), min(axis.high, own.high)
-        return replace(axis, low=low, high=high, kind=own.kind or axis.kind, max_step=max_step)
+        max_error = axis.max_error if own.max_error is None else own.max_error
+        return replace(axis, low=low, high=high, kind=own.kind or axis.kind, max_step=max_step, max_error=max_error)
 
     return replace(robot, axes=tuple(merged(axis, limits.get(axis.name, AxisConfig())) for axis in robot.axes))
+
+
+def untracked(robot: RobotSpec) -> RobotSpec:
+    """For a robot whose readings are not meant to follow its commands."""
+    return replace(robot, axes=tuple(replace(axis, max_error=math.inf) for axis in robot.axes))
 
 
 def unlimited(robot: RobotSpec) -> str | None:

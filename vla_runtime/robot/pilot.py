@@ -1,31 +1,33 @@
-"""The controller as hardware needs it: failing sensors, pauses, gaps and new tasks. It calls no driver itself."""
+"""The controller as hardware needs it: failing sensors, pauses, gaps, new tasks and homing. It calls no driver."""
 
 import logging
 from collections import Counter, deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from statistics import median_low
 from typing import Any
+
+import numpy as np
 
 from vla_runtime.common.clock import MILLISECOND_NS, SECOND_NS, Clock, ticks_to_ns
 from vla_runtime.common.compatibility import check_task
 from vla_runtime.contracts import Floats, Observation, RobotSpec
 from vla_runtime.control.controller import DELAYS_REMEMBERED, Controller, Pacing
 from vla_runtime.control.delay import delay_problem
-from vla_runtime.control.link import Link
-from vla_runtime.control.trace import Frame
-from vla_runtime.errors import EngineError, named
+from vla_runtime.control.gate import Gate
+from vla_runtime.control.link import RobotLink
+from vla_runtime.control.safety import Limits
+from vla_runtime.control.trace import Frame, TickRecord
+from vla_runtime.control.tracking import Doubt, Tracker, Unsettled
+from vla_runtime.errors import EngineError, InputError, named
 from vla_runtime.robot.limits import check_reading
 
 Observe = Callable[[], Observation]
 CONFIRM_AFTER_S = 5.0
 EASING_S = 0.25
-READ_EVERY_TICKS = 8  # while holding; half as often while running, where requests read the sensors too
-RESENDING_S = 0.25  # after a send fails. Later the arm may have fallen, and its old target would be a leap
-
-
-class SensorFault(Exception):
-    pass
+HOMING_SPEED = 0.25  # Of the step limits.
+OTHER_POLICY = "Paused: the engine now has other weights or options than before. Resume to agree to them."
 
 
 class Pilot:
@@ -34,33 +36,55 @@ class Pilot:
     def __init__(
         self,
         robot: RobotSpec,
-        link: Link,
+        link: RobotLink,
         clock: Clock,
         pacing: Pacing,
         first: Observation,
         confirm_after_s: float = CONFIRM_AFTER_S,
         notify: Callable[[str], object] | None = None,
+        driver: RobotSpec | None = None,
     ) -> None:
-        self._robot, self._link, self._clock, self._confirm_after_s = robot, link, clock, confirm_after_s
+        """With `driver`, which is its spec before any config, the caller sends only what is not None, and calls `sent`.
+
+        Without, the loop is the user's: it brings a reading on every tick, and sends whatever it is given.
+        """
+        self.task = first.task
+        self.counts = Counter[str]()
+        self.paused: str | None = None  # Why.
+        self.frame: Frame | None = None  # Of the last command, if recording and the robot can be read.
+        self._robot = robot
+        self._link = link
+        self._clock = clock
+        self._confirm_after_s = confirm_after_s
         self._notify = notify or (lambda notice: logging.getLogger(__name__).warning("%s", notice))
-        pacing = replace(pacing, easing_ticks=max(round(EASING_S * robot.rate_hz), 1))
-        self.controller = Controller(robot, link, clock, pacing, first.state, 0, 0)
-        self.task, self.counts = first.task, Counter[str]()
-        self.paused: str | None = None  # why
+        self._is_own_loop = driver is None
+        limits = Limits(robot, driver or robot)
+        self._tracker = Tracker(limits, robot.rate_hz, first.state, can_withhold=driver is not None)
+        self._easing_ticks = max(round(EASING_S * robot.rate_hz), 1)
+        self.gate = Gate(limits, first.state, self._tracker, self._easing_ticks)
+        self.controller = Controller(self.gate, link, clock, pacing, 0, 0)
         self._orders: deque[Callable[[], None]] = deque()
-        self._next_tick = self._moved_at = self._observed_at = 0
+        self._fingerprint = link.first_fingerprint
+        self._accepted_task = first.task
+        self._verdict: Future[str | None] | None = None  # On `task`, while the engine has not given it.
+        self._home = self.gate.last
+        self._homing_to: Floats | None = None
+        self._next_tick = 0
+        self._moved_at = 0
+        self._observed_at = 0
+        self._observing_ns = 0
+        self._ticks_left = 0
+        self._was_action = False  # The last command was no hold.
         self._sensor_fault: str | None = None
-        self._send_fault: tuple[int, str] | None = None  # since when, and why
-        self._adrift = True  # the robot may not be where it was last sent
-        self._rolling = False  # the last command that it took had a velocity
+        self._send_fault: str | None = None
+        self._paused_by_fault = False
         self._failure: EngineError | None = None
         self._said: str | None = None
-        self._delay_pointed_out = delay_problem(link.spec, pacing.expected_delay_ns) is not None
-        self._observing_ns, self._ticks_left = 0, 0
-        self.frame: Frame | None = None  # of the last command, if recording; None while paused or unreadable
+        self._last_fault: str | None = None
+        self._delay_pointed_out = delay_problem(link, pacing.expected_delay_ns) is not None
 
     def pause(self) -> None:
-        self._orders.append(lambda: self._pause("Paused."))
+        self._orders.append(self._pause_for_operator)
 
     def resume(self) -> None:
         self._orders.append(self._resume)
@@ -69,28 +93,47 @@ class Pilot:
         (self.pause if self.paused is None else self.resume)()
 
     def set_task(self, task: str) -> None:
-        check_task(task)
-        self._orders.append(lambda: self._start_over(task, self.controller.pacing))
+        """Raises InputError if the policy refuses it. If the refusal comes late, the old task returns with a notice."""
+        verdict = ask_about(self._link, task)
+        self._orders.append(lambda: self._change_task(task, verdict))
 
     def stop_and_go(self) -> None:
-        self._orders.append(lambda: self._start_over(self.task, replace(self.controller.pacing, execution="sync")))
+        self._orders.append(self._change_to_sync)
+
+    def go_home(self) -> None:
+        """Straight back to where the run began, slowly. Any order and any fault of the robot stops that."""
+        self.controller.forget()
+        self._homing_to = self.gate.limits.toward(self._home, self.gate.last)
 
     @property
-    def has_orders(self) -> bool:
-        return bool(self._orders)
+    def is_homing(self) -> bool:
+        return self._homing_to is not None
+
+    @property
+    def robot_fault(self) -> str | None:
+        return " ".join(filter(None, (self._sensor_fault, self._send_fault))) or None
 
     @property
     def trouble(self) -> str | None:
         """Why the robot holds, unless it is only waiting for a chunk."""
-        unsent, fault = self._send_fault, self.controller.fault
-        causes = [
-            self.paused,
-            self._sensor_fault,
-            unsent and unsent[1],
-            self._link.trouble,
-            fault and f"No chunk: {fault}",
-        ]
-        return " ".join(filter(None, causes)) or None
+        return " ".join(filter(None, (self.paused, self._fault))) or None
+
+    @property
+    def _fault(self) -> str | None:
+        if self.is_homing:
+            return self.robot_fault
+        chunk_fault = self.controller.fault and f"No chunk: {self.controller.fault}"
+        return " ".join(filter(None, (self.robot_fault, self._link.trouble, chunk_fault))) or None
+
+    def failure(self, was_attended: bool) -> str | None:
+        """Why the run counts as failed, if it ends now. An operator who ends it has seen any fault that stands."""
+        if not self.counts["played_ticks"]:
+            if self._last_fault is not None:
+                return f"No action was played. {self._last_fault}"
+            if not was_attended and not self.counts["pauses"]:
+                return "No action was played: no chunk came in time."
+        stands = self._paused_by_fault or self.robot_fault or self._link.trouble or self.controller.faults_in_a_row > 1
+        return f"The run ended in a hold. {self.trouble}" if stands and not was_attended else None
 
     def status(self) -> dict[str, Any]:
         counts = {
@@ -115,112 +158,224 @@ class Pilot:
         self.wait()
         now = self._catch_up()
         while self._orders:
+            self._homing_to = None
             self._orders.popleft()()
+        self._heed_verdict()
         self._plan(now, observe)
+        self._check_policy()
         now = self._catch_up()  # a sensor may have been slow
-        record = self.controller.command(now)
+        record = self._homing_step(now) if self.is_homing else self.controller.command(now)
+        self._tracker.note_command(record.command, now)
         if self.controller.pacing.recording:
-            self.frame = self.controller.frame(now, record) if self.paused is None else None
-        self._next_tick, self._ticks_left = now + 1, self.controller.timeline.ticks_left(now + 1)
-        self._count(moving=record.request_id is not None, limited=record.limited)
+            self.frame = self.controller.frame(now, record)
+        self._next_tick = now + 1
+        self._ticks_left = self.controller.timeline.ticks_left(now + 1)
+        self._was_action = record.request_id is not None
+        self._count(moving=self._was_action, limited=record.limited)
         self.counts["commands"] += 1
-        if record.request_id is not None:
+        if self._was_action:
             self._moved_at = now
         self._comment()
-        failing_for = 0 if self._send_fault is None else now - self._send_fault[0]
-        lost = self._sensor_fault is not None and failing_for > RESENDING_S * self._robot.rate_hz
-        return None if lost and not self._rolling else record.command.copy()
+        if self._is_own_loop:
+            self.gate.sent(record.command, was_taken=True)
+            self.sent(None)
+        return record.command.copy() if self.gate.may_send else None
 
     def sent(self, error: Exception | None) -> None:
-        """What became of the last command."""
+        """What became of the last command. Whoever sent it has told the gate."""
         if error is None:
-            last = self.controller.last_command
-            self._send_fault, self._rolling = None, bool((last != self.controller.limits.hold(last)).any())
+            self._send_fault = None
+            self.counts["played_ticks"] += self._was_action
         else:
-            self._send_fault = self._send_fault or (self._next_tick, f"The motors take no command ({named(error)}).")
-            self._adrift = True
-            self.controller.forget()
+            self._send_fault = self._send_fault or f"The motors take no command ({named(error)})."
+            self._stop()
 
     def note_gap(self, seconds: float) -> None:
-        if self.paused is None and seconds > self._confirm_after_s:
-            self._pause(f"Paused, after holding for over {self._confirm_after_s:g} s. Check the scene, then resume.")
+        if self.paused is None and not self.is_homing and seconds > self._confirm_after_s:
+            cause = "" if self.controller.fault is None else f" The last chunk failed: {self.controller.fault}"
+            advice = "Check the scene, then resume."
+            self._pause(f"Paused, after holding for over {self._confirm_after_s:g} s. {advice}{cause}")
+            self._paused_by_fault = True
 
     def _catch_up(self) -> int:
         """The tick that it is now. Those that were missed are gone, with their actions."""
-        rate_hz, controller = self._robot.rate_hz, self.controller
+        controller = self.controller
+        rate_hz = self._robot.rate_hz
         now = max((self._clock.now_ns() - controller.start_ns) * rate_hz // SECOND_NS, self._next_tick)
-        if now - self._next_tick > self._link.spec.chunk_steps:
+        missed = now - self._next_tick
+        if missed > self._link.spec.chunk_steps:
             controller.forget()
-            self._adrift = True
         else:
-            for missed in range(self._next_tick, now):
-                controller.command(missed, stalled=True)
-        self._count(moving=False, limited=False, ticks=now - self._next_tick)
+            for tick in range(self._next_tick, now):
+                controller.command(tick, stalled=True)
+        if missed > self._easing_ticks:
+            # The plan has gone on without the arm, and nobody was watching the arm.
+            controller.drop_plan()
+            if now - self._observed_at > missed // 2:
+                self._tracker.lose_track()
+        if missed:
+            self._count(moving=False, limited=False, ticks=missed)
         self._next_tick = now
         usual_s = controller.pacing.expected_delay_ns / SECOND_NS if controller.pacing.execution == "sync" else 0
         self.note_gap((now - self._moved_at) / rate_hz - usual_s)  # the wait in stop-and-go is no gap
+        if self._is_own_loop and self.paused is not None and missed > self._easing_ticks:
+            self._tracker.trust_next_reading()
         return now
 
     def _plan(self, now: int, observe: Observe) -> None:
         """The sensors are read while holding too, so that a robot that has lost power is noticed."""
+        controller = self.controller
+        seen: list[Observation] = []
+
+        def read() -> Observation:
+            if not seen:
+                seen.append(self._observe(observe))
+            return seen[0]
+
+        if self._send_fault is not None or (self._is_own_loop and self.paused is not None):
+            self._tracker.lose_track()  # In the user's own loop, a pause may free the arm.
         try:
-            if self.paused is None and self._send_fault is None:
-                self.controller.plan(now, lambda: self._observe(now, observe))
+            if self._reading_is_due(now):
+                read()
+            if self.paused is None and self._send_fault is None and not self.is_homing:
+                controller.plan(now, read)
             else:
-                self.controller.receive(now)
-            if now - self._observed_at > (0 if self._adrift else READ_EVERY_TICKS * (2 if self.trouble is None else 1)):
-                self._observe(now, observe)
-        except SensorFault as fault:
-            self._sensor_fault, self._adrift = self._sensor_fault or f"The robot cannot be read ({fault}).", True
-            self.controller.forget()
+                if controller.pacing.recording:
+                    controller.history.look(now, read)
+                controller.receive(now)
+        except Doubt as doubt:
+            # At the start, the readings need a moment to agree.
+            is_usual = isinstance(doubt, Unsettled) and not self._tracker.has_begun and now < self._robot.rate_hz
+            if not is_usual:
+                self._sensor_fault = self._sensor_fault or str(doubt)
+            self._stop()
         except EngineError as error:
             self._failure = error
-            self.controller.forget()
+            self._stop()
+            self.gate.is_closed = True
 
-    def _observe(self, now: int, observe: Observe) -> Observation:
-        began_ns, self._observed_at = self._clock.now_ns(), now
+    def _reading_is_due(self, now: int) -> bool:
+        return self._is_own_loop or self.is_homing or not self._tracker.is_fresh(now + 1)
+
+    def _observe(self, observe: Observe) -> Observation:
+        began_ns = self._clock.now_ns()
         try:
             seen = observe()
-            check_reading(self._robot, seen, anchoring=self._adrift)
+            check_reading(self._robot, seen, anchoring=not self._tracker.has_begun)
         except Exception as error:
-            raise SensorFault(named(error)) from error
-        self._observing_ns = self._clock.now_ns() - began_ns
-        if self._observing_ns > ticks_to_ns(self._link.spec.chunk_steps, self._robot.rate_hz):
-            raise SensorFault(f"a reading took {self._observing_ns // MILLISECOND_NS} ms")
-        if self._adrift:
-            self.controller.last_command = self.controller.limits.at_rest(seen.state, self.controller.last_command)
-        self._sensor_fault, self._adrift = None, False
+            self._tracker.note_failed_reading()
+            raise Doubt(f"The robot cannot be read ({named(error)}).") from error
+        ended_ns = self._clock.now_ns()
+        self._observing_ns = ended_ns - began_ns
+        if self._observing_ns > min(ticks_to_ns(self._link.spec.chunk_steps, self._robot.rate_hz), self._slowest_ns):
+            self._tracker.note_failed_reading()
+            raise Doubt(f"The robot cannot be read (a reading took {self._observing_ns // MILLISECOND_NS} ms).")
+        self._observed_at = max(
+            (ended_ns - self.controller.start_ns) * self._robot.rate_hz // SECOND_NS, self._next_tick
+        )
+        had_begun = self._tracker.has_begun
+        self.gate.read(seen.state, self._observed_at)
+        if not had_begun:
+            self._home = self.gate.last
+        self._sensor_fault = None
         return replace(seen, task=self.task)
+
+    @property
+    def _slowest_ns(self) -> int:
+        """A reading that takes longer is old by the time that it ends."""
+        return max(SECOND_NS // 2, ticks_to_ns(2, self._robot.rate_hz))
+
+    def _homing_step(self, now: int) -> TickRecord:
+        command = self.gate.command(self._homing_to, now, HOMING_SPEED)
+        if self._homing_to is not None and np.array_equal(command, self._homing_to):
+            self._homing_to = None
+        self._moved_at = now
+        return TickRecord(command=command, request_id=None, limited=False, lateness_ns=0)
+
+    def _stop(self) -> None:
+        self._homing_to = None
+        self.controller.forget()
 
     def _pause(self, reason: str) -> None:
         self.paused = self.paused or reason
-        self.controller.forget()
+        self.gate.is_closed = True
+        self._stop()
+
+    def _pause_for_operator(self) -> None:
+        # The user's loop must be given a command at once, and the arm may have been moved since its last call.
+        if self._is_own_loop and self.paused is None:
+            self._tracker.trust_next_reading()
+        self.counts["pauses"] += 1
+        self._pause("Paused.")
 
     def _resume(self) -> None:
         if self.paused is not None:
-            self.paused, self._moved_at, self._adrift = None, self._next_tick, True
+            self.paused = None
+            self.gate.is_closed = False
+            self._paused_by_fault = False
+            self._moved_at = self._next_tick
+            self._tracker.note_resume()
 
-    def _start_over(self, task: str, pacing: Pacing) -> None:
-        self.task, self.controller.pacing = task, pacing
+    def _check_policy(self) -> None:
+        """It follows the tick's replies, so no chunk of another policy is played first."""
+        if (fingerprint := self._link.fingerprint) != self._fingerprint and not self.is_homing:
+            self._fingerprint = fingerprint
+            self._pause(OTHER_POLICY)
+            self.paused = OTHER_POLICY
+            self._paused_by_fault = True
+
+    def _change_task(self, task: str, verdict: Future[str | None]) -> None:
+        self._heed_verdict()
+        self.task = task
+        self._verdict = verdict
+        self.controller.forget()
+
+    def _heed_verdict(self) -> None:
+        if self._verdict is None or not self._verdict.done():
+            return
+        refusal = self._verdict.result()
+        self._verdict = None
+        if refusal is None:
+            self._accepted_task = self.task
+        else:
+            self._notify(f"The policy refuses the new task, so the old one stands. {refusal}")
+            self.task = self._accepted_task
+            self.controller.forget()
+
+    def _change_to_sync(self) -> None:
+        self.controller.pacing = replace(self.controller.pacing, execution="sync")
         self.controller.forget()
 
     def _count(self, moving: bool, limited: bool, ticks: int = 1) -> None:
         counts = self.counts
-        counts["starved_ticks"] += ticks * (not moving and self.paused is None and counts["moving_ticks"] > 0)
-        counts.update(ticks=ticks, moving_ticks=int(moving), limited_ticks=int(limited))
+        counts["ticks"] += ticks
+        counts["moving_ticks"] += moving
+        counts["limited_ticks"] += limited
+        if not moving and self.paused is None and not self.is_homing and counts["moving_ticks"]:
+            counts["starved_ticks"] += ticks
 
     def _comment(self) -> None:
         """Stop-and-go is offered once and never chosen for the user, so the robot cannot flip between the two."""
         if (trouble := self.trouble) != self._said:
             self._notify(f"Holding. {trouble}" if trouble else "Running again.")
             self._said = trouble
+            self._last_fault = self._fault or self._last_fault
         delays = self.controller.delays_ticks
         if (
             not self._delay_pointed_out
             and self.controller.pacing.execution == "async"
             and len(delays) >= DELAYS_REMEMBERED // 2
         ):
-            problem = delay_problem(self._link.spec, ticks_to_ns(median_low(delays), self._robot.rate_hz))
+            problem = delay_problem(self._link, ticks_to_ns(median_low(delays), self._robot.rate_hz))
             if problem is not None:
                 self._delay_pointed_out = True
                 self._notify(problem)
+
+
+def ask_about(link: RobotLink, task: str) -> Future[str | None]:
+    """Raises InputError if the task is refused at once. Otherwise the engine's verdict may still be to come."""
+    check_task(task)
+    verdict = link.check_task(task)
+    if verdict.done() and (refusal := verdict.result()) is not None:
+        raise InputError(f"The policy refuses this task, so the old one stands. {refusal}")
+    return verdict

@@ -9,22 +9,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from vla_runtime.common.clock import WallClock
 from vla_runtime.common.collector import frozen_heap
-from vla_runtime.contracts import Driver, Floats, RobotSpec
-from vla_runtime.control.safety import Limits
+from vla_runtime.contracts import Driver, RobotSpec
 from vla_runtime.errors import InputError
 from vla_runtime.recording.recorder import Recorder
 from vla_runtime.robot.client import PolicyClient
 from vla_runtime.robot.config import RobotConfig, make_config
 from vla_runtime.robot.console import Console, confirm
 from vla_runtime.robot.drivers import blaming_driver, make_driver
-from vla_runtime.robot.limits import configured, unlimited, with_limits
+from vla_runtime.robot.hangs import WatchedDriver, exiting_if_stuck
+from vla_runtime.robot.limits import configured, unlimited, untracked, with_limits
 from vla_runtime.robot.pilot import Observe, Pilot
 from vla_runtime.robot.watchdog import Watchdog
 
-HOMING_EASE = 0.25  # of the step limits
 FAR = 1e9  # in place of a limit that a dry run lacks
 
 
@@ -38,87 +36,110 @@ class DriverClient(PolicyClient):
 
     def start(self, driver: Driver) -> tuple[Pilot, Observe]:
         observe = self._renaming(driver.observe)
-        return self._start(blaming_driver("be read")(observe)), observe
+        return self._start(blaming_driver("be read")(observe), driver.spec), observe
 
 
 def run_robot(*, config: str | Path | None = None, **options: Any) -> dict[str, Any]:
     """The options are those of `vla robot`, and win over the file `config`. `robot` may be the driver itself.
 
     Runs until the operator quits, `duration_s` is over, or KeyboardInterrupt, and returns the last status.
+    Its `failure` says why the run failed, and is None if it did not.
     """
-    settings = make_config(config, options)
+    return run(make_config(config, options), may_exit=False)
+
+
+def run(settings: RobotConfig, may_exit: bool) -> dict[str, Any]:
+    """With `may_exit`, the process is ours to end if the driver hangs."""
     if settings.task is None:
         raise InputError("The robot needs a task. Give --task, or task in the --config file.")
-    recorder = Recorder(settings.record, settings.rerun)
-    driver, console = make_driver(settings.robot, settings.options, settings.rate_hz), Console()
-    spec = with_limits(_limited(configured(driver.spec, settings.limits), settings.dry_run))
+    recorder = Recorder(settings.record, settings.rerun, settings.append)
+    driver = make_driver(settings.robot, settings.options, settings.rate_hz)
+    robot_type = settings.robot if isinstance(settings.robot, str) else type(driver).__name__
+    watched = WatchedDriver(driver)
+    console = Console(watched.alarm)
+    spec = configured(driver.spec, settings.limits)
+    spec = with_limits(_for_dry_run(spec) if settings.dry_run else spec)
     shared = ("policy", "keys", "insecure", "frames", "execution", "rename_cameras", "confirm_after_s")
     chosen = {name: getattr(settings, name) for name in shared}
-    send = (lambda _: None) if settings.dry_run else driver.send_action
+    send = (lambda _: None) if settings.dry_run else watched.send_action
+    until = math.inf
+
+    def is_over() -> bool:
+        return console.quitting or time.monotonic() >= until
+
     with (
+        exiting_if_stuck(watched, is_over, console.restore_terminal) if may_exit else contextlib.nullcontext(),
         DriverClient(settings.server, spec, settings.task, on_notice=console.notices.append, **chosen) as client,
-        client.record_with(recorder, settings.robot if isinstance(settings.robot, str) else type(driver).__name__),
-        Watchdog(send, Limits(spec).hold, spec.rate_hz) as motors,
-        _connected(driver, motors, settings.release, client),
+        client.record_with(recorder, robot_type),
+        Watchdog(send, WallClock(), spec.rate_hz) as motors,
+        _connected(watched, motors, settings.release, client),
     ):
-        pilot, observe = client.start(driver)
-        start, ended = pilot.controller.last_command, "quit"
+        pilot, observe = client.start(watched)
+        motors.gate = pilot.gate
+        until = time.monotonic() + (settings.duration_s or math.inf)
+        ended = "quit"
         try:
             with frozen_heap(), console.attending(pilot, client.status):
                 try:
-                    _drive(pilot, observe, motors, console, recorder, settings)
+                    while not is_over():
+                        _record(recorder, pilot, drive(pilot, observe, motors))
+                    recorder.end_episode()
+                    failure = pilot.failure(was_attended=console.quitting)
                     if settings.home and pilot.trouble is None:
-                        _go_home(start, pilot, motors, console, spec)
+                        failure = _go_home(pilot, observe, motors, console) or failure
                 finally:
-                    motors.hold()
+                    watched.bounded(motors.hold)
         except KeyboardInterrupt:
             ended = "interrupted"
-        return client.status() | {"ended": ended, "dry_run": settings.dry_run}
+            failure = watched.long_hang or watched.alarm() or pilot.failure(was_attended=True)
+        return client.status() | {"ended": ended, "dry_run": settings.dry_run, "failure": failure}
 
 
-def _limited(spec: RobotSpec, dry_run: bool) -> RobotSpec:
-    if dry_run and (problem := unlimited(spec)) is not None:
+def drive(pilot: Pilot, observe: Observe, motors: Watchdog) -> bool:
+    """One tick. It says whether the motors took a command."""
+    command = pilot.command(observe)
+    error = motors.send(command)
+    if command is not None:
+        pilot.sent(error)
+    return command is not None and error is None
+
+
+def _for_dry_run(spec: RobotSpec) -> RobotSpec:
+    if (problem := unlimited(spec)) is not None:
         logging.getLogger(__name__).warning("%s", problem)
-        return replace(spec, axes=tuple(replace(a, low=max(a.low, -FAR), high=min(a.high, FAR)) for a in spec.axes))
-    return spec
+        spec = replace(spec, axes=tuple(replace(a, low=max(a.low, -FAR), high=min(a.high, FAR)) for a in spec.axes))
+    return untracked(spec)
 
 
 @contextlib.contextmanager
-def _connected(driver: Driver, motors: Watchdog, release: bool, client: PolicyClient) -> Iterator[None]:
+def _connected(driver: WatchedDriver, motors: Watchdog, release: bool, client: PolicyClient) -> Iterator[None]:
     """While the question is open, the watchdog keeps sending the hold."""
     with blaming_driver("connect"):
         driver.connect()
     try:
         yield
     finally:
-        motors.hold()
         client.close()  # its place is free for another robot
-        release = release or confirm("The robot is holding. Release its motors? An arm will drop.")
-        motors.send(None)
+        if not release and driver.hang is None:
+            release = confirm("The robot is holding. Release its motors? An arm will drop.")
+        motors.stop()
         with blaming_driver("disconnect"):
-            driver.disconnect(release)
+            driver.bounded(lambda: driver.disconnect(release))
 
 
-def _drive(
-    pilot: Pilot, observe: Observe, motors: Watchdog, console: Console, recorder: Recorder, settings: RobotConfig
-) -> None:
-    until = time.monotonic() + (settings.duration_s or math.inf)
-    while not console.quitting and time.monotonic() < until:
-        error = motors.send(command := pilot.command(observe))
-        if command is not None:
-            pilot.sent(error)
-        if pilot.frame is not None and command is not None and error is None:
-            recorder.add(pilot.frame)
-        else:
-            recorder.end_episode()
+def _record(recorder: Recorder, pilot: Pilot, was_taken: bool) -> None:
+    if pilot.frame is None:
+        recorder.end_episode()
+    elif was_taken and pilot.paused is None:
+        recorder.add(pilot.frame)
+    else:
+        recorder.show(pilot.frame)
 
 
-def _go_home(start: Floats, pilot: Pilot, motors: Watchdog, console: Console, spec: RobotSpec) -> None:
-    """Straight back to where the run began, slowly, unless a key stops it. Grippers keep what they hold."""
-    limits, console.quitting = pilot.controller.limits, False
-    command = limits.hold(pilot.controller.last_command)
-    goal = np.where([axis.kind == "position" for axis in spec.axes], start, command)
-    while not np.array_equal(following := limits.command(goal, command, HOMING_EASE), command):
-        if console.quitting or pilot.has_orders or motors.send(command := following) is not None:
-            return
-        time.sleep(1 / spec.rate_hz)
+def _go_home(pilot: Pilot, observe: Observe, motors: Watchdog, console: Console) -> str | None:
+    """Gives the fault that stopped it, if one did."""
+    console.quitting = False
+    pilot.go_home()
+    while pilot.is_homing and not console.quitting:
+        drive(pilot, observe, motors)
+    return pilot.robot_fault and f"Homing stopped, and the robot held. {pilot.robot_fault}"

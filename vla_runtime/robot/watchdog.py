@@ -1,21 +1,26 @@
 """The way to the motors. When the control thread falls silent, a second thread tells them to hold."""
 
 import threading
-import time
 from collections.abc import Callable
 from typing import Self
 
+from vla_runtime.common.clock import SECOND_NS, Clock, ticks_to_ns
 from vla_runtime.contracts import Floats
+from vla_runtime.control.gate import Gate
 
-SILENCE_S = 0.2  # or two ticks, if that is longer
+SILENCE_NS = SECOND_NS // 5  # or two ticks, if that is longer
 
 
 class Watchdog:
-    def __init__(self, send: Callable[[Floats], object], hold: Callable[[Floats], Floats], rate_hz: int) -> None:
-        self._send, self._hold, self._tick_s = send, hold, 1 / rate_hz
-        self._lock, self._closed = threading.Lock(), threading.Event()
-        self._last: Floats | None = None
-        self._fed_at = time.monotonic()
+    def __init__(self, send: Callable[[Floats], object], clock: Clock, rate_hz: int) -> None:
+        self.gate: Gate | None = None  # Without one, it sends nothing.
+        self._send = send
+        self._clock = clock
+        self._silence_ns = max(SILENCE_NS, ticks_to_ns(2, rate_hz))
+        self._every_s = min(1 / rate_hz, SILENCE_NS / SECOND_NS / 4)
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._fed_at_ns = clock.now_ns()
         self._thread = threading.Thread(target=self._watch, name="vla-watchdog", daemon=True)
 
     def __enter__(self) -> Self:
@@ -23,27 +28,43 @@ class Watchdog:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closed.set()
-        self._thread.join(2)
+        self.stop()
 
     def send(self, command: Floats | None) -> Exception | None:
-        """Returns what the driver raised. After None, which sends nothing, the watchdog sends nothing either."""
+        """Returns what the driver raised. With None, it only notes that the control thread lives."""
         with self._lock:
-            self._last, self._fed_at = command, time.monotonic()
-            return None if command is None else self._try(command.copy())
+            self._fed_at_ns = self._clock.now_ns()
+            return self._try(command)
 
-    def hold(self) -> Exception | None:
+    def hold(self) -> None:
         with self._lock:
-            return None if self._last is None else self._try(self._hold(self._last))
+            self._try(None if self.gate is None else self.gate.standstill())
 
-    def _try(self, command: Floats) -> Exception | None:
+    def check(self) -> None:
+        if self._clock.now_ns() - self._fed_at_ns > self._silence_ns:
+            self.hold()
+
+    def stop(self) -> None:
+        """No command follows. A thread that is stuck in the driver is left behind."""
+        self.gate = None
+        self._closed.set()
+        if self._thread.is_alive():
+            self._thread.join(0.5)
+
+    def _try(self, command: Floats | None) -> Exception | None:
+        if command is None or (gate := self.gate) is None:
+            return None
         try:
-            self._send(command)
+            self._send(command.copy())
         except Exception as error:
+            gate.sent(command, was_taken=False)
             return error
+        except BaseException:  # An interrupt may come after the driver has sent it.
+            gate.sent(command, was_taken=True)
+            raise
+        gate.sent(command, was_taken=True)
         return None
 
     def _watch(self) -> None:
-        while not self._closed.wait(min(self._tick_s, SILENCE_S / 4)):
-            if time.monotonic() - self._fed_at > max(SILENCE_S, 2 * self._tick_s):
-                self.hold()
+        while not self._closed.wait(self._every_s):
+            self.check()

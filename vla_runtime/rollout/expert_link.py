@@ -14,6 +14,7 @@ class ExpertLink:
     """It answers at once with one step, since the expert sees only the world as it is now."""
 
     trouble: str | None = None
+    busy_ns: int | None = None
 
     def __init__(self, robot: RobotSpec, expert_action: Callable[[], Floats], clock: Clock) -> None:
         self.spec = PolicySpec(**vars(Layout.of(robot)), chunk_steps=1)

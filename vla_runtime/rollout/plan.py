@@ -51,7 +51,7 @@ class Stage:
     def connected(self) -> Iterator[connect.Connection]:
         with self._start() as engine:
             if self._plan.pacing.execution == "async":
-                check_delay(engine.link.spec, engine.delay_ns)
+                check_delay(engine.link, engine.delay_ns)
             yield engine
 
     def play(

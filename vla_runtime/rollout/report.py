@@ -52,8 +52,16 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
         "stale_chunks": sum(request.steps_in_time == 0 for request in whole),
         "faults": len(faults),
         "first_fault": faults[0] if faults else None,
+        "failure": _failure(faults, has_whole_chunk=bool(whole), is_idle=bool(ticks) and not running),
         "actions_sha256": hashlib.sha256(np.array([tick.command for tick in ticks], dtype="<f4").tobytes()).hexdigest(),
     }
+
+
+def _failure(faults: Sequence[str], has_whole_chunk: bool, is_idle: bool) -> str | None:
+    """A policy that misses its goal has still worked. This is for a run in which nothing did."""
+    if faults and not has_whole_chunk:
+        return f"Every chunk failed. The first: {faults[0]}"
+    return "No action was played: no chunk came in time." if is_idle else None
 
 
 def describe(episode: Episode) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from vla_runtime.engine.policy import PolicyRunner
 
 class VirtualLink:
     trouble: str | None = None
+    busy_ns: int | None = 0  # The whole delay is the link's.
 
     def __init__(
         self, runner: PolicyRunner, task: str, clock: Clock, delay_ns: int, robot: Layout | None = None
@@ -21,7 +22,7 @@ class VirtualLink:
         self.session = runner.open_session(task, robot)
         self.spec = self.session.spec
         self._clock, self._delay_ns = clock, delay_ns
-        self._pending: Arrival | None = None
+        self._pending: list[Arrival] = []
         self._episode: int | None = None
 
     def submit(self, request: ChunkRequest) -> None:
@@ -32,10 +33,10 @@ class VirtualLink:
         whole = pieces[-1]
         if whole.fault is None:
             whole = replace(whole, first_step=pieces[0].first_step, actions=np.concatenate([p.actions for p in pieces]))
-        self._pending = Arrival(whole, self._clock.now_ns() + self._delay_ns)
+        self._pending.append(Arrival(whole, self._clock.now_ns() + self._delay_ns))
 
     def poll(self) -> list[Arrival]:
-        if self._pending is None or self._pending.at_ns > self._clock.now_ns():
-            return []
-        arrival, self._pending = self._pending, None
-        return [arrival]
+        now_ns = self._clock.now_ns()
+        arrived = [arrival for arrival in self._pending if arrival.at_ns <= now_ns]
+        self._pending = [arrival for arrival in self._pending if arrival.at_ns > now_ns]
+        return arrived

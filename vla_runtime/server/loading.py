@@ -28,7 +28,7 @@ def load_fleet(settings: ServeConfig, api: Api) -> Fleet:
     runners = {}
     for name, policy in settings.policies.items():
         options = asdict(policy)
-        runners[name] = PolicyRunner.load(EngineOptions(policy=options.pop("ref"), **options))
+        runners[name] = PolicyRunner.load(EngineOptions(policy=options.pop("ref"), **options), fingerprinted=True)
     fleet = Fleet(runners, settings.max_robots, 1 - settings.text_share if settings.models else 1)
     fleet.warm_up()
     api.registry.register(FleetMetrics(fleet))

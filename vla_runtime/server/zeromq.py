@@ -126,11 +126,20 @@ class Server:
         else:
             client.heard_at = now
             if isinstance(message, wire.Ping):
-                self._send(peer, wire.Pong())
+                self._send(peer, self._pong(client, message.task))
             elif client.newest_id is None or message.request.request_id > client.newest_id:
                 client.newest_id = message.request.request_id
                 return client
         return None
+
+    def _pong(self, client: Client, task: str | None) -> wire.Pong:
+        try:
+            if task is not None:
+                check_task(task)
+                self.fleet.policies[client.welcome.name].runner.policy.check_task(task)
+        except Exception as error:  # a policy's own check may raise anything
+            return wire.Pong(task, str(error)[:4000] or type(error).__name__)
+        return wire.Pong(task)
 
     def _greet(self, peer: bytes, hello: wire.Hello, now: float) -> wire.Message:
         from vla_runtime.engine.fleet import EngineFull
@@ -152,8 +161,15 @@ class Server:
             except Exception as error:  # a policy's own check may raise anything
                 return wire.Refusal("full" if isinstance(error, EngineFull) else "unfit", str(error)[:4000])
             runner = served.runner
-            unchecked = left_open(runner.spec)
-            welcome = wire.Welcome(served.name, session.spec, runner.path, unchecked=unchecked, backend=runner.backend)
+            welcome = wire.Welcome(
+                served.name,
+                session.spec,
+                runner.path,
+                unchecked=left_open(runner.spec),
+                backend=runner.backend,
+                fingerprint=runner.fingerprint,
+                features=(wire.OVERLAP, wire.TASK_CHECK),
+            )
             client = self._clients[hello.session] = self._by_session[session] = Client(
                 hello, welcome, session, peer, now
             )

@@ -14,6 +14,7 @@ from vla_policies.reference.config import ReferenceConfig
 from vla_policies.reference.family import SHIPPED_CHECKPOINT
 from vla_policies.reference.network import ReferenceNetwork, shrink
 from vla_policies.tensors import WEIGHTS
+from vla_runtime.common import checkpoints
 from vla_runtime.common.compatibility import blank_observation
 from vla_runtime.contracts import Observation
 from vla_runtime.errors import InputError, one_line
@@ -23,6 +24,8 @@ TASKS_REMEMBERED = 256
 
 
 class ReferencePolicy:
+    fingerprint: str | None = None  # Of its checkpoint.
+
     def __init__(self, config: ReferenceConfig, network: ReferenceNetwork) -> None:
         self.config, self.network = config, network.eval()
         self.decoder = network.decoder
@@ -83,4 +86,6 @@ def load(
     # Only the decoder's weights take the dtype: in 16 bits the keypoint and the rotary frequencies are too coarse.
     for parameter in network.decoder.parameters():
         parameter.data = parameter.data.to(dtype)
-    return ReferencePolicy(config, network.to(device))
+    policy = ReferencePolicy(config, network.to(device))
+    policy.fingerprint = checkpoints.digest(folder)
+    return policy

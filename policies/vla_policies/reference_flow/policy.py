@@ -13,6 +13,7 @@ from vla_policies.denoising import noise_seed
 from vla_policies.reference_flow.config import FlowConfig
 from vla_policies.reference_flow.network import EPS, PERIODS, SENSED_ROWS, Sensing
 from vla_policies.tensors import AGAIN, weight_files
+from vla_runtime.common import checkpoints
 from vla_runtime.contracts import ChunkRequest, Floats
 from vla_runtime.errors import InputError
 from vla_runtime.models import expert_reading
@@ -57,6 +58,8 @@ class ConveyorSenses:
 
 
 class ReferenceFlowPolicy:
+    fingerprint: str | None = None  # Of its checkpoint.
+
     def __init__(
         self, config: FlowConfig, parts: FlowParts, senses: ConveyorSenses, seed: int, tolerance: float
     ) -> None:
@@ -122,7 +125,9 @@ def load(
         raise InputError(f"The weights in {folder} do not fit its vla_policy.json: {error}. {AGAIN}") from error
     if tolerance is None:
         tolerance = default_tolerance(torch.device(device), dtype)
-    return ReferenceFlowPolicy(config, parts, senses, seed, tolerance)
+    policy = ReferenceFlowPolicy(config, parts, senses, seed, tolerance)
+    policy.fingerprint = checkpoints.digest(folder)
+    return policy
 
 
 def _read_parts(reader: WeightReader, config: FlowConfig, senses: ConveyorSenses) -> FlowParts:

@@ -12,7 +12,9 @@ from vla_runtime.common.clock import MILLISECOND_NS, SECOND_NS, VirtualClock
 from vla_runtime.common.compatibility import Layout
 from vla_runtime.contracts import ChunkRequest
 from vla_runtime.control.controller import Controller, Pacing
+from vla_runtime.control.gate import Gate
 from vla_runtime.control.link import Arrival
+from vla_runtime.control.safety import Limits
 from vla_runtime.engine.jobs import Job
 from vla_runtime.engine.policy import PolicyRunner, Session
 from vla_runtime.models.costs import CostModel
@@ -37,6 +39,7 @@ def first_come_first_served(jobs: list[Job], now_ns: int) -> list[float]:
 
 class ModelledLink:
     trouble: str | None = None
+    busy_ns: int | None = None
 
     def __init__(self, world: "World", recording: Recording, delay_ns: int) -> None:
         self.session = world.engine.open_session(recording.task, Layout.of(recording.spec))
@@ -94,7 +97,7 @@ def starved_share(engine: PolicyRunner, recording: Recording, robots: int, costs
         link = ModelledLink(world, recording, random.randrange(LONGEST_LINK_MS * MILLISECOND_NS))
         world.links[link.session], seen = link, recording.from_anywhere(number)
         pacing = Pacing(expected_delay_ns=2 * link.delay_ns)
-        controller = Controller(recording.spec, link, world.clock, pacing, next(seen).state, 0, 0)
+        controller = Controller(Gate(Limits(recording.spec), next(seen).state), link, world.clock, pacing, 0, 0)
         fleet.append((controller, seen, random.randrange(rate_hz // 2)))
     for tick in range(round((SETTLING_S + seconds) * rate_hz)):
         for controller, seen, first_tick in fleet:

@@ -1,0 +1,164 @@
+"""Judges a real robot's readings against its commands, and says when the commands must restart from its pose.
+
+An arm lags and sags, so it is never quite where it was sent. A position axis is following while it is within
+`max_error` of some command of the last half second. Only after an outage can it have been moved by something else.
+"""
+
+from collections import deque
+
+import numpy as np
+
+from vla_runtime.contracts import Floats
+from vla_runtime.control.safety import Limits
+
+LAG_S = 0.5
+FRESH_S = 0.27  # A reading lets the robot move for this long.
+AGREEING_READINGS = 3
+AGREEING_S = 0.2  # Where commands can be withheld meanwhile, the readings must agree for this long too.
+
+
+class Doubt(Exception):
+    """It says why a reading is not believed."""
+
+
+class Unsettled(Doubt):
+    """The commands must restart from the measured pose, and the readings do not agree on it yet."""
+
+
+class Tracker:
+    def __init__(self, limits: Limits, rate_hz: int, state: Floats, can_withhold: bool) -> None:
+        """Without `can_withhold` a command goes out on every tick, so the first reading is taken on trust."""
+        self.fresh_ticks = max(round(FRESH_S * rate_hz), 1)
+        self.is_adrift = can_withhold  # The arm may not be where it was last sent.
+        self._limits = limits
+        self._can_withhold = can_withhold
+        self._lag_ticks = max(round(LAG_S * rate_hz), 1)
+        self._agreeing_ticks = round(AGREEING_S * rate_hz) if can_withhold else 0
+        self._has_begun = not can_withhold
+        self._awaits_agreement = can_withhold
+        self._was_resumed = False
+        self._trusts_next = False
+        self._believed_at: int | None = None
+        self._commands: deque[tuple[int, Floats]] = deque()  # Recent ones, with their ticks.
+        pose = limits.at_rest(state)
+        self._known_pose = pose  # The last that was believed before the arm went adrift.
+        self._last_pose = pose
+        self._agreeing = 0  # How many readings in a row.
+        self._agreeing_since = 0
+        # For each axis, the span of the commands since its reading last changed.
+        self._lowest = pose
+        self._highest = pose
+
+    @property
+    def is_unsure(self) -> bool:
+        return self._can_withhold and self._awaits_agreement
+
+    @property
+    def has_begun(self) -> bool:
+        return self._has_begun
+
+    def is_fresh(self, tick: int) -> bool:
+        return self._believed_at is not None and tick - self._believed_at <= self.fresh_ticks
+
+    def note_command(self, command: Floats, tick: int) -> None:
+        self._commands.append((tick, command))
+        if len(self._commands) > self._lag_ticks:
+            self._commands.popleft()
+
+    def note_send(self, was_taken: bool) -> None:
+        if not was_taken:
+            self.lose_track()
+
+    def lose_track(self) -> None:
+        self.is_adrift = True
+        self._believed_at = None
+
+    def note_failed_reading(self) -> None:
+        self.lose_track()
+        self._agreeing = 0
+
+    def note_resume(self) -> None:
+        """The operator has looked, so an arm that is not following starts again from where it is."""
+        self.lose_track()
+        self._was_resumed = True
+
+    def trust_next_reading(self) -> None:
+        self._trusts_next = True
+
+    def read(self, state: Floats, command: Floats, tick: int) -> Floats | None:
+        """`command` is the one in force. Gives the command to restart from, if there is one. Raises Doubt."""
+        self._believed_at = None
+        is_trusted, self._trusts_next = self._trusts_next, False
+        pose = self._limits.at_rest(state)
+        error = self._error(pose, command, tick)
+        self._check_plausible(pose, error)
+        agrees = self._agrees(pose, command, tick) or is_trusted
+        restarts = self._moved_axes(pose, error) if self._has_begun else self._limits.measured
+        self._awaits_agreement = bool(restarts.any()) and not agrees
+        if self._awaits_agreement:
+            raise Unsettled("The robot starts from where it is measured to be, once its readings keep still.")
+        restart = None
+        if restarts.any():
+            restart = command = np.where(restarts, pose, command)
+            self._commands = deque((at, np.where(restarts, pose, old)) for at, old in self._commands)
+            self._known_pose = np.where(restarts, pose, self._known_pose)
+        if self._was_resumed or restart is not None:
+            is_near = restarts | (error <= self._limits.max_error)
+            self._lowest = np.where(is_near, command, self._lowest)
+            self._highest = np.where(is_near, command, self._highest)
+        self._check_following(pose, command, np.where(restarts, 0.0, error))
+        if not self.is_adrift:
+            self._known_pose = pose
+        self.is_adrift = self._was_resumed = False
+        self._has_begun = True
+        self._believed_at = tick
+        return restart
+
+    def _error(self, pose: Floats, command: Floats, tick: int) -> Floats:
+        """How far each position is from all recent commands. A gripper stops at what it grasps, so it has none."""
+        recent = np.array([command, *(old for at, old in self._commands if tick - at <= self._lag_ticks)])
+        error = np.abs(pose - pose.clip(recent.min(axis=0), recent.max(axis=0)))
+        return np.where(self._limits.tracked, error, 0.0)
+
+    def _check_plausible(self, pose: Floats, error: Floats) -> None:
+        """An arm that was found far outside its range is believed while it follows the commands back."""
+        if self._has_begun:
+            implausible = self._limits.is_implausible(pose) & (error > self._limits.max_error / 2)
+            if implausible.any():
+                self.note_failed_reading()
+                axis = int(implausible.argmax())
+                raise Doubt(f"{self._limits.names[axis]} reads {pose[axis]:g}, far outside its range.")
+
+    def _agrees(self, pose: Floats, command: Floats, tick: int) -> bool:
+        change = np.abs(pose - self._last_pose)
+        watched = self._limits.tracked if self._has_begun else self._limits.measured
+        if not self._agreeing or (watched & (change > self._limits.jitter)).any():
+            self._agreeing = 0
+            self._agreeing_since = tick
+        self._agreeing += 1
+        self._last_pose = pose
+        self._lowest = np.where(change > 0, command, np.minimum(self._lowest, command))
+        self._highest = np.where(change > 0, command, np.maximum(self._highest, command))
+        return self._agreeing >= AGREEING_READINGS and tick - self._agreeing_since >= self._agreeing_ticks
+
+    def _moved_axes(self, pose: Floats, error: Floats) -> np.ndarray:
+        """An axis that has only sagged keeps its command, or each restart would lower it again."""
+        if not self.is_adrift:
+            return np.zeros(len(pose), bool)
+        slack = self._limits.max_error / 2
+        has_moved = (error > slack) & (np.abs(pose - self._known_pose) > slack)
+        is_left_behind = self._was_resumed & (error > self._limits.max_error)
+        may_be_frozen = self._highest - self._lowest > slack
+        moved: np.ndarray = (has_moved | is_left_behind) & ~may_be_frozen
+        return moved
+
+    def _check_following(self, pose: Floats, command: Floats, error: Floats) -> None:
+        limits = self._limits
+        is_frozen = limits.tracked & (self._highest - self._lowest > limits.max_error)
+        if (strays := is_frozen | (error > limits.max_error)).any():
+            axis = int(strays.argmax())
+            how = "has not changed with its commands" if is_frozen[axis] else f"was sent to {command[axis]:.4g}"
+            raise Doubt(
+                f"The arm does not follow: {limits.names[axis]} reads {pose[axis]:.4g} and {how} "
+                f"(max_error is {limits.max_error[axis]:.3g}). Check its sensor, and that nothing blocks it."
+            )
