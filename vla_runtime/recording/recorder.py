@@ -17,7 +17,8 @@ from vla_runtime.recording.writer import Writer
 class Recorder:
     """Making one checks the targets, and starts nothing. With neither target it does nothing."""
 
-    def __init__(self, record: str | Path | None, rerun: str | Path | None) -> None:
+    def __init__(self, record: str | Path | None, rerun: str | Path | None, append: bool = False) -> None:
+        self._append = append
         self._record, self._rerun = (None if own is None else os.path.expanduser(own) for own in (record, rerun))
         self._writers: list[Writer] = []
         self._last: Frame | None = None
@@ -63,6 +64,10 @@ class Recorder:
         for writer in self._writers:
             for own in (*missed, frame):
                 writer.add(own)
+
+    def show(self, frame: Frame) -> None:
+        """Takes a tick that is not to be recorded, which ends the episode."""
+        self.end_episode()
 
     def end_episode(self, outcome: str | None = None) -> None:
         if self._last is not None:

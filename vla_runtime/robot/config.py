@@ -32,6 +32,7 @@ class RobotConfig:
     home: bool = False
     release: bool = False
     record: str | None = None
+    append: bool = False
     rerun: str | None = None
 
     def __post_init__(self) -> None:
