@@ -92,6 +92,7 @@ def add_policy_and_env(parser: argparse.ArgumentParser) -> None:
 
 def add_recording(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--record", metavar="DIR", help="write a LeRobotDataset to this new folder")
+    parser.add_argument("--append", action="store_true", help="continue the dataset in --record, if there is one")
     about = "show the run in Rerun: in a new viewer, in FILE.rrd, or at a viewer's URL"
     parser.add_argument("--rerun", nargs="?", const="live", metavar="FILE.rrd", help=about)
 

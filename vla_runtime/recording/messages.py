@@ -1,12 +1,17 @@
 """What a run tells the processes that record it."""
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, Protocol
 
 from vla_runtime.contracts import RobotSpec
 from vla_runtime.control.trace import Frame
 
 LIVE = "live"  # in place of a file for Rerun
+STAGING = ".saving"  # Files are written in this folder of a dataset, until they are whole.
+BACKLOG_BYTES = 2**29  # This much may wait in a writer's process, and as much again in the run's.
+TICK_BYTES = 1024  # A tick takes about this much, besides its pictures.
 
 
 @dataclass(frozen=True)
@@ -15,7 +20,22 @@ class Opening:
     target: str
     robot: RobotSpec
     robot_type: str
-    hardware: bool  # its episodes cannot be run again, so an unfinished one is kept, and each is sealed at once
+    hardware: bool  # Its episodes cannot be run again, so an unfinished one is kept.
+    append: bool = False
+
+    @property
+    def confirms(self) -> bool:
+        """A simulator can wait between episodes, so none of them is reported before it is on the disk."""
+        return self.sink == "dataset" and not self.hardware
+
+    def failure(self, cause: str) -> str:
+        """What the user is told when this writer has failed."""
+        text = f"Cannot record to {self.target} ({cause})."
+        try:
+            kept = json.loads(Path(self.target, "meta/info.json").read_bytes())["total_episodes"]
+        except (OSError, ValueError, KeyError):
+            return text
+        return f"{text} It holds {kept} whole episode{'' if kept == 1 else 's'}, and --append continues it."
 
 
 @dataclass(frozen=True)

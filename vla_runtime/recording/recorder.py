@@ -1,5 +1,6 @@
 """The run's end of a recording. It needs no torch."""
 
+import logging
 import os
 import sys
 from dataclasses import replace
@@ -10,7 +11,7 @@ from vla_runtime.common import extras, outputs
 from vla_runtime.contracts import RobotSpec
 from vla_runtime.control.trace import Frame
 from vla_runtime.errors import InputError
-from vla_runtime.recording.messages import LIVE, Opening
+from vla_runtime.recording.messages import LIVE, STAGING, Opening
 from vla_runtime.recording.writer import Writer
 
 
@@ -19,15 +20,16 @@ class Recorder:
 
     def __init__(self, record: str | Path | None, rerun: str | Path | None, append: bool = False) -> None:
         self._append = append
-        self._record, self._rerun = (None if own is None else os.path.expanduser(own) for own in (record, rerun))
+        self._record = None if record is None else os.path.expanduser(record)
+        self._rerun = None if rerun is None else os.path.expanduser(rerun)
         self._writers: list[Writer] = []
         self._last: Frame | None = None
         if self._record is not None:
             extras.require("lerobot")
-            outputs.check_folder(self._record, "--record")
+            _check_record(Path(self._record), append)
             self._record = os.path.realpath(self._record)
-            if os.path.ismount(self._record):
-                raise InputError(f"{record} is a mount point, and LeRobot makes its own folder. Name one inside it.")
+        elif append:
+            raise InputError("--append needs --record, with the dataset to continue.")
         if self._rerun is not None:
             extras.require("rerun")
             _check_rerun(self._rerun)
@@ -40,15 +42,15 @@ class Recorder:
         """Returns once the writers are ready. `may_wait` is for a clock that stands still meanwhile."""
         openings = []
         if self._record is not None:
-            openings.append(Opening("dataset", self._record, robot, robot_type, hardware))
+            openings.append(Opening("dataset", self._record, robot, robot_type, hardware, self._append))
         if self._rerun is not None:
             openings.append(Opening("rerun", self._rerun, robot, robot_type, hardware))
         self._writers = [Writer(opening, may_wait) for opening in openings]
         try:
             for writer in self._writers:
                 writer.wait_until_ready()
-        except BaseException as error:
-            self.__exit__(type(error))
+        except BaseException:
+            self._close()
             raise
         return self
 
@@ -59,17 +61,21 @@ class Recorder:
             self.end_episode()
         elif last is not None and frame.number > last.number + 1:
             hold = replace(last, tick=replace(last.tick, request_id=None, limited=False), chunk_step=-1, latency_ns=0)
-            missed = [hold] * (frame.number - last.number - 1)
+            missed = [replace(hold, number=number) for number in range(last.number + 1, frame.number)]
         self._last = frame
         for writer in self._writers:
-            for own in (*missed, frame):
-                writer.add(own)
+            for tick in (*missed, frame):
+                writer.add(tick)
 
     def show(self, frame: Frame) -> None:
-        """Takes a tick that is not to be recorded, which ends the episode."""
+        """Takes a tick that is not to be recorded. It ends the episode, and only Rerun gets it."""
         self.end_episode()
+        for writer in self._writers:
+            if writer.opening.sink == "rerun":
+                writer.add(frame)
 
     def end_episode(self, outcome: str | None = None) -> None:
+        """In a simulator this waits until the episode is on the disk, and raises OSError if it cannot be saved."""
         if self._last is not None:
             self._last = None
             for writer in self._writers:
@@ -78,12 +84,35 @@ class Recorder:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Waits until all is written. A writer that failed is an error, unless another is on its way."""
-        failures = [failure for writer in self._writers if (failure := writer.close())]
+        failures = self._close()
+        if failures and error is None:
+            raise OSError(" ".join(failures))
+        for failure in failures:
+            if failure != str(error):
+                logging.getLogger(__name__).warning("%s", failure)
+
+    def _close(self) -> list[str]:
+        writers = self._writers
         self._writers = []
-        if failures and kind is None:
-            raise OSError(failures[0])
+        return [failure for writer in writers if (failure := writer.close())]
+
+
+def _check_record(folder: Path, append: bool) -> None:
+    """The writer compares the features, once the robot is known and the folder is locked."""
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    if (folder / "meta/info.json").is_file():
+        if not append:
+            raise InputError(
+                f"{folder} is not empty. Nothing is overwritten: add --append, or choose another --record."
+            )
+    elif append and names - {STAGING}:
+        raise InputError(f"Cannot append to {folder}: it has no meta/info.json. Choose another --record.")
+    elif names != {STAGING}:  # A run that was killed as it began leaves only that.
+        outputs.check_folder(folder, "--record")
+    if names and not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot write to {folder}. Choose another --record.")
 
 
 def _check_rerun(target: str) -> None:

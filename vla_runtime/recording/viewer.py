@@ -29,11 +29,15 @@ class RerunSink:
         axes = [axis.name for axis in opening.robot.axes]
         for path, names in (("command", axes), ("state", list(opening.robot.state_names))):
             self._stream.log(path, rerun.SeriesLines(names=names), static=True)
-        self._ticks, self._task = 0, ""
+        self._hardware = opening.hardware
+        self._ticks = 0
+        self._task = ""
 
     def add(self, frame: Frame) -> None:
         rerun, log, seen, tick = self._rerun, self._stream.log, frame.observation, frame.tick
-        self._stream.set_time("time", duration=self._ticks / self._robot.rate_hz)
+        # A robot numbers its ticks by the clock, so a gap keeps its length. A simulator's begin anew in each episode.
+        number = frame.number if self._hardware else self._ticks
+        self._stream.set_time("time", duration=number / self._robot.rate_hz)
         self._ticks += 1
         if seen.task != self._task:
             self._task = seen.task
@@ -49,9 +53,9 @@ class RerunSink:
         log("plan", rerun.LineStrips2D(self._curves(frame), labels=[axis.name for axis in self._robot.axes]))
 
     def end_episode(self, outcome: str | None) -> None:
-        if self._task:
-            self._stream.log("events", self._rerun.TextLog(f"Episode ended: {outcome or 'stopped'}"))
-        self._task = ""
+        self._stream.log("events", self._rerun.TextLog(f"Episode ended: {outcome or 'stopped'}"))
+        if not self._hardware:  # A robot's task stands through a pause.
+            self._task = ""
 
     def close(self) -> None:
         self._stream.disconnect()

@@ -1,4 +1,4 @@
-"""A writer's process, and the thread that feeds it from a bounded queue."""
+"""A writer's process, a thread that feeds it from a bounded queue, and one that listens to it."""
 
 import contextlib
 import logging
@@ -10,24 +10,31 @@ from collections import deque
 from vla_runtime.common.children import read_answer, start_child
 from vla_runtime.control.trace import Frame
 from vla_runtime.errors import InputError
-from vla_runtime.recording.messages import EpisodeEnd, Opening
+from vla_runtime.recording.messages import BACKLOG_BYTES, TICK_BYTES, EpisodeEnd, Opening
 
-MAX_BACKLOG_BYTES = 2**30
 PATIENCE_S = 5
-QUIET = {"SVT_LOG": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 
 
 class Writer:
-    def __init__(self, opening: Opening, may_wait: bool, max_backlog_bytes: int = MAX_BACKLOG_BYTES) -> None:
-        self._target, self._may_wait, self._max_bytes = opening.target, may_wait, max_backlog_bytes
+    def __init__(self, opening: Opening, may_wait: bool, max_backlog_bytes: int = BACKLOG_BYTES) -> None:
+        self.opening = opening
+        self.dropped_frames = 0
+        self._may_wait = may_wait
+        self._max_bytes = max_backlog_bytes
+        self._changed = threading.Condition()
         self._queue: deque[tuple[object, int]] = deque([(opening, 0)])
-        self._changed, self._bytes, self._closing = threading.Condition(), 0, False
-        self._dropping, self.dropped_frames, self._failure = False, 0, ""
+        self._bytes = 0
+        self._unconfirmed = 0  # These episodes have ended, and the writer has yet to say that they are saved.
+        self._dropping = False
+        self._closing = False
+        self._failure = ""
         self._answered = threading.Event()
-        environment = QUIET | dict(os.environ) | {"HF_HUB_OFFLINE": "1"}
+        environment = {"SVT_LOG": "1"} | dict(os.environ) | {"HF_HUB_OFFLINE": "1"}
         self._process = start_child("vla_runtime.recording.writer_main", environment=environment)
-        self._thread = threading.Thread(target=self._pump, name="vla-record", daemon=True)
-        self._thread.start()
+        self._feeder = threading.Thread(target=self._feed, name="vla-record", daemon=True)
+        self._listener = threading.Thread(target=self._listen, name="vla-record-answers", daemon=True)
+        self._feeder.start()
+        self._listener.start()
 
     def wait_until_ready(self) -> None:
         self._answered.wait()
@@ -36,44 +43,54 @@ class Writer:
 
     def add(self, frame: Frame) -> None:
         """When the writer is too far behind the episode ends there, since a gap would falsify its timestamps."""
-        size = 1024 + sum(image.nbytes for image in frame.observation.images.values())
+        size = TICK_BYTES + sum(image.nbytes for image in frame.observation.images.values())
         with self._changed:
             if self._may_wait:
                 self._changed.wait_for(lambda: not self._bytes or self._bytes + size <= self._max_bytes)
             elif self._bytes > (self._max_bytes // 2 if self._dropping else self._max_bytes):
                 if not self._dropping:
-                    self._put(EpisodeEnd(), 0)
+                    self._put_end(None)
                     warning = "The writer of %s is too far behind, so ticks are being dropped."
-                    threading.Thread(target=logging.getLogger(__name__).warning, args=(warning, self._target)).start()
-                self._dropping, self.dropped_frames = True, self.dropped_frames + 1
+                    log = logging.getLogger(__name__)
+                    threading.Thread(target=log.warning, args=(warning, self.opening.target)).start()
+                self._dropping = True
+                self.dropped_frames += 1
                 return
             self._dropping = False
             self._put(frame, size)
 
     def end_episode(self, outcome: str | None) -> None:
+        """If the opening `confirms`, this returns once the episode is on the disk, or raises OSError."""
         with self._changed:
-            self._put(EpisodeEnd(outcome), 1)
-            if self._may_wait:  # then a kill loses no episode that was reported
-                self._changed.wait_for(lambda: not self._bytes)
+            self._put_end(outcome)
+            self._changed.wait_for(lambda: not self._unconfirmed or self._failure)
+            if self._unconfirmed:
+                raise OSError(self._failure)
 
     def close(self) -> str:
         """Why the writer failed, if it did."""
+        log = logging.getLogger(__name__)
         with self._changed:
             self._closing = True
             self._changed.notify_all()
-        self._thread.join(PATIENCE_S)
-        if self._thread.is_alive():
-            logging.getLogger(__name__).warning(
-                "Still writing %s. Ctrl-C now would lose its last %d ticks.", self._target, len(self._queue)
-            )
-        self._thread.join()
+        self._listener.join(PATIENCE_S)
+        if self._listener.is_alive():
+            risk = f" Ctrl-C now would lose its last {len(self._queue)} ticks." if self._queue else ""
+            log.warning("Still writing %s.%s", self.opening.target, risk)
+        self._listener.join()
+        self._feeder.join()
         if self.dropped_frames:
-            logging.getLogger(__name__).warning(
+            log.warning(
                 "The writer of %s fell behind: %d ticks are missing, and an episode ends at each gap.",
-                self._target,
+                self.opening.target,
                 self.dropped_frames,
             )
         return self._failure
+
+    def _put_end(self, outcome: str | None) -> None:
+        if self.opening.confirms:
+            self._unconfirmed += 1
+        self._put(EpisodeEnd(outcome), 0)
 
     def _put(self, message: object, size: int) -> None:
         if not self._failure:
@@ -81,38 +98,49 @@ class Writer:
             self._bytes += size
             self._changed.notify_all()
 
-    def _pump(self) -> None:
+    def _feed(self) -> None:
         pipe = self._process.stdin
         assert pipe is not None
-        answer = None
+        # The pipe breaks only if the writer has ended, and the listener reports that.
         with contextlib.suppress(OSError), pipe:
-            while (entry := self._next()) is not None:
-                pickle.dump(entry[0], pipe, pickle.HIGHEST_PROTOCOL)
+            while (message := self._next()) is not None:
+                pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
                 pipe.flush()
-                with self._changed:
-                    self._bytes -= entry[1]
-                    self._changed.notify_all()
-                if isinstance(entry[0], Opening):
-                    answer = read_answer(self._process)
-                    if answer is None or "failure" in answer:
-                        break
+                self._answered.wait()
+
+    def _next(self) -> object | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._closing or self._failure)
+            if not self._queue:
+                return None
+            message, size = self._queue.popleft()
+            self._bytes -= size
+            self._changed.notify_all()
+            return message
+
+    def _listen(self) -> None:
+        assert self._process.stdout is not None
+        failure = ""
+        with self._process.stdout:
+            while (answer := read_answer(self._process)) is not None:
+                if "failure" in answer:
+                    failure = answer["failure"]
+                elif "ready" in answer:
                     self._answered.set()
-        with self._process:  # Leaving this block waits for the writer to end.
-            if answer is None or "failure" not in answer:
-                answer = read_answer(self._process)
-        said = "" if answer is None else answer.get("failure", "")
-        status = self._process.returncode
-        if said or status:
-            with self._changed:
-                self._failure = f"Cannot record to {self._target} ({said or f'the writer ended with status {status}'})."
-                self._queue.clear()
-                self._bytes = 0
-                self._changed.notify_all()
-            if self._answered.is_set() and not self._closing:
-                logging.getLogger(__name__).warning("%s The run goes on.", self._failure)
+                else:
+                    with self._changed:
+                        self._unconfirmed -= 1
+                        self._changed.notify_all()
+        status = self._process.wait()
+        if failure or status or not self._closing:
+            self._fail(failure or self.opening.failure(f"the writer ended with status {status}"))
         self._answered.set()
 
-    def _next(self) -> tuple[object, int] | None:
+    def _fail(self, failure: str) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._closing)
-            return self._queue.popleft() if self._queue else None
+            self._failure = failure
+            self._queue.clear()
+            self._bytes = 0
+            self._changed.notify_all()
+        if self._answered.is_set() and not self._closing and not self.opening.confirms:
+            logging.getLogger(__name__).warning("%s The run goes on without it.", failure)

@@ -55,6 +55,7 @@ def run_rollout(
     out: str | Path | None = None,
     pictures: bool = True,
     record: str | Path | None = None,
+    append: bool = False,
     rerun: str | Path | None = None,
     on_episode: Callable[[dict[str, Any]], object] | None = None,
     ray_address: str | None = None,
@@ -65,8 +66,8 @@ def run_rollout(
     The policy is "reference" by default. With `server`, it is the name of one that the server has.
     With `ray_address`, the episodes are spread over a cluster, and `on_episode` gets them as they end, in any order.
 
-    On KeyboardInterrupt or EngineError the finished episodes' report is written, and the error is raised with a note
-    that says where.
+    On KeyboardInterrupt, EngineError or the OSError of an episode that cannot be recorded, the finished episodes'
+    report is written, and the error is raised with a note that says where.
     """
     _check(task, episodes, seed, clock, latency_ms)
     check_execution(execution)
@@ -94,7 +95,9 @@ def run_rollout(
         "sim", *(["engine"] if server is None and not expert else []), *([] if ray_address is None else ["ray"])
     )
     outputs.check_folder(out)
-    recorder, env_options, mapping = Recorder(record, rerun), dict(env_options or {}), dict(mapping or {})
+    recorder = Recorder(record, rerun, append)
+    env_options = dict(env_options or {})
+    mapping = dict(mapping or {})
     if record is not None and out is not None and outputs.lies_in(out, record):
         raise InputError("--out must not be the dataset's folder, nor inside it.")
     options = replace(options, policy="reference" if policy is None else policy)
@@ -155,6 +158,11 @@ def _gather(
     """Gives the report, and the episode of the first seed."""
     folder = outputs.make_folder(out, "rollout")
     played: list[Episode] = []
+
+    def write_report() -> dict[str, Any]:
+        played.sort(key=lambda episode: episode.seed)
+        return _write_report(folder, played, settings, complete=len(played) == count)
+
     try:
         for episode in episodes:
             played.append(episode)
@@ -162,11 +170,14 @@ def _gather(
                 on_episode(describe(episode))
     except BaseException as error:
         held = "The robot was told to hold. " if isinstance(error, EngineError) else ""
-        error.add_note(f"{held}The report of {len(played)} finished episodes is in {folder}.")
+        try:
+            write_report()
+        except OSError as failure:  # The disk may be full, and the first error says more than this one.
+            error.add_note(f"{held}No report could be written to {folder} ({failure.strerror}).")
+        else:
+            error.add_note(f"{held}The report of {len(played)} finished episodes is in {folder}.")
         raise
-    finally:
-        played.sort(key=lambda episode: episode.seed)
-        report = _write_report(folder, played, settings, complete=len(played) == count)
+    report = write_report()
     return report, played[0]
 
 
