@@ -1,5 +1,7 @@
 """What a server is started with, from keywords and a TOML file. Needs no torch, so that a mistake shows at once."""
 
+import logging
+import os
 from dataclasses import dataclass, field, fields
 from functools import reduce
 from pathlib import Path
@@ -49,6 +51,7 @@ class ServeConfig:
     max_queue: int = 256
     text_share: float = 0.1
     threads: int | None = None
+    stuck_after_s: float | None = None
     openpi: OpenpiConfig | None = None
     groot: GrootConfig | None = None
     replicas: int | None = None
@@ -60,6 +63,8 @@ class ServeConfig:
                 raise InputError(f"{name} must be from 1 to {most}, not {value}.")
         if not 0 < self.text_share <= 0.9:
             raise InputError(f"text_share must be above 0 and at most 0.9, not {self.text_share}.")
+        if self.stuck_after_s is not None and self.stuck_after_s < 1:  # An idle loop turns only twice a second.
+            raise InputError(f"stuck_after_s must be at least 1, not {self.stuck_after_s}.")
         if self.ray_address is not None and self.replicas is None:
             raise InputError("ray_address needs --replicas.")
         for gateway in self.gateways:
@@ -88,14 +93,15 @@ def make_config(file: str | Path | None, given: dict[str, Any]) -> ServeConfig:
     for name in merged.keys() & GATEWAYS:  # an address stands for a table that holds only `bind`
         sides = (side.get(name, {}) for side in (table, given))
         merged[name] = tables.overlaid(*(one if isinstance(one, dict) else {"bind": one} for one in sides))
-    if not any(merged.get(key) for key in ("policy", "policies", "model", "models")):
+    if not any([*_refs(merged.get("policy")), *_refs(merged.get("model")), *map(merged.get, ("policies", "models"))]):
         merged["policy"] = "reference"
     for single, group, shared in (("policy", "policies", policy_keys), ("model", "models", model_keys)):
         named = merged.get(group, {})
         if not isinstance(named, dict) or not all(isinstance(one, dict) for one in named.values()):
             raise InputError(f"{group} must hold a table for each name, as in [{group}.NAME].")
-        if (ref := merged.pop(single, None)) is not None:
-            named = named | {str(ref): {"ref": ref}}
+        named = dict(named)
+        for ref in _refs(merged.pop(single, None)):
+            _add(named, group, ref)
         defaults, overrides = ({key: side[key] for key in shared & side.keys()} for side in (table, given))
         merged[group] = {name: reduce(_overlaid, (defaults, one, overrides)) for name, one in named.items()}
     if not merged["models"] and (idle := sorted(merged.keys() & model_keys - policy_keys)):
@@ -103,6 +109,26 @@ def make_config(file: str | Path | None, given: dict[str, Any]) -> ServeConfig:
     if not merged["policies"] and (idle := sorted(merged.keys() & ROBOT_OPTIONS)):
         raise InputError(f"{idle[0]} is an option for robots, and there is no --policy.")
     return tables.build(ServeConfig, {key: merged[key] for key in merged if key not in model_keys | policy_keys})
+
+
+def _refs(value: Any) -> list[Any]:
+    """`policy` and `model` each hold one reference, or several."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def _add(named: dict[str, Any], group: str, ref: Any) -> None:
+    """A table that has this name already keeps its settings, unless they are for another checkpoint."""
+    name = str(ref)
+    table = named.get(name, {})
+    if not isinstance(table, dict):
+        return  # The caller refuses it.
+    if os.path.abspath(str(table.get("ref", name))) != os.path.abspath(name):  # noqa: PTH100 (It may be no path.)
+        message = "[%s.%s] is not served: %s is also given as a reference, and takes its name. Rename the table."
+        logging.getLogger(__name__).warning(message, group, name, name)
+        table = {}
+    named[name] = table | {"ref": ref}
 
 
 def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
@@ -118,8 +144,8 @@ def _locate(table: dict[str, Any], file: str | Path) -> None:
     holders = [table]
     for single, group in (("policy", "policies"), ("model", "models")):
         if isinstance(named := table.setdefault(group, {}), dict):
-            if isinstance(ref := table.get(single), str):
-                named[table.pop(single)] = {"ref": ref}
+            for ref in _refs(table.pop(single, None)):
+                _add(named, group, ref)
             holders += [one for one in named.values() if isinstance(one, dict)]
     for options in (holder.get("policy_options") for holder in holders):
         if isinstance(options, dict):
