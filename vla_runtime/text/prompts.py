@@ -3,7 +3,7 @@
 import copy
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,8 @@ from vla_runtime.text.pictures import MAX_IMAGES, Picture
 from vla_runtime.text.tiling import MARKERS, Tiling
 
 ROLES = ("system", "user", "assistant")
+SLICE_CHARACTERS = 2**14  # A long text is checked in slices, so that checks can end early and share the GIL.
+USUAL_TOKEN_CHARACTERS = 6  # Prose has fewer for each token, so prose that fits is not tokenised twice.
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,16 @@ class Prompter:
         self._special = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
         self._escape = secrets.token_hex(16)  # put inside a special token's spelling, where a user wrote it
 
+    def copy(self) -> "Prompter":
+        """One for another thread."""
+        twin = copy.copy(self)
+        twin._tokenizer = copy.deepcopy(self._tokenizer)
+        return twin
+
     def raw(self, text: str) -> Prompt:
         """As it stands: here the spelling of a special token is that token."""
         self._check(text)
+        self._refuse_far_too_long(text)
         return Prompt(list(self._tokenizer.encode(text, verbose=False)))
 
     def check_images(self, count: int) -> None:
@@ -61,6 +70,7 @@ class Prompter:
             text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         except Exception as error:  # a template may raise whatever it likes, as on roles that do not alternate
             raise DecodeError(f"The model's chat template refuses these messages: {str(error)[:200]}") from error
+        self._refuse_far_too_long(text.replace(self._escape, ""))  # Only now, since a template may leave text out.
         if self._tiling is None:
             return Prompt(self._encode(text))
         first, *others = text.split(MARKERS[1])
@@ -106,10 +116,27 @@ class Prompter:
         ]
 
     def _check(self, text: str) -> None:
-        if not is_utf8(text):
+        if not all(map(is_utf8, _slices(text))):
             raise DecodeError("The prompt is not valid UTF-8. Check your terminal's or file's encoding.")
-        if len(text) > self._context_tokens * self._longest_token:  # refused without the wait for its tokens
-            raise PromptTooLong(
-                f"The prompt has {len(text)} characters, and the context holds {self._context_tokens} tokens. "
-                "Shorten the prompt."
-            )
+        if len(text) > self._context_tokens * self._longest_token:
+            raise self._too_long(text)
+
+    def _refuse_far_too_long(self, text: str) -> None:
+        """Counts tokens up to twice the context. A cut may add a few, so a count just over it would prove nothing."""
+        if len(text) <= max(USUAL_TOKEN_CHARACTERS * self._context_tokens, SLICE_CHARACTERS):
+            return
+        tokens = 0
+        for piece in _slices(text):
+            tokens += len(self._tokenizer.encode(piece, add_special_tokens=False, verbose=False))
+            if tokens > 2 * self._context_tokens:
+                raise self._too_long(text)
+
+    def _too_long(self, text: str) -> PromptTooLong:
+        return PromptTooLong(
+            f"The prompt has {len(text)} characters, and the context holds {self._context_tokens} tokens. "
+            "Shorten the prompt."
+        )
+
+
+def _slices(text: str) -> Iterator[str]:
+    return (text[start : start + SLICE_CHARACTERS] for start in range(0, len(text), SLICE_CHARACTERS))

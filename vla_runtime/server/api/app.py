@@ -4,7 +4,6 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -27,11 +26,12 @@ from vla_runtime.server.api.exchange import (
     send_events,
     unless_disconnected,
 )
-from vla_runtime.server.api.jobs import image_urls, make_jobs, read_pictures
 from vla_runtime.server.api.metrics import Metrics
+from vla_runtime.server.api.preparer import Preparer
 from vla_runtime.server.api.replies import ChatReply, CompletionReply, Json, Reply
-from vla_runtime.server.api.schema import ChatRequest, CompletionRequest, parse
+from vla_runtime.server.api.schema import ChatRequest, CompletionRequest
 from vla_runtime.server.api.service import TextService
+from vla_runtime.server.heartbeat import Heartbeat
 from vla_runtime.text.job import Delta, TextJob
 
 
@@ -40,10 +40,10 @@ class Api:
 
     def __init__(self, api_key: str | None, max_queue: int) -> None:
         self.services: Mapping[str, TextService] | None = None  # by the model's name
+        self.heartbeat: Heartbeat | None = None
         self._api_key, self._max_queue = api_key, max_queue
         self._places_taken = 0  # one for each unfinished choice, or request still being read
-        self._preparer = ThreadPoolExecutor(1, "vla-prompts")  # keeps tokenising off the event loop
-        self._viewer = ThreadPoolExecutor(1, "vla-images")  # and a large image from delaying other requests
+        self._preparer = Preparer()
         self._metrics = Metrics(lambda: {name: service.snapshot for name, service in (self.services or {}).items()})
         self.registry = self._metrics.registry
         routes = [
@@ -58,6 +58,8 @@ class Api:
 
     async def _health(self, request: Request) -> Response:
         self._ready()
+        if self.heartbeat is not None and (trouble := self.heartbeat.trouble()) is not None:
+            raise ApiError(503, trouble, code="engine_stuck")
         return as_json({"status": "ok"})
 
     async def _prometheus(self, request: Request) -> Response:
@@ -77,31 +79,32 @@ class Api:
         self._ready()
         try:
             places += self._take_places(1)
-            body, loop = await read_body(request), asyncio.get_running_loop()
-            asked = await loop.run_in_executor(self._preparer, partial(parse, body, kind))
-            assert isinstance(asked, ChatRequest | CompletionRequest)
+            asked = await self._preparer.parse(await read_body(request), kind)
             service = self._service(asked.model)
-            pictures = (
-                await loop.run_in_executor(self._viewer, read_pictures, urls, service.runner)
-                if (urls := image_urls(asked))
-                else []
-            )
-            making = partial(make_jobs, asked, pictures, service.runner, service.speculation)
-            jobs = await loop.run_in_executor(self._preparer, making)
-            if len(jobs) > self._max_queue:
+            if asked.choices > self._max_queue:
                 raise ApiError(400, f"This server takes {self._max_queue} choices at once at most.", "n")
-            places += self._take_places(len(jobs) - 1)
-            reply = (ChatReply if kind is ChatRequest else CompletionReply)(asked, jobs, service.runner.token_bytes)
-            deltas = self._deltas(service, jobs, asked.model, started)
-            answer = _stream(reply, deltas, send) if asked.stream else _whole(reply, deltas, len(jobs), request, send)
-            try:
-                await unless_disconnected(answer, request.receive)
-            finally:
-                service.cancel(jobs)
+            places += self._take_places(asked.choices - 1)
+            await unless_disconnected(self._answer(asked, service, started, request, send), request.receive)
         except ClientDisconnect:
             pass
         finally:
             self._places_taken -= places
+
+    async def _answer(
+        self, asked: ChatRequest | CompletionRequest, service: TextService, started: float, request: Request, send: Send
+    ) -> None:
+        jobs = await self._preparer.make_jobs(asked, service)
+        reply: Reply
+        if isinstance(asked, ChatRequest):
+            reply = ChatReply(asked, jobs, service.runner.token_bytes)
+        else:
+            offsets = [] if asked.logprobs is None else await self._preparer.prompt_characters(asked, service)
+            reply = CompletionReply(asked, jobs, service.runner.token_bytes, offsets)
+        deltas = self._deltas(service, jobs, asked.model, started)
+        try:
+            await (_stream(reply, deltas, send) if asked.stream else _whole(reply, deltas, len(jobs), request, send))
+        finally:
+            service.cancel(jobs)
 
     async def _deltas(
         self, service: TextService, jobs: list[TextJob], model: str, started: float
@@ -148,8 +151,16 @@ async def _whole(
     gathered: list[list[Delta]] = [[] for _ in range(choices)]
     async for index, delta in deltas:
         gathered[index].append(delta)
-    body = "".join(json.JSONEncoder().iterencode(reply.whole(gathered)))  # unlike dumps, it lets other threads run
+    body = await asyncio.to_thread(_encoded, reply, gathered)  # Many log-probabilities take seconds to write.
     await Response(body, media_type="application/json")(request.scope, request.receive, send)
+
+
+def _encoded(reply: Reply, deltas: list[list[Delta]]) -> bytes:
+    """Unlike `json.dumps`, this lets other threads run meanwhile."""
+    body = bytearray()
+    for piece in json.JSONEncoder().iterencode(reply.whole(deltas)):
+        body += piece.encode()
+    return bytes(body)
 
 
 async def _stream(reply: Reply, deltas: AsyncIterator[tuple[int, Delta]], send: Send) -> None:
@@ -157,7 +168,9 @@ async def _stream(reply: Reply, deltas: AsyncIterator[tuple[int, Delta]], send: 
         await send_events(as_events(chunks), send)
 
     await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-    await emit(reply.opening())
+    for chunk in reply.opening():  # Each may echo a long prompt, so other requests get a turn in between.
+        await emit([chunk])
+        await asyncio.sleep(0)
     try:
         async for index, delta in deltas:
             await emit([reply.chunk(index, delta)])

@@ -1,4 +1,4 @@
-"""Turns a request into text jobs, one for each choice."""
+"""The steps from a request to its text jobs. Each refuses what it can, before a later one spends time on it."""
 
 import base64
 import binascii
@@ -7,50 +7,30 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TypeAlias
 
 from vla_runtime.errors import DecodeError, PromptTooLong
 from vla_runtime.server.api.errors import ApiError
 from vla_runtime.server.api.schema import ChatRequest, CompletionRequest, ImagePart, ImageUrl, Message, TextPart
 from vla_runtime.text.job import TextJob
 from vla_runtime.text.pictures import MAX_IMAGES, Picture
-from vla_runtime.text.prompts import Prompt, Turn
+from vla_runtime.text.prompts import Prompt, Prompter, Turn
 from vla_runtime.text.runner import TextRunner
 from vla_runtime.text.settings import Settings
 
 SEEDS = 2**64  # choice i has the seed `seed + i * SEEDS`, so that it is no other request's first choice
+PART_CHARACTERS = 16  # A chat's template adds about so many to each message, or part of one.
+BASE64_SLICE = 2**16  # Decoding holds the GIL, so an image is decoded in slices of this many characters.
+
+Source: TypeAlias = str | list[int] | ChatRequest  # What one prompt is made from.
 
 
-def image_urls(request: ChatRequest | CompletionRequest) -> list[ImageUrl]:
-    contents = [message.content for message in request.messages] if isinstance(request, ChatRequest) else []
-    return [part.image_url for parts in contents for part in parts if isinstance(part, ImagePart)]
-
-
-def read_pictures(urls: list[ImageUrl], runner: TextRunner) -> list[Picture]:
-    with _blaming("messages"):
-        files = [_file(image.url) for image in urls[: MAX_IMAGES + 1]]
-        runner.prompter.check_images(len(urls))  # before any is decoded
-        return [Picture.read(file, tiled=image.detail != "low") for file, image in zip(files, urls, strict=True)]
-
-
-def make_jobs(
-    request: ChatRequest | CompletionRequest, pictures: list[Picture], runner: TextRunner, speculation: str | int
-) -> list[TextJob]:
-    field = "messages" if isinstance(request, ChatRequest) else "prompt"
-    with _blaming(field):
-        prompts = _prompts(request, iter(pictures), runner)
-        for prompt in prompts:
-            runner.tokens.check_length(len(prompt.ids))
-    longest, context = max(len(prompt.ids) for prompt in prompts), runner.tokens.context_tokens
-    if (asked := request.max_completion_tokens or request.max_tokens) and longest + asked > context:
-        raise ApiError(
-            400,
-            f"The prompt has {longest} tokens and the answer may have {asked}, but the context holds {context}. "
-            "Shorten the prompt, or lower the limit.",
-            "max_completion_tokens" if request.max_completion_tokens else "max_tokens",
-            "context_length_exceeded",
-        )
+def make_settings(
+    request: ChatRequest | CompletionRequest, runner: TextRunner, speculation: str | int
+) -> list[Settings]:
+    """One for each of a prompt's choices."""
     settings = Settings(
-        max_tokens=request.token_limit or context,
+        max_tokens=request.token_limit or runner.tokens.context_tokens,
         temperature=request.temperature,
         top_k=request.top_k,
         top_p=max(request.top_p, 1e-9),
@@ -64,17 +44,86 @@ def make_jobs(
     with _blaming("logit_bias"):
         runner.tokens.check_tokens(settings.logit_bias)
     seed = secrets.randbelow(SEEDS) if request.seed is None else request.seed % SEEDS
-    with _blaming(field):
-        jobs = [runner.prepare(p, replace(settings, seed=seed + i * SEEDS)) for p in prompts for i in range(request.n)]
-    for job in jobs[-(-runner.tokens.batching.max_batch // 2) :]:
-        job.sequence.weight = 0.99  # beyond half a batch, a request's choices give way to later requests
-    return jobs
+    return [replace(settings, seed=seed + i * SEEDS) for i in range(request.n)]
 
 
-def _prompts(request: ChatRequest | CompletionRequest, pictures: Iterator[Picture], runner: TextRunner) -> list[Prompt]:
-    if isinstance(request, CompletionRequest):
-        return [runner.prompter.raw(one) if isinstance(one, str) else Prompt(one) for one in request.prompts]
-    return [runner.prompter.chat([_turn(message, pictures) for message in request.messages])]
+def image_urls(request: ChatRequest | CompletionRequest) -> list[ImageUrl]:
+    messages = request.messages if isinstance(request, ChatRequest) else []
+    contents = [message.content for message in messages if not isinstance(message.content, str)]
+    return [part.image_url for parts in contents for part in parts if isinstance(part, ImagePart)]
+
+
+def image_files(urls: list[ImageUrl], runner: TextRunner) -> list[bytes]:
+    with _blaming("messages"):
+        files = [_file(image.url) for image in urls[: MAX_IMAGES + 1]]
+        runner.prompter.check_images(len(urls))
+    return files
+
+
+def read_picture(file: bytes, image: ImageUrl) -> Picture:
+    with _blaming("messages"):
+        return Picture.read(file, tiled=image.detail != "low")
+
+
+def sources(request: ChatRequest | CompletionRequest) -> list[Source]:
+    return [request] if isinstance(request, ChatRequest) else list(request.prompts)
+
+
+def size_of(source: Source) -> int:
+    """In characters or tokens. A chat's images do not count, since they are read by then."""
+    if not isinstance(source, ChatRequest):
+        return len(source)
+    size = 0
+    for message in source.messages:
+        if isinstance(message.content, str):
+            size += PART_CHARACTERS + len(message.content)
+        else:
+            size += PART_CHARACTERS * len(message.content)
+            size += sum(len(part.text) for part in message.content if isinstance(part, TextPart))
+    return size
+
+
+def make_prompt(
+    request: ChatRequest | CompletionRequest,
+    source: Source,
+    pictures: list[Picture],
+    prompter: Prompter,
+    runner: TextRunner,
+) -> Prompt:
+    with _blaming(_prompt_field(request)):
+        if isinstance(source, ChatRequest):
+            unused = iter(pictures)
+            prompt = prompter.chat([_turn(message, unused) for message in source.messages])
+        else:
+            prompt = prompter.raw(source) if isinstance(source, str) else Prompt(source)
+        runner.tokens.check_length(len(prompt.ids))
+    context = runner.tokens.context_tokens
+    if (asked := request.max_completion_tokens or request.max_tokens) and len(prompt.ids) + asked > context:
+        raise ApiError(
+            400,
+            f"The prompt has {len(prompt.ids)} tokens and the answer may have {asked}, but the context holds "
+            f"{context}. Shorten the prompt, or lower the limit.",
+            "max_completion_tokens" if request.max_completion_tokens else "max_tokens",
+            "context_length_exceeded",
+        )
+    return prompt
+
+
+def make_job(
+    request: ChatRequest | CompletionRequest, prompt: Prompt, settings: Settings, runner: TextRunner
+) -> TextJob:
+    with _blaming(_prompt_field(request)):
+        return runner.prepare(prompt, settings)
+
+
+def count_characters(prompt: str | list[int], runner: TextRunner) -> int:
+    return len(
+        prompt if isinstance(prompt, str) else b"".join(map(runner.token_bytes, prompt)).decode(errors="replace")
+    )
+
+
+def _prompt_field(request: ChatRequest | CompletionRequest) -> str:
+    return "messages" if isinstance(request, ChatRequest) else "prompt"
 
 
 def _turn(message: Message, pictures: Iterator[Picture]) -> Turn:
@@ -88,8 +137,11 @@ def _file(url: str) -> bytes:
     """Only ever from the request's own bytes."""
     if (header := re.match(r"data:[^,]{0,100};base64,", url, re.IGNORECASE)) is None:
         raise DecodeError("An image must be a data URL, as in data:image/png;base64,... No URL or path is fetched.")
+    starts = range(header.end(), len(url), BASE64_SLICE)
+    text = "".join(["".join(url[start : start + BASE64_SLICE].split()) for start in starts])
+    slices = (text[start : start + BASE64_SLICE] for start in range(0, len(text), BASE64_SLICE))
     try:
-        return base64.b64decode("".join(url[header.end() :].split()), validate=True)
+        return b"".join([base64.b64decode(piece, validate=True) for piece in slices])
     except (binascii.Error, ValueError) as error:
         raise DecodeError("An image's data URL is not valid base64.") from error
 

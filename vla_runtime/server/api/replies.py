@@ -107,6 +107,17 @@ class ChatReply(Reply):
 class CompletionReply(Reply):
     kind, chunk_kind, id_prefix = "text_completion", "text_completion", "cmpl-"
 
+    def __init__(
+        self,
+        request: CompletionRequest,
+        jobs: list[TextJob],
+        token_bytes: Callable[[int], bytes],
+        prompt_characters: list[int],
+    ) -> None:
+        """Only log-probabilities need `prompt_characters`, which has a count for each prompt."""
+        super().__init__(request, jobs, token_bytes)
+        self._prompt_characters = prompt_characters
+
     def opening(self) -> list[Json]:
         return [self.chunk(index, Delta(text=lead)) for index in range(len(self._jobs)) if (lead := self._lead(index))]
 
@@ -122,11 +133,7 @@ class CompletionReply(Reply):
 
     def _logprobs(self, index: int, tokens: list[Token]) -> Json:
         known = [(token, token.logprobs) for token in tokens if token.logprobs is not None]
-        assert isinstance(self._request, CompletionRequest)
-        prompt = self._request.prompts[index // self._request.n]
-        start = len(
-            prompt if isinstance(prompt, str) else b"".join(map(self._token_bytes, prompt)).decode(errors="replace")
-        )
+        start = self._prompt_characters[index // self._request.n]
         return {
             "tokens": [self._spelling(token.id) for token in tokens],
             "token_logprobs": [max(LEAST_LOGPROB, own.chosen) for _, own in known],

@@ -3,13 +3,14 @@
 import json
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from vla_runtime.server.api.errors import ApiError
 from vla_runtime.text.settings import MAX_STOP_CHARACTERS, MAX_STOPS, MAX_TOP_LOGPROBS
 
 MAX_CHOICES = 64  # prompts times n
 MAX_MESSAGES = 4096
+MAX_BIASES = 1024
 MAX_VALUES = 2**18  # parsing holds the GIL throughout, and robots may be waiting for it
 # OpenAI's options that we lack, each with the values that ask for nothing. Clients often send those unasked.
 IDLE_VALUES: dict[str, tuple[Any, ...]] = {
@@ -39,7 +40,11 @@ class Strict(BaseModel):
     def _drop_what_asks_for_nothing(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {key: value for key, value in data.items() if value not in (None, *IDLE_VALUES.get(key, ()))}
+        asked = {key: value for key, value in data.items() if value not in (None, *IDLE_VALUES.get(key, ()))}
+        # Only the first unknown key is kept, since pydantic holds the GIL while it lists an error for each.
+        fields = cls.model_fields
+        unknown = next((key for key in asked if key not in fields), None)
+        return {key: value for key, value in asked.items() if key in fields or key == unknown}
 
 
 class StreamOptions(Strict):
@@ -59,10 +64,10 @@ class Request(Strict):
     top_k: int = Field(0, ge=0)  # not OpenAI's, but other servers have it
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
+    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)] = []
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = {}
     stream: bool = False
     stream_options: StreamOptions | None = None
     user: str | None = None  # it names the caller, and asks for nothing
@@ -70,6 +75,19 @@ class Request(Strict):
     @property
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def choices(self) -> int:
+        return self.n
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases(cls, biases: Any) -> Any:
+        """Pydantic would check every entry of a map before it counted them."""
+        if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+            message = f"logit_bias may have {MAX_BIASES} entries at most, and has {len(biases)}."
+            raise ApiError(400, message, "logit_bias", "invalid_value")
+        return biases
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -142,11 +160,15 @@ class CompletionRequest(Request):
         )
         return list(several)
 
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
+
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
         if self.echo and (self.logprobs is not None or not all(isinstance(prompt, str) for prompt in self.prompts)):
             raise ApiError(400, "echo is supported only for prompts of text, and without logprobs.", "echo")
-        if len(self.prompts) * self.n > MAX_CHOICES:
+        if self.choices > MAX_CHOICES:
             raise ApiError(400, f"The number of prompts times n may be {MAX_CHOICES} at most.", "n")
         return self
 
@@ -158,7 +180,7 @@ def parse(body: bytes, kind: type[Kind]) -> Kind:
     if sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise ApiError(413, f"The body may have {MAX_VALUES} commas and brackets at most.", code="request_too_large")
     try:
-        data = json.loads(body)
+        data = json.loads(body, parse_int=_whole_number)
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"The body is not valid JSON: {str(error)[:200]}.", code="invalid_json") from error
     if not isinstance(data, dict):
@@ -172,6 +194,11 @@ def parse(body: bytes, kind: type[Kind]) -> Kind:
         if first["type"] == "extra_forbidden":
             raise ApiError(400, f"{param} is not supported.", param, "unsupported_parameter") from error
         raise ApiError(400, f"{param}: {first['msg'][:300]}.", param, "invalid_value") from error
+
+
+def _whole_number(digits: str) -> int:
+    """Numbers of thousands of digits are slow to read. Between calls of a Python function, other threads can run."""
+    return int(digits)
 
 
 def _path(data: Any, location: tuple[int | str, ...], missing: bool) -> str:

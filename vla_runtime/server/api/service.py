@@ -9,14 +9,18 @@ from vla_runtime.text.job import Delta, TextJob
 from vla_runtime.text.runner import TextRunner
 
 Deliver = Callable[[TextJob, Delta], None]
-ORDERS_AT_ONCE = 16  # Checking a long prompt takes up to a millisecond, and robots must not wait for hundreds.
+# The engine's thread checks each new job's prompt, and robots must not wait for it to check many, or long ones.
+ORDERS_AT_ONCE = 16
+TOKENS_AT_ONCE = 16_384
 
 
 class TextService:
     def __init__(self, runner: TextRunner, speculation: str | int, wake: Callable[[], None]) -> None:
         self.runner = runner
+        self.long_prompter = runner.prompter.copy()  # Short prompts are tokenised meanwhile, on another thread.
         self.speculation = speculation
         self.created = int(time.time())
+        self.full_pass_s = runner.tokens.model.costs.seconds_for_rows(runner.tokens.batching.max_batch)
         self._wake = wake
         self._orders: deque[tuple[TextJob, Deliver | None]] = deque()  # An order with no receiver cancels its job.
         self._receivers: dict[TextJob, Deliver] = {}
@@ -40,11 +44,15 @@ class TextService:
     def exchange(self) -> None:
         """Takes orders and delivers new text, on the engine's thread."""
         has_changed = bool(self._orders)
+        tokens = 0
         for _ in range(min(len(self._orders), ORDERS_AT_ONCE)):
+            if tokens >= TOKENS_AT_ONCE:
+                break
             job, deliver = self._orders.popleft()
             if deliver is not None:
                 self._receivers[job] = deliver
                 self.runner.submit(job)
+                tokens += len(job.prompt.ids)
             elif self._receivers.pop(job, None) is not None:
                 self.runner.cancel(job)
                 self._finished["cancelled"] += 1

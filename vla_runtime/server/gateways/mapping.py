@@ -99,7 +99,8 @@ class KeyMap:
 
 def _called(name: str, keys: Collection[str]) -> str | None:
     """The one key that is `name`, but for a prefix that means nothing."""
-    return _only([key for key in keys if name and re.fullmatch(IDLE_PREFIX + re.escape(name), key)])
+    ending = [key for key in keys if name and key.endswith(name)]
+    return _only([key for key in ending if re.fullmatch(IDLE_PREFIX, key.removesuffix(name))])
 
 
 def _only(keys: Collection[str]) -> str | None:
