@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import zmq
 
 from vla_runtime.engine.engine import Engine
+from vla_runtime.server.heartbeat import Heartbeat
 from vla_runtime.server.zeromq import Server
 
 if TYPE_CHECKING:
@@ -37,15 +38,25 @@ class Bell:
 
 
 class Loop:
-    def __init__(self, server: Server | None, texts: "list[TextService] | None" = None, text_share: float = 0) -> None:
+    def __init__(
+        self,
+        server: Server | None,
+        texts: "list[TextService] | None" = None,
+        text_share: float = 0,
+        stuck_after_s: float | None = None,
+    ) -> None:
         self._server = server
         self._texts = texts or []
         self._policies = [] if server is None else [served.runner for served in server.fleet.policies.values()]
         self._engine = Engine(self._policies, [text.runner for text in self._texts], text_share)
         self._has_exchanged = False
+        # The warm-up's times are kept, since later ones would learn from a hang to expect the next.
+        self._warm_chunk_s = {policy: policy.meter.chunk_s for policy in self._policies}
+        self.heartbeat = Heartbeat(stuck_after_s, self._slowest_step_s)
 
     def step(self) -> bool:
         """It never waits for a client. With False, there was nothing to do."""
+        self.heartbeat.beat()
         # On a GPU the exchange happens while the device works, so that sockets, JPEGs and text never keep it waiting.
         if not self._has_exchanged:
             self._exchange()
@@ -66,6 +77,13 @@ class Loop:
                 zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], IDLE_MS)
                 if bell is not None:
                     bell.silence()
+
+    def _slowest_step_s(self) -> float:
+        """The time for a chunk for every robot that fits in a batch, or for a full pass of text. Any thread may ask."""
+        seconds = [text.full_pass_s for text in self._texts]
+        for policy, chunk_s in self._warm_chunk_s.items():
+            seconds.append(chunk_s * min(max(policy.meter.robots, 1), policy.max_batch))
+        return max(seconds, default=0.0)
 
     def _exchange(self) -> None:
         self._has_exchanged = True

@@ -75,13 +75,15 @@ def run_engine(
         services = load_texts(settings, bell.ring, sharers)
         try:
             with frozen_heap():
+                loop = Loop(server, list(services.values()), settings.text_share, settings.stuck_after_s)
+                api.heartbeat = loop.heartbeat
                 api.services = services
                 for gateway in gateways:
-                    gateway.open()
+                    gateway.open(loop.heartbeat)
                 ready = {"bind": server and server.endpoint, "policies": list(settings.policies)}
                 ready |= {gateway.config.name: gateway.endpoint for gateway in gateways}
                 on_ready(ready | {"http": url, "models": list(services)}, None if server is None else server.fleet)
-                Loop(server, list(services.values()), settings.text_share).run(bell)
+                loop.run(bell)
         finally:
             api.services = None
             for service in services.values():

@@ -13,6 +13,7 @@ from vla_runtime.protocol.wire import WireError
 from vla_runtime.server.gateways.config import GatewayConfig
 from vla_runtime.server.gateways.mapping import KeyMap
 from vla_runtime.server.gateways.sessions import Sessions
+from vla_runtime.server.heartbeat import Heartbeat
 from vla_runtime.server.zeromq import Server
 
 SHUTDOWN_S = 2
@@ -26,6 +27,7 @@ class Gateway(ABC, Generic[Config]):
 
     def __init__(self, config: Config, api_key: str | None) -> None:
         self.config, self._api_key = config, api_key
+        self._heartbeat: Heartbeat | None = None
         self._opened, self._closing = asyncio.Event(), asyncio.Event()
 
     def __enter__(self) -> Self:
@@ -49,13 +51,20 @@ class Gateway(ABC, Generic[Config]):
         self._keys = KeyMap(self.config, self._policy)
         self._sessions = Sessions(server.socket.context, self._name, self._policy, self.config)
 
-    def open(self) -> None:
+    def open(self, heartbeat: Heartbeat | None = None) -> None:
         """Once the server is about to step: a client let in sooner would get a chunk for an old observation."""
+        self._heartbeat = heartbeat
         self._loop.call_soon_threadsafe(self._opened.set)
 
     @abstractmethod
     def _listening(self) -> AbstractAsyncContextManager[str]:
         """Serves clients, and gives its endpoint."""
+
+    def _trouble(self) -> str | None:
+        """Why a health check fails, if it does."""
+        if not self._opened.is_set():
+            return "The server is not ready: it is loading."
+        return None if self._heartbeat is None else self._heartbeat.trouble()
 
     def _accepts(self, key: object) -> bool:
         if self._api_key is None or not isinstance(key, str):

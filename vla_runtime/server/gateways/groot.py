@@ -10,7 +10,7 @@ import numpy as np
 import zmq
 import zmq.asyncio
 
-from vla_runtime.errors import InputError
+from vla_runtime.errors import EngineError, InputError
 from vla_runtime.protocol import wire
 from vla_runtime.server.gateways.arrays import read_observation, text_of, to_msgpack_numpy
 from vla_runtime.server.gateways.config import GrootConfig
@@ -61,6 +61,8 @@ class GrootGateway(Gateway[GrootConfig]):
             raise InputError("Unauthorized: send the server's key as api_token.")
         match request.get("endpoint", "get_action"):
             case "ping":
+                if (trouble := self._trouble()) is not None:
+                    raise EngineError(trouble)
                 return {"status": "ok", "message": f"Serving {self._name}"}
             case "get_action":
                 return [await self._actions(client, request.get("data")), {}]

@@ -50,8 +50,9 @@ class OpenpiGateway(Gateway[OpenpiConfig]):
 
     def _screen(self, connection: ServerConnection, request: Request) -> Response | None:
         if request.path == "/healthz":
-            ready = self._opened.is_set()
-            return connection.respond(*((HTTPStatus.OK, "OK\n") if ready else (HTTPStatus.SERVICE_UNAVAILABLE, "")))
+            if (trouble := self._trouble()) is not None:
+                return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{trouble}\n")
+            return connection.respond(HTTPStatus.OK, "OK\n")
         if "Origin" in request.headers:  # browsers send it, and let any page reach a WebSocket on loopback
             return connection.respond(HTTPStatus.FORBIDDEN, "Web pages may not connect. Send no Origin header.\n")
         scheme, _, key = " ".join(request.headers.get_all("Authorization")).partition(" ")

@@ -22,6 +22,7 @@ from vla_runtime.cluster.replica import Status
 from vla_runtime.cluster.roster import DOUBT_S, Member, Roster
 from vla_runtime.server.api import exchange
 from vla_runtime.server.api.errors import ApiError
+from vla_runtime.server.replicas.health import HealthWatch
 
 CONNECT_S = 3  # and the time for a replica's metrics
 WATCH_EVERY_S = 0.25
@@ -41,9 +42,10 @@ class Errand:
 
 
 class Balancer:
-    def __init__(self, roster: Roster, api_key: str | None, max_queue: int) -> None:
+    def __init__(self, roster: Roster, health: HealthWatch, api_key: str | None, max_queue: int) -> None:
         """`max_queue` is for all replicas together."""
         self._roster, self._api_key, self._max_queue = roster, api_key, max_queue
+        self._watch = health
         self._places_taken, self._errands = 0, Counter[Member]()
         self._chosen_at: dict[Member, float] = {}
         # A connection for each request: closing it is what tells the replica that the client has left.
@@ -58,11 +60,13 @@ class Balancer:
         )
 
     async def _health(self, request: Request) -> Response:
-        return exchange.as_json({"status": "ok", "replicas": len(self._serving())})
+        if not (count := self._watch.healthy_count()):
+            raise _none_ready()
+        return exchange.as_json({"status": "ok", "replicas": count})
 
     async def _metrics(self, request: Request) -> Response:
         exchange.authorise(request, self._api_key)
-        serving = self._roster.serving()
+        serving = self._watch.serving()
         pages = await asyncio.gather(*(self._scrape(status) for _, status in serving))
         merged = MergedMetrics({one.number: page for (one, _), page in zip(serving, pages, strict=True)}, self._roster)
         return Response(await asyncio.to_thread(generate_latest, merged), headers={"content-type": CONTENT_TYPE_LATEST})
@@ -94,7 +98,7 @@ class Balancer:
             self._errands[member] += 1
             self._chosen_at[member] = time.monotonic()
             try:
-                if await _while_serving(member, status, self._relay(status, errand)):
+                if await self._while_serving(member, status, self._relay(status, errand)):
                     return
             except (ReplicaLost, httpx.TransportError):
                 losses += 1
@@ -123,12 +127,23 @@ class Balancer:
             await errand.send({"type": "http.response.body"})
             return True
 
+    async def _while_serving(self, member: Member, status: Status, work: Awaitable[bool]) -> bool:
+        """A replica that is stuck or frozen, or whose node vanishes, closes no connection."""
+        working = asyncio.ensure_future(work)
+        try:
+            while not (await asyncio.wait([working], timeout=WATCH_EVERY_S))[0]:
+                if (now := member.serving) is None or now.api_key != status.api_key or self._watch.is_stuck(status):
+                    raise ReplicaLost
+            return working.result()
+        finally:
+            working.cancel()
+
     def _rank(self, member: Member) -> tuple[bool, int, float]:
         return member.silence_s > DOUBT_S, self._errands[member], self._chosen_at.get(member, 0.0)
 
     def _serving(self) -> list[tuple[Member, Status]]:
-        if not (serving := self._roster.serving()):
-            raise ApiError(503, "No replica is ready: they are loading, or restarting.", code="not_ready")
+        if not (serving := self._watch.serving()):
+            raise _none_ready()
         return serving
 
 
@@ -148,20 +163,12 @@ class MergedMetrics(Collector):
         yield from families.values()
 
 
-async def _while_serving(member: Member, status: Status, work: Awaitable[bool]) -> bool:
-    """A replica that freezes, or whose node vanishes, closes no connection."""
-    working = asyncio.ensure_future(work)
-    try:
-        while not (await asyncio.wait([working], timeout=WATCH_EVERY_S))[0]:
-            if (now := member.serving) is None or now.api_key != status.api_key:
-                raise ReplicaLost
-        return working.result()
-    finally:
-        working.cancel()
-
-
 def _credentials(status: Status) -> dict[str, str]:
     return {"authorization": f"Bearer {status.api_key}"}
+
+
+def _none_ready() -> ApiError:
+    return ApiError(503, "No replica is ready: they are loading, stuck or restarting.", code="not_ready")
 
 
 def _lost() -> ApiError:

@@ -34,12 +34,14 @@ def serve_replicas(
     from vla_runtime.cluster.roster import Roster
     from vla_runtime.server.replicas.balancer import Balancer
     from vla_runtime.server.replicas.front_door import Door
+    from vla_runtime.server.replicas.health import HealthWatch
 
     count, roster = settings.replicas or 1, Roster()
     served = [*settings.policies.values(), *settings.models.values()]
     with ExitStack() as stack:
         server = stack.enter_context(Server(bind, keys)) if settings.policies else None
-        url = listen_http(stack, Balancer(roster, api_key, count * settings.max_queue).app, http, settings)
+        health = stack.enter_context(HealthWatch(roster))
+        url = listen_http(stack, Balancer(roster, health, api_key, count * settings.max_queue).app, http, settings)
         nodes = stack.enter_context(driver.joined(settings.ray_address or driver.LOCAL))
         share = replica_share(nodes, [own.device for own in served], count, settings.threads)
         sharers = 1 if share.gpus else min(count, max(share.places([node]) for node in nodes))
