@@ -5,11 +5,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from vla_runtime.common.clock import SECOND_NS
 from vla_runtime.contracts import RobotSpec, Simulator
+from vla_runtime.control.trace import Trace
 from vla_runtime.errors import InputError
 from vla_runtime.rollout.episodes import Episode
 from vla_runtime.rollout.report import UNJUDGED
@@ -65,34 +68,15 @@ def _frame(simulator: Simulator, task: str, status: str) -> Image.Image:
 
 
 def write_timeline(robot: RobotSpec, episode: Episode, path: Path) -> None:
-    trace, tick_s = episode.trace, 1 / robot.rate_hz
+    trace = episode.trace
+    tick_s = 1 / robot.rate_hz
     figure = Figure(figsize=(10, 5.5), layout="constrained")
     chunks, actions = figure.subplots(2, sharex=True, height_ratios=(3, 2))
-    for row, request in enumerate(trace.requests):
-        asked_s = request.observed_ns / SECOND_NS
-        chunks.barh(
-            row, request.prefix_steps * tick_s, 0.7, request.tick * tick_s, color="#dfe3e8", label="forced prefix"
-        )
-        chunks.plot(asked_s, row, "k>", markersize=5, label="request")
-        if request.last_step_ns is not None:
-            received_s = request.last_step_ns / SECOND_NS
-            chunks.plot([asked_s, received_s], [row, row], "k-", linewidth=1)
-            chunks.plot(received_s, row, "ko", markersize=4, label="chunk received")
-        if request.fault is not None:
-            chunks.plot(asked_s, row, "x", color=STARVED_COLOUR, label="fault")
-        executed = [
-            (i * tick_s, 0.85 * tick_s) for i, t in enumerate(trace.ticks) if t.request_id == request.request_id
-        ]
-        chunks.broken_barh(executed, (row - 0.35, 0.7), color=EXECUTED_COLOUR, label="executed")
-    for index, tick in enumerate(trace.ticks):
-        if tick.request_id is None:
-            starved = index >= trace.first_chunk_tick
-            colour, label = (STARVED_COLOUR, "starved") if starved else ("#c9a227", "before the first chunk")
-            for axes in (chunks, actions):
-                axes.axvspan(index * tick_s, (index + 1) * tick_s, color=colour, alpha=0.2, linewidth=0, label=label)
-    handles, labels = chunks.get_legend_handles_labels()
-    legend = dict(zip(labels, handles, strict=True))
-    chunks.legend(legend.values(), legend.keys(), loc="upper right", fontsize=8)
+    _draw_requests(chunks, trace, tick_s)
+    for axes in (chunks, actions):
+        _shade_holds(axes, trace, tick_s)
+    if chunks.get_legend_handles_labels()[0]:
+        chunks.legend(loc="upper right", fontsize=8)
     chunks.set(ylabel="request", ylim=(len(trace.requests), -1))
     chunks.set_title(f"{' '.join(episode.task.split())}: {episode.outcome}", parse_math=False)
     commands = np.array([tick.command for tick in trace.ticks]).reshape(-1, len(robot.axes))
@@ -103,3 +87,56 @@ def write_timeline(robot: RobotSpec, episode: Episode, path: Path) -> None:
         text.set_parse_math(False)
     actions.set(xlabel="seconds", ylabel="command")
     figure.savefig(path, dpi=110)
+
+
+def _draw_requests(axes: Axes, trace: Trace, tick_s: float) -> None:
+    """Each request has a row. Each kind of mark is one artist, because a long episode has thousands of marks."""
+    rows = {request.request_id: row for row, request in enumerate(trace.requests)}
+    prefixes = []
+    asked = []
+    waits = []
+    faults = []
+    for row, request in enumerate(trace.requests):
+        start = (request.observed_ns / SECOND_NS, row)
+        prefixes.append(_bar(request.tick * tick_s, request.prefix_steps * tick_s, row))
+        asked.append(start)
+        if request.last_step_ns is not None:
+            waits.append((start, (request.last_step_ns / SECOND_NS, row)))
+        if request.fault is not None:
+            faults.append(start)
+    executed = [
+        _bar(index * tick_s, 0.85 * tick_s, rows[tick.request_id])
+        for index, tick in enumerate(trace.ticks)
+        if tick.request_id in rows
+    ]
+    for bars, colour, label in ((prefixes, "#dfe3e8", "forced prefix"), (executed, EXECUTED_COLOUR, "executed")):
+        if bars:
+            axes.add_collection(PolyCollection(bars, color=colour, label=label))
+    axes.add_collection(LineCollection(waits, color="k", linewidth=1))
+    marks = (
+        (asked, ">", "k", 5, "request"),
+        ([end for _, end in waits], "o", "k", 4, "chunk received"),
+        (faults, "x", STARVED_COLOUR, 6, "fault"),
+    )
+    for points, marker, colour, size, label in marks:
+        if points:
+            axes.plot(*np.transpose(points), marker, color=colour, markersize=size, label=label)
+
+
+def _bar(left_s: float, width_s: float, row: int) -> list[tuple[float, float]]:
+    right_s = left_s + width_s
+    return [(left_s, row - 0.35), (right_s, row - 0.35), (right_s, row + 0.35), (left_s, row + 0.35)]
+
+
+def _shade_holds(axes: Axes, trace: Trace, tick_s: float) -> None:
+    held = [tick.request_id is None for tick in trace.ticks]
+    # Each run of holds is its first tick, and the one after its last.
+    runs = np.flatnonzero(np.diff([False, *held, False])).reshape(-1, 2)
+    starved = runs[:, 0] >= trace.first_chunk_tick
+    kinds = ((runs[~starved], "#c9a227", "before the first chunk"), (runs[starved], STARVED_COLOUR, "starved"))
+    for chosen, colour, label in kinds:
+        if len(chosen):
+            spans = [[(left, 0), (right, 0), (right, 1), (left, 1)] for left, right in chosen * tick_s]
+            shade = PolyCollection(spans, color=colour, alpha=0.2, linewidth=0, label=label)
+            shade.set_transform(axes.get_xaxis_transform())
+            axes.add_collection(shade, autolim=False)
