@@ -33,6 +33,12 @@ def column(dataset, name):
     return np.array(dataset.hf_dataset.with_format("numpy")[name][:])
 
 
+def shown_seconds(file, entity):
+    chunks = pytest.importorskip("rerun.chunk").RrdReader(file).stream()
+    batches = [chunk.to_record_batch() for chunk in chunks if chunk.entity_path == entity]
+    return sorted(time.value / 1e9 for batch in batches for time in batch["time"])
+
+
 def frame(number, episode=0, shape=(24, 32)):
     seen = Observation(images={"top": np.full((*shape, 3), number, np.uint8)}, state=np.zeros(3), task="go")
     tick = TickRecord(command=np.full(4, float(number)), request_id=0, limited=False, lateness_ns=0)
@@ -96,8 +102,7 @@ def test_on_hardware_each_episode_is_safe_at_once_and_missed_ticks_are_holds(for
     with recorder.start(replace(SPEC, cameras={"top": shape}), "probe", may_wait=False, hardware=True):
         for number, episode in [(10, 0), (11, 0), (14, 0), (90, 1), (91, 1)]:
             recorder.add(frame(number, episode, shape))
-        sealed = Path("demos/meta/episodes/chunk-000/file-000.parquet")
-        eventually(lambda: sealed.exists() and sealed.read_bytes()[4:].endswith(b"PAR1"))
+        eventually(lambda: json.loads(Path("demos/meta/info.json").read_text())["total_episodes"])
         assert len(opened("demos")) == 5
     dataset = opened("demos")
     assert column(dataset, "episode_index").tolist() == [0, 0, 0, 0, 0, 1, 1]
@@ -105,6 +110,27 @@ def test_on_hardware_each_episode_is_safe_at_once_and_missed_ticks_are_holds(for
     assert column(dataset, "chunk.index").tolist() == [0, 0, -1, -1, 0, 0, 0]
     assert dataset.features["observation.images.top"]["dtype"] == "video"
     assert abs(dataset[5]["observation.images.top"].mean() * 255 - 90) < 3
+
+
+def test_a_pause_is_shown_in_real_time_and_is_not_recorded(forked_children):
+    with recorders.Recorder("demos", "run.rrd").start(SPEC, "probe", may_wait=False, hardware=True) as recorder:
+        recorder.add(frame(0))
+        recorder.show(frame(1))
+        recorder.show(frame(30))
+        recorder.add(frame(90))
+    dataset = opened("demos")
+    assert column(dataset, "action")[:, 0].tolist() == [0, 90]
+    assert column(dataset, "episode_index").tolist() == [0, 1]
+    assert shown_seconds("run.rrd", "/cameras/top") == pytest.approx([0, 1 / 30, 1, 3], abs=1e-5)
+
+
+def test_a_rollout_continues_its_dataset(forked_children):
+    options = {"policy": "expert", "episodes": 1, "record": "demos", "append": True, "pictures": False}
+    reports = [run_rollout(seed=seed, **options) for seed in (0, 1)]
+    lengths = [report["by_episode"][0]["ticks"] for report in reports]
+    assert np.bincount(column(opened("demos"), "episode_index")).tolist() == lengths
+    with pytest.raises(InputError, match="add --append"):
+        run_rollout("expert", record="demos")
 
 
 def test_a_writer_that_falls_behind_costs_frames_and_never_time(caplog):
@@ -137,6 +163,8 @@ def test_a_writer_that_fails_is_reported_at_the_end():
         ({"record": "old"}, "old is not empty.*another --record"),
         ({"record": "old/notes.rrd"}, "not a writable folder"),
         ({"record": "new", "out": "new/report"}, "must not be the dataset's folder"),
+        ({"record": "old", "append": True}, "has no meta/info.json"),
+        ({"append": True}, "--append needs --record"),
         ({"rerun": "old/notes.rrd"}, "exists"),
         ({"rerun": "run.mp4"}, r"ends in \.rrd"),
         ({"policy": "expert", "env": "toys:Rail"}, "no scripted expert"),

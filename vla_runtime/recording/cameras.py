@@ -49,7 +49,9 @@ class VideoFile:
         """Returns what info.json says of such a video."""
         self._container.mux(self._stream.encode())
         self._container.close()
-        return dict(get_video_info(self._path, self._config))
+        info = dict(get_video_info(self._path, self._config))
+        av.logging.set_level(None)  # LeRobot has just turned FFmpeg's log on, which would print into the status line.
+        return info
 
     def abandon(self) -> None:
         # The AV1 encoder complains on standard error if it is closed with frames inside.
