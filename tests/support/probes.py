@@ -1,5 +1,6 @@
 """A policy whose actions say what they were made for, and a robot that records what it is sent."""
 
+import ctypes
 import json
 import threading
 import time
@@ -37,13 +38,16 @@ class Stamper:
         chunk_steps=STEPS,
     )
 
+    def __init__(self, goal=0.9):
+        self.goal = goal
+
     def check_task(self, task):
         if task == "fly":
             raise ValueError("This policy cannot fly.")
 
     def predict(self, observation, prefix):
         _, now, spoil = observation.state
-        arm, pixel = np.nan if spoil == NAN else 0.9, next(iter(observation.images.values()))[0, 0, 0]
+        arm, pixel = np.nan if spoil == NAN else self.goal, next(iter(observation.images.values()))[0, 0, 0]
         return np.array([[arm, now + step / 30, len(observation.task), pixel] for step in range(STEPS)])
 
 
@@ -140,6 +144,27 @@ class Probe:
         """No action was a chunk's length away from its time."""
         assert all(abs(at - meant_for) < STEPS / 30 for at, _, meant_for, *_ in self.moves())
         assert np.isfinite(self.sent).all()
+
+
+class Failing(Probe):
+    """It goes wrong in the way that is named, from its tenth command if it hangs."""
+
+    def __init__(self, log, way):
+        super().__init__(log)
+        self.way = way
+        self.spoil = NAN if way == "bad chunks" else 0
+
+    def send_action(self, action):
+        if self.way == "refuses":
+            raise OSError("unplugged")
+        if self.way == "sleeps" and len(self.sent) >= 10:
+            time.sleep(600)
+        if self.way == "deadlocks" and len(self.sent) >= 10:
+            # No signal gets a thread out of this.
+            mutex = ctypes.create_string_buffer(128)
+            for _ in range(2):
+                ctypes.CDLL(None).pthread_mutex_lock(mutex)
+        super().send_action(action)
 
 
 @contextmanager

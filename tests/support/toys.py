@@ -63,8 +63,13 @@ class Chatty(Clockwork):
         return super().predict(observation, prefix)
 
 
+class Broken(Clockwork):
+    def predict(self, observation, prefix):
+        raise ValueError("It is broken.")
+
+
 class So101(Clockwork):
-    """Sends every joint far beyond its range."""
+    """Sends every joint a little beyond its range."""
 
     NAMES = tuple(
         f"{name}.pos" for name in ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
@@ -72,7 +77,7 @@ class So101(Clockwork):
     spec = PolicySpec(rate_hz=30, action_names=NAMES, state_names=NAMES, cameras={"top": (48, 64)}, chunk_steps=16)
 
     def predict(self, observation, prefix):
-        return np.full((16, len(self.NAMES)), 1000.0)
+        return np.tile([0.2 if name.endswith(".vel") else 105.0 for name in self.NAMES], (16, 1))
 
 
 class LeKiwi(So101):

@@ -14,7 +14,7 @@ from probes import NAN, STEPS, driven, own_loop
 from processes import eventually, metric, running, serving
 from vla_envs.conveyor.simulator import Conveyor
 
-from vla_runtime import PolicyClient
+from vla_runtime import InputError, PolicyClient
 from vla_runtime.protocol import wire
 
 TWO_POLICIES = """
@@ -64,6 +64,23 @@ def test_an_engine_that_is_killed_and_started_again(tmp_path):
     assert report["chunks"] >= 7
 
 
+def test_an_engine_that_comes_back_with_other_options_moves_nothing_until_the_operator_agrees():
+    arguments = "--policy", "probes:Stamper", "--http", "127.0.0.1:0", "--bind"
+    with (
+        serving(*arguments, "127.0.0.1:0") as first,
+        own_loop(endpoint := first.ready["bind"], confirm_after_s=600) as probe,
+    ):
+        first.kill()
+        probe.holds()
+        since = len(probe.sent)
+        with serving(*arguments, endpoint, "--policy-option", "goal=-0.9"):
+            eventually(lambda: "other weights or options" in str(probe.notices))
+            probe.holds()
+            assert probe.moves(since) == []
+            probe.client.resume()
+            eventually(lambda: probe.arm == -0.9)
+
+
 @pytest.mark.parametrize("execution", ["async", "sync"])
 def test_an_engine_that_freezes(engine_process, endpoint, execution):
     with own_loop(endpoint, confirm_after_s=600, execution=execution) as probe:
@@ -106,11 +123,20 @@ def test_replies_that_come_far_too_late_are_not_run(endpoint, bystander, executi
         probe.runs()
 
 
-def test_a_delay_too_long_for_the_chunk_is_pointed_out_once(endpoint):
+def test_a_delay_of_over_half_a_chunk_is_covered_by_several_requests(endpoint):
     with Relay(endpoint) as relay, own_loop(relay.endpoint) as probe:
-        relay.down = lambda: [0.33]
+        relay.down = lambda: [0.3]
+        since = len(probe.sent) + 4 * STEPS
+        # With one request in flight, no run of actions could be as long as a chunk.
+        eventually(lambda: len(probe.sent) > since and len(probe.moves(-2 * STEPS)) == 2 * STEPS)
+
+
+def test_a_delay_too_long_for_the_chunk_is_pointed_out_once(endpoint):
+    with Relay(endpoint) as relay, own_loop(relay.endpoint, confirm_after_s=600) as probe:
+        relay.down = lambda: [0.55]
         eventually(lambda: probe.notices)
-        probe.runs()
+        probe.holds()
+        relay.mend()
         probe.runs()
     (notice,) = probe.notices
     assert "--execution sync" in notice
@@ -133,13 +159,14 @@ def test_a_reply_from_before_a_new_task_or_a_pause_is_not_run(endpoint, bystande
     assert {row[3] for row in probe.moves(since)} == {len("go back")}
 
 
-def test_a_task_that_the_policy_refuses_holds_the_robot_until_the_next(endpoint, bystander):
+def test_a_task_that_the_policy_refuses_leaves_the_old_one_standing(endpoint, bystander, monkeypatch):
+    monkeypatch.setattr("vla_runtime.protocol.client.VERDICT_S", 60)  # The machine may be busy.
     with own_loop(endpoint) as probe:
-        probe.client.set_task("fly")
-        probe.holds(at_most=1)
-        assert "cannot fly" in eventually(lambda: probe.client.status()["trouble"])
-        probe.client.set_task("walk")
+        with pytest.raises(InputError, match="cannot fly"):
+            probe.client.set_task("fly")
         probe.runs()
+        assert probe.client.status()["task"] == "go"
+    assert ({row[3] for row in probe.moves()}, probe.notices) == ({len("go")}, [])
 
 
 def test_a_client_that_dies_loses_its_place(engine_process, endpoint, bystander):

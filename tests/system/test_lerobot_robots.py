@@ -200,11 +200,14 @@ class Host:
         ports = [socket.bind_to_random_port("tcp://127.0.0.1") for socket in (self.inward, self.outward)]
         self.options = {"remote_ip": "127.0.0.1", "port_zmq_cmd": ports[0], "port_zmq_observations": ports[1]}
         self.state = {name: float(n) for n, name in enumerate(LeKiwi.NAMES)}
+        self.follows = False
 
     def run(self):
         while not self.done.wait(1 / 60):
             while self.inward.poll(0):
                 self.commands.append(self.inward.recv_json())
+                if self.follows:
+                    self.state |= self.commands[-1]
             if self.camera != "silent" and self.outward.poll(0, zmq.POLLOUT):
                 jpeg = cv2.imencode(".jpg", self.ORANGE)[1] if self.camera == "working" else b""
                 self.outward.send_multipart([json.dumps({"_cams": ["front"], **self.state}).encode(), jpeg])
@@ -255,6 +258,7 @@ def test_a_lekiwis_wheels_stop_while_its_host_or_camera_is_out(endpoint, host):
 
     finished, driver = threading.Event(), make_driver("lekiwi_client", host.options)
     send = driver.send_action
+    host.follows = True
 
     def sending(action):
         if finished.is_set() and action[6]:

@@ -19,6 +19,7 @@ from probes import SPEC, Probe
 from processes import COMMAND, ENVIRONMENT, eventually, heed_signals, running, vla
 
 from vla_runtime import InputError, check_driver, run_robot
+from vla_runtime.cli.main import main
 from vla_runtime.contracts import Axis, Observation
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
@@ -89,6 +90,38 @@ def test_with_no_terminal_signals_pause_and_the_motors_stay_on(endpoint):
         assert json.loads(robot.communicate(timeout=60)[0])["ended"] == "interrupted"
     *_, hold, last = events()
     assert (hold[0] > 0, hold[1:], last) == (True, [0, 0, 0], "keep holding")
+
+
+def failing(endpoint, way, *more):
+    arguments = "robot", "--robot", "probes:Failing", "--option", "log=log.jsonl", "--option", f"way={way}"
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    return running(*arguments, "--task", "go", "--server", endpoint, *more, **pipes)
+
+
+@pytest.mark.parametrize("way", ["sleeps", "deadlocks"])
+def test_a_driver_that_hangs_is_reported_and_one_signal_ends_the_run(endpoint, way):
+    with failing(endpoint, way) as robot:
+        assert any("does not return from send_action" in line for line in robot.stderr)
+        robot.terminate()
+        assert "error: The robot's driver does not return" in robot.communicate(timeout=60)[1]
+    assert (robot.returncode, events()[-1]) == (1, "keep holding")
+
+
+@pytest.mark.parametrize(("way", "cause"), [("bad chunks", "NaN"), ("refuses", "unplugged")])
+def test_a_run_in_which_nothing_worked_ends_with_an_error(endpoint, way, cause):
+    with failing(endpoint, way, "--duration-s", "2") as robot:
+        last_line = robot.communicate(timeout=60)[1].splitlines()[-1]
+    assert robot.returncode == 1
+    assert last_line.startswith("error: No action was played.")
+    assert cause in last_line
+
+
+def test_a_rollout_whose_every_chunk_failed_ends_with_an_error_and_its_report(capfd):
+    arguments = "--policy", "toys:Broken", "--env", "toys:ShortRail", "--clock", "virtual", "--episodes", "1"
+    assert main(["rollout", *arguments, "--no-pictures", "--json"]) == 1
+    report, errors = capfd.readouterr()
+    assert json.loads(report)["episodes"] == 1
+    assert "error: Every chunk failed" in errors
 
 
 def test_a_dry_run_does_everything_but_move(endpoint):

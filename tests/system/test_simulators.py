@@ -140,7 +140,7 @@ def test_a_step_that_raises_is_explained(monkeypatch):
 def test_an_axis_that_nothing_measures_keeps_its_last_command():
     limits = Limits(make(PUCK, spec(), vla={"hold": "delta,gripper"}).spec)
     assert limits.hold(np.array([0.3, 0.7])).tolist() == [0, 0.7]
-    assert limits.at_rest(np.empty(0), last=np.array([0.3, 0.7])).tolist() == [0, 0.7]
+    assert not limits.measured.any()
 
 
 def test_actions_are_clipped_to_the_space_unless_told_not_to():

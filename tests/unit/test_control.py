@@ -50,13 +50,32 @@ def test_each_action_runs_at_its_own_tick_and_none_is_missing(delay, prefix):
 
 
 @pytest.mark.parametrize(("delay", "share"), [(9, 2 / 9), (12, 2 / 3)])
-def test_a_chunk_under_twice_the_delay_starves_and_the_robot_holds(delay, share):
-    sent, trace, report = run(delay)
+def test_with_one_request_in_flight_a_chunk_under_twice_the_delay_starves_and_the_robot_holds(delay, share):
+    class OneAtATime(VirtualLink):
+        busy_ns = None
+
+    sent, trace, report = run(delay, link_type=OneAtATime)
     assert report["starved_tick_rate"] == pytest.approx(share, abs=0.02)
     assert all(sent[i] == [sent[i - 1][0], 0] for i, t in enumerate(trace.ticks) if i and t.request_id is None)
 
 
-@pytest.mark.parametrize("delay", [1, 6, 12])
+@pytest.mark.parametrize("prefix", [True, False])
+@pytest.mark.parametrize("delay", range(9, 15))
+def test_beyond_half_a_chunk_requests_overlap_and_no_action_is_missing(delay, prefix):
+    sent, _, report = run(delay, prefix=prefix)
+    assert sent == [[-3, 0]] * delay + [[tick, 0.5] for tick in range(delay, 120)]
+    assert report["starved_tick_rate"] == 0
+
+
+def test_an_engine_too_slow_to_keep_the_robot_fed_is_sent_one_request_at_a_time():
+    class Slow(VirtualLink):
+        busy_ns = ticks_to_ns(5, 30)
+
+    _, trace, _ = run(12, link_type=Slow)
+    assert np.diff([request.tick for request in trace.requests]).min() == 12
+
+
+@pytest.mark.parametrize("delay", [1, 6, 9, 12, 14])
 def test_the_prefix_is_what_the_robot_then_does(delay):
     policy = Clockwork()
     sent, _, _ = run(delay, policy)

@@ -4,32 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from toys import Clockwork, Rail
+from flights import Flight
 
 from vla_runtime import EngineError
-from vla_runtime.common.clock import SECOND_NS, VirtualClock, ticks_to_ns
-from vla_runtime.contracts import Axis, RobotSpec
-from vla_runtime.control.controller import Pacing
+from vla_runtime.common.clock import SECOND_NS
 from vla_runtime.control.link import Arrival
-from vla_runtime.control.safety import Limits
-from vla_runtime.engine.policy import PolicyRunner
-from vla_runtime.robot.pilot import Pilot
-from vla_runtime.rollout.virtual_link import VirtualLink
-
-
-class Flight:
-    def __init__(self, delay_ticks=2, max_step=50, **pacing):
-        self.rail, self.clock, self.notices, self.policy = Rail(), VirtualClock(), [], Clockwork()
-        self.link = VirtualLink(PolicyRunner(self.policy), "go", self.clock, ticks_to_ns(delay_ticks, 30))
-        spec = replace(Rail.spec, axes=(replace(Rail.spec.axes[0], max_step=max_step), Rail.spec.axes[1]))
-        pacing = Pacing(**{"expected_delay_ns": ticks_to_ns(2, 30)} | pacing)
-        self.pilot = Pilot(spec, self.link, self.clock, pacing, self.rail.observe(), notify=self.notices.append)
-
-    def run(self, ticks):
-        """Says for each tick whether the robot had an action."""
-        for _ in range(ticks):
-            self.rail.send_action(self.pilot.command(self.rail.observe))
-        return [fan != 0 for _, fan in self.rail.sent[-ticks:]]
 
 
 @pytest.mark.parametrize(("outage_ticks", "resumes"), [(150, True), (170, False)])
@@ -41,7 +20,7 @@ def test_after_a_gap_of_over_5_s_only_a_confirmation_resumes(outage_ticks, resum
     flight.link.trouble = None
     assert any(flight.run(60)) == resumes
     flight.pilot.resume()
-    assert flight.run(10)[2:] == [True] * 8
+    assert flight.run(12)[4:] == [True] * 8
 
 
 def test_a_stall_of_the_users_own_loop_is_a_gap_too():
@@ -60,15 +39,17 @@ def test_the_first_moves_after_a_gap_are_small_and_the_prefix_knows_it():
     flight.pilot.pause()
     assert not any(flight.run(200))
     flight.pilot.resume()
-    flight.run(20)
-    assert np.diff([x for x, _ in flight.rail.sent[-21:]])[:12].tolist() == [0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 8, 8]
+    flight.run(22)
+    # The first chunk would leap, so it is asked for again with no holds in its prefix.
+    assert np.diff([x for x, _ in flight.rail.sent[-23:]])[:14].tolist() == [0, 0, 0, 0, *range(1, 9), 8, 8]
     assert [fan for _, fan in flight.rail.sent[-18:-14]] == [0.125, 0.25, 0.375, 0.5]
-    assert flight.policy.prefixes[228] == flight.rail.sent[228:230]
-    assert flight.pilot.status()["starved_ticks"] == 2
+    assert flight.policy.prefixes[230] == flight.rail.sent[230:232]
+    assert flight.pilot.status()["starved_ticks"] == 4
 
 
 def test_a_long_delay_is_pointed_out_once_and_the_robot_never_goes_back():
     flight = Flight(delay_ticks=11)
+    flight.link.busy_ns = None
     assert 0.2 < np.mean(flight.run(300)) < 0.8
     assert (np.diff([x for x, _ in flight.rail.sent]) >= 0).all()
     assert len(flight.notices) == 1
@@ -114,26 +95,6 @@ def test_the_wait_in_stop_and_go_is_no_gap():
     assert sum(flight.run(400)) == 16
 
 
-@pytest.mark.parametrize("rolling", [False, True])
-def test_with_sensors_and_motors_out_only_a_rolling_robot_is_still_sent_holds(rolling):
-    flight = Flight()
-    flight.run(10 if rolling else 1)
-    flight.pilot.sent(None)
-    for number in range(30):
-        command = flight.pilot.command(lambda: 1 / 0)
-        flight.pilot.sent(OSError(number))
-    assert (command is not None, len(flight.notices) <= 2) == (rolling, True)
-
-
-def test_an_absurd_reading_is_never_held():
-    flight = Flight()
-    flight.run(10)
-    flight.pilot.pause()
-    flight.pilot.resume()
-    assert flight.pilot.command(lambda: replace(flight.rail.observe(), state=np.array([9999.0, 0])))[0] == 9
-    assert "far outside its range" in flight.pilot.trouble
-
-
 def test_a_hold_goes_out_before_a_final_error_is_raised():
     flight = Flight()
     flight.run(10)
@@ -145,9 +106,3 @@ def test_a_hold_goes_out_before_a_final_error_is_raised():
     assert flight.run(1) == [False]
     with pytest.raises(EngineError, match="for good"):
         flight.run(1)
-
-
-def test_a_gripper_keeps_its_grasp_when_the_arm_is_measured_anew():
-    axes = Axis("arm", -1, 1), Axis("grip", 0, 1, "gripper"), Axis("wheel", -1, 1, "velocity")
-    limits = Limits(RobotSpec(rate_hz=30, axes=axes, state_names=("arm", "grip"), cameras={}))
-    assert limits.at_rest(np.array([0.3, 0.4]), np.array([0.9, 0.1, 0.5])).tolist() == [0.3, 0.1, 0]

@@ -1,5 +1,7 @@
 """Which robot goes first, and which is admitted, on made-up time."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -144,3 +146,16 @@ def test_admission_follows_the_measured_load():
         runner.step()
     fleet.leave(sessions.pop())
     assert fill(fleet) == 11
+
+
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_a_prefix_is_completed_from_the_chunk_that_is_still_on_its_way(is_finished):
+    runner = PolicyRunner(policy := Clockwork())
+    session = runner.open_session("go")
+    runner.submit(session, request())
+    chunks = drain(runner) if is_finished else []
+    later = replace(Rail().observe(), state=np.array([0.0, 3]))
+    runner.submit(session, replace(request(0, later, np.array([[-3.0, 0]])), request_id=1, tick=3, prefix_steps=4))
+    chunks += drain(runner)
+    assert [(chunk.request_id, chunk.first_step) for _, chunk in chunks] == [(0, 0), (1, 4)]
+    assert policy.prefixes[3] == [[-3, 0], [4, 0.5], [5, 0.5], [6, 0.5]]

@@ -69,13 +69,19 @@ class Gate:
 
     @property
     def may_send(self) -> bool:
+        """A robot whose motors have been out gets a moment to show where its arm is, even if it may be rolling."""
+        is_settling = self._send_has_failed and self._tracker is not None and self._tracker.is_settling
+        return self._may_hold and not is_settling
+
+    @property
+    def _may_hold(self) -> bool:
         """An arm that may have fallen is sent nothing, since its old target would be a leap. Wheels are stopped."""
         is_unsure = self._send_has_failed or (self._tracker is not None and self._tracker.is_unsure)
         return not is_unsure or not np.array_equal(self._taken, self.limits.hold(self._taken))
 
     def standstill(self) -> Floats | None:
         """The hold for a control thread that has fallen silent, or has ended."""
-        return self.limits.hold(self._taken) if self.may_send else None
+        return self.limits.hold(self._taken) if self._may_hold else None
 
     def sent(self, command: Floats, was_taken: bool) -> None:
         if was_taken:

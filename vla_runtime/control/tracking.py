@@ -45,6 +45,7 @@ class Tracker:
         self._last_pose = pose
         self._agreeing = 0  # How many readings in a row.
         self._agreeing_since = 0
+        self._unsettled = 0  # How many readings have awaited agreement, since the last that did not.
         # For each axis, the span of the commands since its reading last changed.
         self._lowest = pose
         self._highest = pose
@@ -52,6 +53,11 @@ class Tracker:
     @property
     def is_unsure(self) -> bool:
         return self._can_withhold and self._awaits_agreement
+
+    @property
+    def is_settling(self) -> bool:
+        """The newest reading says that the arm is elsewhere, and the readings have not yet had time to agree."""
+        return self.is_unsure and self._agreeing > 0 and self._unsettled <= self._agreeing_ticks + AGREEING_READINGS
 
     @property
     def has_begun(self) -> bool:
@@ -95,6 +101,7 @@ class Tracker:
         agrees = self._agrees(pose, command, tick) or is_trusted
         restarts = self._moved_axes(pose, error) if self._has_begun else self._limits.measured
         self._awaits_agreement = bool(restarts.any()) and not agrees
+        self._unsettled = self._unsettled + 1 if self._awaits_agreement else 0
         if self._awaits_agreement:
             raise Unsettled("The robot starts from where it is measured to be, once its readings keep still.")
         restart = None

@@ -103,7 +103,7 @@ class Pilot:
     def go_home(self) -> None:
         """Straight back to where the run began, slowly. Any order and any fault of the robot stops that."""
         self.controller.forget()
-        self._homing_to = self.gate.limits.toward(self._home, self.gate.last)
+        self._homing_to = self.gate.limits.toward(self._home, self.gate.hold())
 
     @property
     def is_homing(self) -> bool:

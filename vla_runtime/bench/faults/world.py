@@ -1,5 +1,6 @@
 """An arm that sags, lags and sticks, and an engine behind a link, both subject to a schedule's faults."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from random import Random
@@ -36,7 +37,7 @@ class World:
         self.random = Random(-schedule.seed)
         self.tick = 0
         self.pose = np.array(schedule.first_pose)
-        self.while_stalled = lambda: None  # It stands for the watchdog's thread.
+        self.while_stalled: Callable[[], None] = lambda: None  # It stands for the watchdog's thread.
         self._now_ns = 0
         self._target: Floats | None = None  # The motors are off until they take a command.
         self._last_reading = self.pose.copy()
@@ -90,7 +91,7 @@ class World:
             return self._last_reading.copy()
         noise = self.schedule.noise
         self._last_reading = self.pose + [self.random.uniform(-noise, noise) for _ in JOINTS]
-        state = self._last_reading.copy()
+        state: Floats = self._last_reading.copy()
         if self.fault("nan"):
             state[0] = np.nan
         elif self.fault("wild"):
