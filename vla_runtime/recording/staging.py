@@ -1,6 +1,8 @@
 """Changes a folder only by renaming whole files into it, so that no crash and no full disk leaves half a file."""
 
+import errno
 import fcntl
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -23,6 +25,8 @@ class Staging:
         except BlockingIOError:
             self.unlock()
             raise InputError(f"Another run is writing to {root}. Wait for it, or choose another --record.") from None
+        except OSError as error:  # Some network file systems have no locks.
+            logging.getLogger(__name__).warning("%s cannot be locked (%s). Keep other runs out.", root, error.strerror)
 
     def path(self, name: str) -> Path:
         """Where to write what will become `name`. The suffix hides it from searches for a dataset's files."""
@@ -55,5 +59,8 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot sync a folder.
+            raise
     finally:
         os.close(descriptor)
