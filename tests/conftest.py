@@ -43,6 +43,7 @@ LONGEST = [
     "test_bench.py",
     "test_faults.py",
     "test_recording.py",
+    "test_recording_crashes.py",
     "test_docs.py",
     "test_tutorial.py",
     "test_server.py",

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import shutil
-import signal
 import sys
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -21,8 +20,9 @@ from vla_runtime import InputError, run_rollout
 from vla_runtime.contracts import Axis, Observation, RobotSpec
 from vla_runtime.control.trace import Frame, TickRecord
 from vla_runtime.recording.dataset import DatasetSink
-from vla_runtime.recording.messages import STAGING, Opening
+from vla_runtime.recording.messages import STAGING, EpisodeEnd, Opening
 from vla_runtime.recording.recorder import Recorder
+from vla_runtime.recording.unsaved import Unsaved
 from vla_runtime.recording.writer import Writer
 
 datasets = pytest.importorskip("lerobot.datasets")
@@ -157,7 +157,7 @@ def test_a_full_disk_at_any_write_leaves_every_finished_episode():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux sets the limits of another process.")
 @pytest.mark.parametrize("camera", ["top", "side"])
-def test_a_write_that_fails_inside_an_encoder_is_one_clear_error(camera, forked_children, capfd):
+def test_a_write_that_fails_inside_an_encoder_is_one_clear_error(camera, writers, capfd):
     robot = replace(ROBOT, cameras={camera: ROBOT.cameras[camera]})
     record("demos", [0], robot)
     capfd.readouterr()
@@ -168,7 +168,7 @@ def test_a_write_that_fails_inside_an_encoder_is_one_clear_error(camera, forked_
             writer.add(frame)
         writer.end_episode("success")
     before = files("demos")
-    psutil.Process(writer._process.pid).rlimit(psutil.RLIMIT_FSIZE, (20_000, 20_000))
+    psutil.Process(writers[0].pid).rlimit(psutil.RLIMIT_FSIZE, (20_000, 20_000))
     noise = np.random.default_rng(0)
     for frame in ticks(3, robot, count=20):
         frame.observation.images[camera][:] = noise.integers(0, 256, (*robot.cameras[camera], 3))
@@ -210,21 +210,30 @@ def test_a_rollout_whose_writer_is_killed_stops_and_has_reported_only_saved_epis
     assert json.loads(Path("report/report.json").read_text())["complete"] is False
 
 
-def test_a_robot_whose_writer_is_killed_is_told_at_once_and_can_append(writers, caplog):
-    with (
-        pytest.raises(OSError, match=f"status -{signal.SIGKILL:d}"),
-        Recorder("demos", None).start(ROBOT, "probe", may_wait=False, hardware=True) as recorder,
-    ):
+def test_a_robot_whose_writer_is_killed_gets_another_and_loses_nothing(writers, caplog):
+    with Recorder("demos", None).start(ROBOT, "probe", may_wait=False, hardware=True) as recorder:
+        writers[0].kill()
         for frame in itertools.chain(ticks(0), ticks(1), ticks(2)):
             recorder.add(frame)
         eventually(lambda: counted("demos") == 2 and any(Path("demos", STAGING).iterdir()))
         with pytest.raises(InputError, match="Another run is writing"):
             Recorder("demos", None, append=True).start(ROBOT, "probe", may_wait=False, hardware=True)
-        writers[0].kill()
-        eventually(lambda: "The run goes on without it" in caplog.text)
-    assert whole_episodes("demos", exact=True) == 2
-    record("demos", [2])
-    assert whole_episodes("demos", exact=True) == 3
+        writers[1].kill()
+        for frame in ticks(3):
+            recorder.add(frame)
+    assert whole_episodes("demos", exact=True) == 4
+    assert caplog.text.count("another takes over. Nothing is lost.") == 2
+
+
+@pytest.mark.parametrize(("found", "again"), [(7, ["a2", "end", "b1"]), (8, ["b1"])])
+def test_a_new_writer_gets_the_newest_ticks_that_the_dataset_lacks(monkeypatch, found, again):
+    monkeypatch.setattr("vla_runtime.recording.unsaved.KEPT_BYTES", 2)
+    unsaved = Unsaved()
+    unsaved.take(7)
+    for message in [("a1", 1), ("a2", 1), (EpisodeEnd(), 0), ("b1", 1)]:
+        unsaved.add(*message)
+    assert unsaved.forgotten_ticks == 1
+    assert [message if size else "end" for message, size in unsaved.take(found)] == again
 
 
 @pytest.mark.parametrize(

@@ -255,7 +255,7 @@ def test_the_same_ticks_are_recorded_in_the_released_columns():
     assert differences(stored(f"recording/{marker}"), json.loads(Path("new", marker).read_text())) == []
     # The bytes of a PNG depend on the encoder's version, so the pictures are compared as pixels.
     columns = parquet.read_table(Path("old", ROWS)).drop_columns(list(cameras.values())).to_pydict()
-    assert differences(columns, parquet.read_table(Path("new", ROWS)).to_pydict()) == []
+    assert differences(columns, parquet.read_table("new/data").to_pydict()) == []
     new = datasets.LeRobotDataset("local/any", root="new", return_uint8=True)
     for key in cameras.values():
         assert new[len(old) - 1][key].equal(old[len(old) - 1][key])

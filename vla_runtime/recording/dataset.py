@@ -38,6 +38,10 @@ class DatasetSink:
         self._store = DatasetStore(Path(opening.target), features, robot.rate_hz, opening.robot_type, opening.append)
         self._held: Frame | None = None  # The newest frame waits until we know whether it is its episode's last.
 
+    @property
+    def episodes(self) -> int:
+        return self._store.episodes
+
     def add(self, frame: Frame) -> None:
         if self._held is not None:
             self._write(self._held, done=False, success=False)

@@ -28,6 +28,10 @@ class Opening:
         """A simulator can wait between episodes, so none of them is reported before it is on the disk."""
         return self.sink == "dataset" and not self.hardware
 
+    @property
+    def restarts(self) -> bool:
+        return self.sink == "dataset" and self.hardware
+
     def failure(self, cause: str) -> str:
         """What the user is told when this writer has failed."""
         text = f"Cannot record to {self.target} ({cause})."
@@ -44,6 +48,10 @@ class EpisodeEnd:
 
 
 class Sink(Protocol):
+    @property
+    def episodes(self) -> int:
+        """How many are on the disk."""
+
     def add(self, frame: Frame) -> None: ...
 
     def end_episode(self, outcome: str | None) -> None: ...

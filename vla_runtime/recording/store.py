@@ -62,6 +62,10 @@ class DatasetStore:
         self._saved_tasks = len(self._contents.tasks)
         self._file_kinds = [*(f"videos/{key}" for key in self._contents.video_keys), DATA_DIR]
 
+    @property
+    def episodes(self) -> int:
+        return int(self._contents.info.total_episodes)
+
     def add(self, row: dict[str, Any], task: str) -> None:
         contents = self._contents
         info = contents.info

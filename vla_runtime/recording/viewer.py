@@ -13,6 +13,8 @@ from vla_runtime.recording.messages import LIVE, Opening
 
 
 class RerunSink:
+    episodes = 0  # It saves none.
+
     def __init__(self, opening: Opening) -> None:
         import rerun
 

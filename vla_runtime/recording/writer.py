@@ -1,4 +1,4 @@
-"""A writer's process, a thread that feeds it from a bounded queue, and one that listens to it."""
+"""A writer's process, a thread that feeds it from a bounded queue, and one that listens to it and replaces it."""
 
 import contextlib
 import logging
@@ -6,13 +6,17 @@ import os
 import pickle
 import threading
 from collections import deque
+from dataclasses import replace
+from typing import IO
 
 from vla_runtime.common.children import read_answer, start_child
 from vla_runtime.control.trace import Frame
 from vla_runtime.errors import InputError
 from vla_runtime.recording.messages import BACKLOG_BYTES, TICK_BYTES, EpisodeEnd, Opening
+from vla_runtime.recording.unsaved import Unsaved
 
 PATIENCE_S = 5
+MAX_RESTARTS = 3
 
 
 class Writer:
@@ -22,18 +26,16 @@ class Writer:
         self._may_wait = may_wait
         self._max_bytes = max_backlog_bytes
         self._changed = threading.Condition()
-        self._queue: deque[tuple[object, int]] = deque([(opening, 0)])
+        self._queue: deque[tuple[object, int]] = deque()
+        self._unsaved = Unsaved()
+        self._is_feeding = False
         self._bytes = 0
         self._unconfirmed = 0  # These episodes have ended, and the writer has yet to say that they are saved.
         self._dropping = False
         self._closing = False
         self._failure = ""
         self._answered = threading.Event()
-        environment = {"SVT_LOG": "1"} | dict(os.environ) | {"HF_HUB_OFFLINE": "1"}
-        self._process = start_child("vla_runtime.recording.writer_main", environment=environment)
-        self._feeder = threading.Thread(target=self._feed, name="vla-record", daemon=True)
-        self._listener = threading.Thread(target=self._listen, name="vla-record-answers", daemon=True)
-        self._feeder.start()
+        self._listener = threading.Thread(target=self._supervise, name="vla-record-answers", daemon=True)
         self._listener.start()
 
     def wait_until_ready(self) -> None:
@@ -78,7 +80,6 @@ class Writer:
             risk = f" Ctrl-C now would lose its last {len(self._queue)} ticks." if self._queue else ""
             log.warning("Still writing %s.%s", self.opening.target, risk)
         self._listener.join()
-        self._feeder.join()
         if self.dropped_frames:
             log.warning(
                 "The writer of %s fell behind: %d ticks are missing, and an episode ends at each gap.",
@@ -98,43 +99,87 @@ class Writer:
             self._bytes += size
             self._changed.notify_all()
 
-    def _feed(self) -> None:
-        pipe = self._process.stdin
-        assert pipe is not None
+    def _feed(self, pipe: IO[bytes]) -> None:
         # The pipe breaks only if the writer has ended, and the listener reports that.
         with contextlib.suppress(OSError), pipe:
             while (message := self._next()) is not None:
                 pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
                 pipe.flush()
-                self._answered.wait()
 
     def _next(self) -> object | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._closing or self._failure)
-            if not self._queue:
+            self._changed.wait_for(lambda: self._queue or self._closing or not self._is_feeding)
+            if not self._queue or not self._is_feeding:
                 return None
             message, size = self._queue.popleft()
             self._bytes -= size
+            if self.opening.restarts:
+                self._unsaved.add(message, size)
             self._changed.notify_all()
             return message
 
-    def _listen(self) -> None:
-        assert self._process.stdout is not None
+    def _supervise(self) -> None:
+        """A robot's episodes cannot be run again, so a writer that a signal has ended is replaced."""
+        try:
+            failure, status = self._run_process(self.opening)
+            for _ in range(MAX_RESTARTS):
+                if failure or status >= 0 or not self.opening.restarts or not self._answered.is_set():
+                    break
+                lost = self._unsaved.forgotten_ticks
+                logging.getLogger(__name__).warning(
+                    "The writer of %s was killed, and another takes over. %s",
+                    self.opening.target,
+                    f"{lost} ticks that it had not saved are lost." if lost else "Nothing is lost.",
+                )
+                failure, status = self._run_process(replace(self.opening, append=True))
+            if failure or status or not self._closing:
+                self._fail(failure or self.opening.failure(f"the writer ended with status {status}"))
+        except OSError as error:
+            self._fail(self.opening.failure(f"its writer could not be started: {error}"))
+        finally:
+            self._answered.set()
+
+    def _run_process(self, opening: Opening) -> tuple[str, int]:
+        """Gives the failure that it reported, if any, and its exit status."""
+        environment = {"SVT_LOG": "1"} | dict(os.environ) | {"HF_HUB_OFFLINE": "1"}
+        process = start_child("vla_runtime.recording.writer_main", environment=environment)
+        assert process.stdin is not None and process.stdout is not None
+        with contextlib.suppress(OSError):
+            pickle.dump(opening, process.stdin)
+            process.stdin.flush()
+        feeder = threading.Thread(target=self._feed, args=(process.stdin,), name="vla-record", daemon=True)
         failure = ""
-        with self._process.stdout:
-            while (answer := read_answer(self._process)) is not None:
+        with process.stdout:
+            while (answer := read_answer(process)) is not None:
                 if "failure" in answer:
                     failure = answer["failure"]
                 elif "ready" in answer:
+                    self._send_again(answer["episodes"])
+                    feeder.start()
                     self._answered.set()
                 else:
-                    with self._changed:
-                        self._unconfirmed -= 1
-                        self._changed.notify_all()
-        status = self._process.wait()
-        if failure or status or not self._closing:
-            self._fail(failure or self.opening.failure(f"the writer ended with status {status}"))
-        self._answered.set()
+                    self._note_saved(answer["episodes"])
+        with self._changed:
+            self._is_feeding = False
+            self._changed.notify_all()
+        if feeder.ident is not None:
+            feeder.join()
+        with contextlib.suppress(OSError):
+            process.stdin.close()
+        return failure, process.wait()
+
+    def _send_again(self, episodes: int) -> None:
+        with self._changed:
+            again = self._unsaved.take(episodes)
+            self._queue.extendleft(reversed(again))
+            self._bytes += sum(size for _, size in again)
+            self._is_feeding = True
+
+    def _note_saved(self, episodes: int) -> None:
+        with self._changed:
+            self._unsaved.note_saved(episodes)
+            self._unconfirmed = max(self._unconfirmed - 1, 0)
+            self._changed.notify_all()
 
     def _fail(self, failure: str) -> None:
         with self._changed:

@@ -1,4 +1,4 @@
-"""What a recording process runs. It answers with a line once it is ready, and with another if it fails."""
+"""What a recording process runs. It answers with a line once it is ready, for each episode, and if it fails."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ def main() -> None:
     opening: Opening = pickle.load(pipe)  # The pipe is our parent's.
     try:
         with contextlib.closing(_open(opening)) as sink:
-            _tell(parent, ready=True)
+            _tell(parent, ready=True, episodes=sink.episodes)
             _record(sink, opening, pipe, parent)
     except InputError as error:
         _tell(parent, failure=str(error))
@@ -45,8 +45,7 @@ def _record(sink: Sink, opening: Opening, pipe: BinaryIO, parent: Parent) -> Non
     for message in _messages(pipe, opening):
         if isinstance(message, EpisodeEnd):
             sink.end_episode(message.outcome)
-            if opening.confirms:
-                _tell(parent, saved=True)
+            _tell(parent, saved=True, episodes=sink.episodes)
         else:
             sink.add(message)
     if opening.hardware and opening.sink == "dataset":
