@@ -10,7 +10,7 @@ from itertools import cycle
 import numpy as np
 import pytest
 from peers import Relay, peer
-from probes import NAN, STEPS, driven, own_loop
+from probes import NAN, STEPS, Probe, driven, own_loop
 from processes import eventually, metric, running, serving
 from vla_envs.conveyor.simulator import Conveyor
 
@@ -167,6 +167,18 @@ def test_a_task_that_the_policy_refuses_leaves_the_old_one_standing(endpoint, by
         probe.runs()
         assert probe.client.status()["task"] == "go"
     assert ({row[3] for row in probe.moves()}, probe.notices) == ({len("go")}, [])
+
+
+def test_a_refusal_that_comes_after_the_first_act_is_heeded_and_a_wild_first_reading_is_not(endpoint, monkeypatch):
+    monkeypatch.setattr("vla_runtime.protocol.client.VERDICT_S", 0)
+    seen, notices = Probe().observe(), []
+    with Relay(endpoint) as relay, PolicyClient(relay.endpoint, Probe.spec, "go", on_notice=notices.append) as client:
+        relay.down = lambda: [0.05]
+        client.set_task("fly")
+        with pytest.raises(InputError, match="arm"):
+            client.act([2.5, 0, 0], seen.images)
+        eventually(lambda: client.act(seen.state, seen.images)[2] == len("go"))
+    assert "cannot fly" in notices[0]
 
 
 def test_a_client_that_dies_loses_its_place(engine_process, endpoint, bystander):

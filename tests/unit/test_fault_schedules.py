@@ -32,7 +32,7 @@ def without_step_limit(limits, action, last, ease=1.0):
     return action.clip(limits._low, limits._high)
 
 
-def after_every_outage(tracker, pose, error):
+def after_every_outage(tracker, *_):
     return tracker._limits.tracked & tracker.is_adrift
 
 
@@ -41,7 +41,7 @@ REMOVALS = [
     ("step limit", Limits, "command", without_step_limit),
     ("drift", Tracker, "_moved_axes", after_every_outage),
     ("agreeing readings", Tracker, "_agrees", lambda *_: True),
-    ("yank", Tracker, "_moved_axes", lambda _, pose, error: np.zeros(len(pose), bool)),
+    ("yank", Tracker, "_moved_axes", lambda _, pose, *others: np.zeros(len(pose), bool)),
     ("fresh reading", Pilot, "_stop", lambda _: None, Gate, "may_move", lambda gate, _: not gate.is_closed),
     ("fresh reading", Watchdog, "check", lambda _: None),
     ("believable reading", Tracker, "_check_following", lambda *_: None),

@@ -1,5 +1,6 @@
 """The gate's promises, one fault at a time. The arm's range is -90 to 90, and its max_step is 2."""
 
+from contextlib import suppress
 from itertools import cycle, repeat
 
 import numpy as np
@@ -31,6 +32,16 @@ def test_a_sagging_arm_that_is_paused_stays_whatever_its_sensors_do(pattern, own
     flight.pilot.pause()
     flight.arm.lies = cycle(pattern)
     assert set(flight.run(750)) == {last}
+
+
+@BOTH_LOOPS
+@pytest.mark.parametrize("sag", [4, 6.5])
+def test_a_sag_of_nearly_max_error_is_followed_once_at_most(sag, own_loop):
+    flight = ArmFlight(sag=sag, reach=35, speed=sag + 1, own_loop=own_loop)
+    last = flight.run(22)[-1]
+    flight.pilot.pause()
+    flight.arm.lies = cycle([*[None] * 10, UNPLUGGED])
+    assert min(flight.run(750)) >= last - sag
 
 
 @BOTH_LOOPS
@@ -107,6 +118,36 @@ def test_a_gripper_keeps_its_grasp_when_the_arm_is_measured_anew():
     assert gate.last.tolist() == [0.3, 0.1, 0]
 
 
+@pytest.mark.parametrize(("reading", "command"), [(40, 0), (20, 0), (90, 90)])
+def test_a_gripper_is_followed_only_if_it_has_left_what_it_grasped(reading, command):
+    axes = (Axis("grip", 0, 100, "gripper", max_step=5),)
+    limits = Limits(RobotSpec(rate_hz=30, axes=axes, state_names=("grip",), cameras={}))
+    tracker = Tracker(limits, 30, np.array([40.0]), can_withhold=False)
+    tracker.lose_track()
+    tracker.trust_next_reading()
+    restart = tracker.read(np.array([reading]), np.zeros(1), 0)
+    assert (0 if restart is None else restart[0]) == command
+
+
+def test_a_fast_robot_with_a_noisy_encoder_starts():
+    axes = (Axis("joint", -90, 90, max_step=0.9),)
+    limits = Limits(RobotSpec(rate_hz=200, axes=axes, state_names=("joint",), cameras={}))
+    tracker = Tracker(limits, 200, np.zeros(1), can_withhold=True)
+    for tick, reading in enumerate(np.random.default_rng(0).normal(size=(400, 1))):
+        with suppress(Unsettled):
+            tracker.read(reading, np.zeros(1), tick)
+    assert tracker.has_begun
+
+
+def test_a_robot_with_slow_cameras_still_moves():
+    flight = ArmFlight()
+    observe = flight.arm.observe
+    flight.arm.observe = lambda: flight.clock.sleep_until(flight.clock.now_ns() + 350_000_000) or observe()
+    flight.run(100)
+    assert flight.arm.pose > 5
+    assert largest_step(flight.arm.sent) <= 2
+
+
 @pytest.mark.parametrize("lie", [UNPLUGGED, np.nan, 250])
 def test_homing_stops_when_the_sensors_die(lie):
     flight = ArmFlight()
@@ -164,6 +205,14 @@ def test_a_paused_client_follows_an_arm_that_is_moved_by_hand():
     assert flight.run(5) == [-50] * 5
     flight.pilot.resume()
     assert largest_step([-50, *flight.run(20)]) <= 2
+
+
+def test_a_paused_client_does_not_trust_one_reading_outside_the_range():
+    flight = ArmFlight(own_loop=True)
+    last = flight.run(20)[-1]
+    flight.pilot.pause()
+    flight.arm.lies = iter([130])
+    assert set(flight.run(10)) == {last}
 
 
 @BOTH_LOOPS

@@ -174,7 +174,7 @@ class Controller:
         if self.pacing.execution == "sync":
             return not self._in_flight and ticks_left == 0
         if self._in_flight:
-            if self._in_flight[-1].waits or len(self._in_flight) > MAX_IN_FLIGHT:
+            if self._in_flight[-1].waits or len(self._in_flight) >= MAX_IN_FLIGHT:
                 return False
             every = overlap_ticks(self._link, median_high(self.delays_ticks))
             return every is not None and now - self._asked_at >= every

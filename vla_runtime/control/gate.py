@@ -89,8 +89,8 @@ class Gate:
         else:
             self._send_has_failed = True
             self.last = self.limits.hold(self._taken)
-        if self._tracker is not None:
-            self._tracker.note_send(was_taken)
+            if self._tracker is not None:
+                self._tracker.lose_track()
 
     def _step(self, action: Floats | None, last: Floats, eased_ticks: int, speed: float) -> tuple[Floats, int]:
         if action is None:

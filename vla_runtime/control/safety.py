@@ -98,6 +98,10 @@ class Limits:
         limits = f"{self._low[axis]:g} to {self._high[axis]:g}"
         return f"the chunk sends {self.names[axis]} to {actions[step, axis]:g}, far outside its range of {limits}"
 
+    def is_outside(self, pose: Floats) -> np.ndarray:
+        outside: np.ndarray = self.measured & (np.abs(pose - pose.clip(*self._reach)) > self.jitter)
+        return outside
+
     def is_implausible(self, pose: Floats) -> np.ndarray:
         implausible: np.ndarray = np.abs(pose - pose.clip(*self._reach)) > self._reading_margin
         return implausible

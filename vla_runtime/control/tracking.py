@@ -15,6 +15,8 @@ LAG_S = 0.5
 FRESH_S = 0.27  # A reading lets the robot move for this long.
 AGREEING_READINGS = 3
 AGREEING_S = 0.2  # Where commands can be withheld meanwhile, the readings must agree for this long too.
+COMPARED_HZ = 30  # No more readings than this are compared, or a fast robot's noise would never let them agree.
+STILL = 1 / 8  # Of the jitter, from one reading to the next.
 
 
 class Doubt(Exception):
@@ -34,6 +36,8 @@ class Tracker:
         self._can_withhold = can_withhold
         self._lag_ticks = max(round(LAG_S * rate_hz), 1)
         self._agreeing_ticks = round(AGREEING_S * rate_hz) if can_withhold else 0
+        self._compared_ticks = max(rate_hz // COMPARED_HZ, 1)
+        self._compared_at = -self._compared_ticks
         self._has_begun = not can_withhold
         self._awaits_agreement = can_withhold
         self._was_resumed = False
@@ -43,6 +47,8 @@ class Tracker:
         pose = limits.at_rest(state)
         self._known_pose = pose  # The last that was believed before the arm went adrift.
         self._last_pose = pose
+        self._is_still = np.ones(len(pose), bool)
+        self._nudge = np.zeros(len(pose))  # The last restart, for an axis whose arm may only have sagged by it.
         self._agreeing = 0  # How many readings in a row.
         self._agreeing_since = 0
         self._unsettled = 0  # How many readings have awaited agreement, since the last that did not.
@@ -67,13 +73,11 @@ class Tracker:
         return self._believed_at is not None and tick - self._believed_at <= self.fresh_ticks
 
     def note_command(self, command: Floats, tick: int) -> None:
+        if self._commands and self._nudge.any():
+            self._nudge[command != self._commands[-1][1]] = 0
         self._commands.append((tick, command))
         if len(self._commands) > self._lag_ticks:
             self._commands.popleft()
-
-    def note_send(self, was_taken: bool) -> None:
-        if not was_taken:
-            self.lose_track()
 
     def lose_track(self) -> None:
         self.is_adrift = True
@@ -98,14 +102,19 @@ class Tracker:
         pose = self._limits.at_rest(state)
         error = self._error(pose, command, tick)
         self._check_plausible(pose, error)
-        agrees = self._agrees(pose, command, tick) or is_trusted
-        restarts = self._moved_axes(pose, error) if self._has_begun else self._limits.measured
+        agrees = self._agrees(pose, command, tick)
+        if is_trusted and not self._limits.is_outside(pose).any():
+            agrees = True
+            self._is_still[:] = True
+        restarts = self._moved_axes(pose, command, error) if self._has_begun else self._limits.measured
         self._awaits_agreement = bool(restarts.any()) and not agrees
         self._unsettled = self._unsettled + 1 if self._awaits_agreement else 0
         if self._awaits_agreement:
             raise Unsettled("The robot starts from where it is measured to be, once its readings keep still.")
         restart = None
         if restarts.any():
+            may_be_sag = (error > 0) & (error <= self._limits.max_error) & self._has_begun
+            self._nudge = np.where(restarts, (pose - command) * may_be_sag, self._nudge)
             restart = command = np.where(restarts, pose, command)
             self._commands = deque((at, np.where(restarts, pose, old)) for at, old in self._commands)
             self._known_pose = np.where(restarts, pose, self._known_pose)
@@ -137,9 +146,12 @@ class Tracker:
                 raise Doubt(f"{self._limits.names[axis]} reads {pose[axis]:g}, far outside its range.")
 
     def _agrees(self, pose: Floats, command: Floats, tick: int) -> bool:
+        if tick - self._compared_at < self._compared_ticks and self._compared_ticks > 1:
+            return False
+        self._compared_at = tick
         change = np.abs(pose - self._last_pose)
-        watched = self._limits.tracked if self._has_begun else self._limits.measured
-        if not self._agreeing or (watched & (change > self._limits.jitter)).any():
+        self._is_still = change <= STILL * self._limits.jitter
+        if not self._agreeing or (self._limits.measured & (change > self._limits.jitter)).any():
             self._agreeing = 0
             self._agreeing_since = tick
         self._agreeing += 1
@@ -148,15 +160,22 @@ class Tracker:
         self._highest = np.where(change > 0, command, np.maximum(self._highest, command))
         return self._agreeing >= AGREEING_READINGS and tick - self._agreeing_since >= self._agreeing_ticks
 
-    def _moved_axes(self, pose: Floats, error: Floats) -> np.ndarray:
+    def _moved_axes(self, pose: Floats, command: Floats, error: Floats) -> np.ndarray:
         """An axis that has only sagged keeps its command, or each restart would lower it again."""
         if not self.is_adrift:
             return np.zeros(len(pose), bool)
-        slack = self._limits.max_error / 2
+        limits = self._limits
+        slack = limits.max_error / 2
         has_moved = (error > slack) & (np.abs(pose - self._known_pose) > slack)
-        is_left_behind = self._was_resumed & (error > self._limits.max_error)
+        # Within max_error it may be sag: if it repeats the last restart, or has not come to rest in a running loop.
+        repeats = ((pose - command) * self._nudge > 0) & (error <= 1.25 * np.abs(self._nudge))
+        may_be_sag = (error <= limits.max_error) & (repeats | ~(self._is_still | self._can_withhold))
+        is_left_behind = self._was_resumed & (error > limits.max_error)
         may_be_frozen = self._highest - self._lowest > slack
-        moved: np.ndarray = (has_moved | is_left_behind) & ~may_be_frozen
+        # A gripper may stop anywhere between where it was and its command, on what it grasps.
+        strayed = pose - pose.clip(np.minimum(self._known_pose, command), np.maximum(self._known_pose, command))
+        grippers = limits.measured & ~limits.tracked & (np.abs(strayed) > slack) & ~limits.is_outside(pose)
+        moved: np.ndarray = ((has_moved & ~may_be_sag) | is_left_behind) & ~may_be_frozen | grippers
         return moved
 
     def _check_following(self, pose: Floats, command: Floats, error: Floats) -> None:

@@ -8,6 +8,7 @@ import hashlib
 import inspect
 import json
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
 import numpy as np
 import torch
@@ -31,7 +32,10 @@ def fingerprint(options: EngineOptions, policy: AnyPolicy) -> str:
     else:
         for part in (options.policy.encode(), _source_of(policy)):
             digest.update(part)
-        for part in _of_values(policy, DEPTH):
+        # A module's numbers may be this process's own, so only its arrays and networks count.
+        of_module = getattr(inspect.getmodule(type(policy)), "__dict__", {}).values()
+        weights = [value for value in of_module if isinstance(value, np.ndarray | torch.Tensor | torch.nn.Module)]
+        for part in chain(_of_values(policy, DEPTH), _of_values(weights, 1)):
             digest.update(part)
     return digest.hexdigest()
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -16,6 +17,7 @@ from vla_runtime.contracts import Floats, Image, Observation, RobotSpec
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.delay import check_delay, measure_delay
 from vla_runtime.control.execution import check_execution
+from vla_runtime.control.safety import OVERSHOOT
 from vla_runtime.errors import InputError
 from vla_runtime.protocol.client import RemoteLink
 from vla_runtime.protocol.frames import Frames
@@ -69,6 +71,7 @@ class PolicyClient:
         self._task, self._pacing, self._pausing = task, Pacing(execution=execution), False
         self._pilot_options = confirm_after_s, on_notice
         self._pilot: Pilot | None = None
+        self._early_tasks: list[tuple[str, Future[str | None]]] = []  # From before the first `act`, with verdicts.
 
     def ticks(self) -> Iterator[int]:
         """Yields when each tick is due, so that what is observed next is fresh."""
@@ -80,7 +83,7 @@ class PolicyClient:
     def act(self, state: ArrayLike, images: Mapping[str, Image] | None = None) -> Floats:
         """This tick's command, within the limits: a verified action, or a hold. Send it, whichever it is.
 
-        While paused, the hold follows an arm that is moved by hand, so it is safe to send then too.
+        While paused, the hold follows an arm that is moved by hand, to within half of `max_error` once it rests.
         The first call times three chunks, and holds. Later ones never wait for the engine, only for their tick.
         """
         observe = self._renaming(lambda: Observation(state=np.asarray(state, np.float32), images=images or {}))
@@ -104,10 +107,9 @@ class PolicyClient:
     def set_task(self, task: str) -> None:
         """Waits up to 0.2 s for the engine. If the policy refuses the task, it raises, and the old one stands."""
         if self._pilot is None:
-            ask_about(self._link, task)
+            self._early_tasks.append((task, ask_about(self._link, task)))
         else:
             self._pilot.set_task(task)
-        self._task = task
 
     def status(self) -> dict[str, Any]:
         """Empty before the first `act`."""
@@ -140,7 +142,8 @@ class PolicyClient:
 
     def _start(self, observe: Observe, driver: RobotSpec | None = None) -> Pilot:
         def checked() -> Observation:
-            check_reading(self._robot, seen := observe())
+            # The user's loop is sent its first reading back unconfirmed, so that is held to a narrower margin.
+            check_reading(self._robot, seen := observe(), margin=OVERSHOOT if driver is None else 1.0)
             return seen
 
         first_ns, whole_ns = measure_delay(self._link, checked)
@@ -150,6 +153,8 @@ class PolicyClient:
         pacing = replace(self._pacing, expected_delay_ns=first_ns if self._pacing.execution == "async" else whole_ns)
         self._pilot = Pilot(self._robot, self._link, WallClock(), pacing, checked(), *self._pilot_options, driver)
         self._pilot.note_gap(self._link.longest_outage_s)
+        for task, verdict in self._early_tasks:
+            self._pilot.follow(task, verdict)
         if self._pausing:
             self._pilot.pause()
         return self._pilot

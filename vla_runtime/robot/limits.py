@@ -75,16 +75,17 @@ def with_limits(robot: RobotSpec) -> RobotSpec:
     return replace(robot, axes=tuple(map(stepped, robot.axes)))
 
 
-def check_reading(robot: RobotSpec, seen: Observation, anchoring: bool = True) -> None:
-    """A hold sends the measured pose to the motors, so one that is a whole range outside its own is not believed."""
+def check_reading(robot: RobotSpec, seen: Observation, anchoring: bool = True, margin: float = 1.0) -> None:
+    """A hold sends the measured pose to the motors, so one that is `margin` ranges outside its own is not believed."""
     arrays = [seen.state, *seen.images.values()] if isinstance(seen, Observation) else [None]
     if not all(isinstance(array, np.ndarray) for array in arrays):
         raise InputError("observe must return an Observation whose state and images are numpy arrays.")
     check_observation(robot, seen)
     for axis in robot.axes if anchoring else ():
         if axis.kind in STAYING and axis.start is None:
-            value, width = seen.state[robot.state_names.index(axis.name)], axis.high - axis.low
-            if width and not axis.low - width <= value <= axis.high + width:
+            value = seen.state[robot.state_names.index(axis.name)]
+            beyond = margin * (axis.high - axis.low)
+            if beyond and not axis.low - beyond <= value <= axis.high + beyond:
                 raise InputError(
                     f"{axis.name} reads {value:g}, far outside its range of {axis.low:g} to {axis.high:g}. "
                     "Check its units, or move it nearer by hand."

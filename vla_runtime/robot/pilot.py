@@ -94,7 +94,9 @@ class Pilot:
 
     def set_task(self, task: str) -> None:
         """Raises InputError if the policy refuses it. If the refusal comes late, the old task returns with a notice."""
-        verdict = ask_about(self._link, task)
+        self.follow(task, ask_about(self._link, task))
+
+    def follow(self, task: str, verdict: Future[str | None]) -> None:
         self._orders.append(lambda: self._change_task(task, verdict))
 
     def stop_and_go(self) -> None:
@@ -209,9 +211,9 @@ class Pilot:
             for tick in range(self._next_tick, now):
                 controller.command(tick, stalled=True)
         if missed > self._easing_ticks:
-            # The plan has gone on without the arm, and nobody was watching the arm.
-            controller.drop_plan()
-            if now - self._observed_at > missed // 2:
+            controller.timeline.clear()  # The plan has gone on without the arm.
+            if now - self._observed_at > missed // 2:  # It was no slow reading, so nobody was watching the arm.
+                controller.drop_plan()
                 self._tracker.lose_track()
         if missed:
             self._count(moving=False, limited=False, ticks=missed)
@@ -237,7 +239,9 @@ class Pilot:
         try:
             if self._reading_is_due(now):
                 read()
-            if self.paused is None and self._send_fault is None and not self.is_homing:
+            # A slow reading stops the arm, so requests wait for one that is due anyway, and the chunks get played.
+            may_ask = bool(seen) or self._observing_ns < EASING_S * SECOND_NS
+            if may_ask and self.paused is None and self._send_fault is None and not self.is_homing:
                 controller.plan(now, read)
             else:
                 if controller.pacing.recording:

@@ -85,6 +85,10 @@ class Checker:
             self._require(
                 gap <= MAX_ERROR / 2 + self._schedule.sag + 2 * MAX_STEP, "yank", f"the arm is {gap:.1f} away"
             )
+        elif takes_hold and last is not None and command[WHEEL] == 0 and command[STAMP] == last[STAMP]:
+            # The wheel must be stopped even if the arm has not settled. The arm may be sent part of the way to it.
+            is_between = (joints - last[:2]) * (joints - self._pose) <= 0
+            last = np.array([*np.where(is_between, joints, last[:2]), *last[2:]])
         self._check_change(command, np.array([*joints, 0, 0]) if last is None else last)
         self._last = command.copy()
         self._recent.append((self._tick, joints.copy()))
