@@ -68,10 +68,11 @@ def test_an_unconfirmed_reading_never_becomes_a_command(lies, own_loop):
     assert flight.notices[-1] == "Running again."
 
 
-def test_a_wrong_first_reading_is_not_sent():
+@pytest.mark.parametrize("lies", [[70, -70], [250] * 20])
+def test_a_wrong_first_reading_is_not_sent(lies):
     flight = ArmFlight(pose=10)
-    flight.arm.lies = iter([70, -70])
-    assert flight.run(30)[0] == 10
+    flight.arm.lies = iter(lies)
+    assert flight.run(40)[0] == 10
 
 
 @BOTH_LOOPS
@@ -205,6 +206,13 @@ def test_a_paused_client_follows_an_arm_that_is_moved_by_hand():
     assert flight.run(5) == [-50] * 5
     flight.pilot.resume()
     assert largest_step([-50, *flight.run(20)]) <= 2
+
+
+def test_a_paused_client_follows_a_hand_far_beyond_its_fence():
+    flight = ArmFlight(reach=35, own_loop=True)
+    flight.pilot.pause()
+    flight.arm.lies = iter([*range(80), *[80] * 5])
+    assert flight.run(85)[-1] == pytest.approx(80, abs=3.5)
 
 
 def test_a_paused_client_does_not_trust_one_reading_outside_the_range():

@@ -102,8 +102,8 @@ class Limits:
         outside: np.ndarray = self.measured & (np.abs(pose - pose.clip(*self._reach)) > self.jitter)
         return outside
 
-    def is_implausible(self, pose: Floats) -> np.ndarray:
-        implausible: np.ndarray = np.abs(pose - pose.clip(*self._reach)) > self._reading_margin
+    def is_implausible(self, pose: Floats, leniency: float = 1.0) -> np.ndarray:
+        implausible: np.ndarray = np.abs(pose - pose.clip(*self._reach)) > leniency * self._reading_margin
         return implausible
 
 

@@ -137,13 +137,17 @@ class Tracker:
         return np.where(self._limits.tracked, error, 0.0)
 
     def _check_plausible(self, pose: Floats, error: Floats) -> None:
-        """An arm that was found far outside its range is believed while it follows the commands back."""
+        """An arm far outside its range is believed if it was seen to go there, or while it follows the commands."""
+        limits = self._limits
         if self._has_begun:
-            implausible = self._limits.is_implausible(pose) & (error > self._limits.max_error / 2)
-            if implausible.any():
-                self.note_failed_reading()
-                axis = int(implausible.argmax())
-                raise Doubt(f"{self._limits.names[axis]} reads {pose[axis]:g}, far outside its range.")
+            has_jumped = np.abs(pose - self._last_pose) > 2 * limits.jitter
+            implausible = limits.is_implausible(pose) & (error > limits.max_error / 2) & has_jumped
+        else:
+            implausible = limits.is_implausible(pose, leniency=2)
+        if implausible.any():
+            self.note_failed_reading()
+            axis = int(implausible.argmax())
+            raise Doubt(f"{limits.names[axis]} reads {pose[axis]:g}, far outside its range.")
 
     def _agrees(self, pose: Floats, command: Floats, tick: int) -> bool:
         if tick - self._compared_at < self._compared_ticks and self._compared_ticks > 1:
