@@ -25,7 +25,7 @@ from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.loading import guarded
 from vla_policies.lerobot.options import Reading
 
-from vla_runtime import InputError
+from vla_runtime import InputError, inspect_policy
 from vla_runtime.common import extras
 from vla_runtime.common.compatibility import check_robot
 from vla_runtime.contracts import Axis, PolicySpec, RobotSpec
@@ -40,6 +40,7 @@ SAVERS = {
     "pi0": partial(tiny.save_pi, kind="pi0"),
     "pi05": partial(tiny.save_pi, kind="pi05"),
     "smolvla": tiny.save_smolvla,
+    "vqbet": tiny.save_vqbet,
     # As LeRobot fine-tunes a base model: its config keeps the base's state and cameras.
     "fine-tune": partial(
         tiny.save_smolvla,
@@ -73,6 +74,14 @@ def refusal(folder, **options):
         load(folder, **options)
     assert "\n" not in str(raised.value) and len(str(raised.value).replace(str(folder), "")) < 700
     return str(raised.value)
+
+
+def verdict(folder):
+    """What `vla inspect` says is wrong."""
+    try:
+        return " ".join(inspect_policy(str(folder))["problems"])
+    except InputError as error:
+        return str(error)
 
 
 def assert_runs_as(policy, folder):
@@ -404,6 +413,7 @@ def test_files_with_a_byte_order_mark_load_and_nothing_is_printed(copy_of, saved
     [
         ("config.json", {"type": "homemade"}, "no policy type 'homemade'"),
         ("config.json", {"type": "lingbot_va"}, "must see every tick's observation"),
+        ("config.json", lambda config: config.pop("type"), "does not say what policy it is"),
         ("config.json", {"dim_modle": 3}, "lacks: dim_modle"),
         ("config.json", {"dim_model": "wide"}, "dim_model"),
         ("config.json", {"chunk_size": 10**9}, "must be from 1 to 4096"),
@@ -419,6 +429,44 @@ def test_files_with_a_byte_order_mark_load_and_nothing_is_printed(copy_of, saved
 def test_a_spoilt_setting_is_named(copy_of, file, change, message):
     edit_json((folder := copy_of("act")) / file, change)
     assert message in refusal(folder)
+    assert message in verdict(folder)
+
+
+def test_a_checkpoint_that_cannot_load_is_refused_before_its_weights_are_downloaded(copy_of, monkeypatch):
+    edit_json((folder := copy_of("act")) / "config.json", {"dim_modle": 3})
+    (folder / "model.safetensors").unlink()
+    wanted = []
+    monkeypatch.setattr("vla_runtime.common.hub.download", lambda ref, files, *_, **__: wanted.extend(files) or folder)
+    assert "lacks: dim_modle" in refusal("someone/policy")
+    assert "lacks: dim_modle" in verdict("someone/policy")
+    assert "*.safetensors" not in wanted
+
+
+def channels_last(config):
+    config["input_features"]["observation.images.left_wrist"]["shape"] = [32, 48, 3]
+
+
+def old_step_name(pipeline):
+    step_of(pipeline, "relative_actions_processor")["registry_name"] = "delta_actions_processor"
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "change"),
+    [
+        ("seeing act", "config.json", channels_last),
+        ("act", "config.json", lambda config: config.pop("type")),
+        ("pi05", PRE, old_step_name),
+        ("vqbet", "config.json", {"mlp_hidden_dim": 1024}),
+    ],
+)
+def test_what_older_releases_saved_loads_and_acts_as_before(copy_of, saved, name, file, change):
+    edit_json((folder := copy_of(name)) / file, change)
+    (folder / "train_config.json").write_text(json.dumps({"policy": {"type": "act"}}))
+    assert verdict(folder) == ""
+    old, new = load(folder), load(saved(name))
+    request = random_request(new.spec, 1)
+    assert old.spec == new.spec
+    assert np.array_equal(*(policy.predict_batch([request], [policy.new_memory()]) for policy in (old, new)))
 
 
 @pytest.mark.parametrize(
@@ -441,7 +489,7 @@ def test_a_wrong_option_is_named(saved, name, options, message):
     assert message in refusal(saved(name), **options)
 
 
-def test_rate_and_names_come_from_the_training_data_only_where_it_is_there(copy_of, tmp_path):
+def test_rate_and_names_come_from_the_training_data_only_where_it_is_there(copy_of, tmp_path, monkeypatch):
     folder, joints = copy_of("act"), ["pan", "lift", "gripper"]
     scene = ("environment_state.0", "environment_state.1")
     open_spec = PolicySpec(
@@ -459,6 +507,11 @@ def test_rate_and_names_come_from_the_training_data_only_where_it_is_there(copy_
 
     (folder / "train_config.json").unlink()
     assert family.describe(folder, dataset=str(tmp_path)).spec == named
+
+    monkeypatch.setenv("HF_LEROBOT_HOME", str(home := tmp_path / "home"))
+    shutil.copytree(info.parent, home / "hub/datasets--a--b/snapshots/0123/meta")
+    (folder / "train_config.json").write_text(json.dumps({"dataset": {"repo_id": "a/b", "root": None}}))
+    assert family.describe(folder).spec == named
 
 
 @pytest.mark.parametrize("kind", ["pi0_fast", "vla0"])

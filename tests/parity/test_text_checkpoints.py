@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny_models import byte_tokenizer, tiny
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Qwen3_5Config
 
 from vla_runtime.backends.batch import BlockTable, Segment
 from vla_runtime.config import Placement
@@ -103,6 +103,24 @@ def test_shards_of_another_dtype_are_read(tmp_path, from_files_only, backend, st
     save(tmp_path, model.to(stored), max_shard_size="20KB")
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 5
     check(tmp_path, backend)
+
+
+@pytest.mark.parametrize("shard_size", ["20KB", "1GB"])
+def test_stale_shards_beside_the_weights_are_left_alone(tmp_path, from_files_only, shard_size):
+    model = tiny("llama")
+    save(tmp_path, model, max_shard_size=shard_size)
+    save_file({HEAD: -model.lm_head.weight.detach()}, tmp_path / "model-00099-of-00099.safetensors")
+    check(tmp_path)
+    if (index := tmp_path / "model.safetensors.index.json").exists():
+        index.unlink()
+        with pytest.raises(DecodeError, match="shards of several saves"):
+            load(tmp_path)
+
+
+def test_a_hybrid_decoder_within_a_larger_model_is_refused_from_its_configuration(tmp_path):
+    Qwen3_5Config().save_pretrained(tmp_path)
+    with pytest.raises(DecodeError, match="linear_attention layers"):
+        Checkpoint(str(tmp_path))
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma"])

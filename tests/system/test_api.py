@@ -153,6 +153,14 @@ def test_completions(server, stock):
     assert "".join(chunk.choices[0].text for chunk in server.complete(stream=True, echo=True)) == "héllo" + text
 
 
+def test_options_that_clients_send_unasked_change_nothing(server):
+    idle = {"top_k": -1, "repetition_penalty": 1.0, "prompt_cache_key": "k", "safety_identifier": "s"}
+    named = [HELLO[0] | {"name": "operator"}]
+    assert server.chat(messages=named, extra_body=idle).choices == server.chat().choices
+    with pytest.raises(openai.BadRequestError, match="repetition_penalty"):
+        server.chat(extra_body={"repetition_penalty": 1.1})
+
+
 def test_an_earlier_turn_is_reused(server):
     messages = [{"role": "developer", "content": "s" * 100}, *HELLO]
     assert server.chat(messages=messages).usage.prompt_tokens_details.cached_tokens == 0

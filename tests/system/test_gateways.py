@@ -120,6 +120,8 @@ OPENPI_STYLES = {
         {"state": np.array([1, 2, 3])}
         | {"images": {"wrist": picture(1).transpose(2, 0, 1), "top": picture(0).transpose(2, 0, 1)}},
     ),
+    "a prompt as bytes": ({"task": "the default"}, flat(prompt=b"go", blob=bytes(100_000))),
+    "a prompt as numpy's bytes": ({"task": "the default"}, flat(prompt=np.bytes_(b"go"))),
     "a key for each value": ({}, flat(**{"observation/state": None}, grip=3.0, pan=1.0, lift=2.0)),
 }
 
@@ -133,6 +135,15 @@ def test_openpis_ways_to_lay_out_an_observation_all_reach_the_policy_alike(style
     seen = policy.last.observation
     assert np.array_equal([seen.images["top"], seen.images["wrist"]], [picture(0), picture(1)])
     assert (seen.task, client.metadata["chunk_steps"], client.metadata["reset_pose"]) == ("go", 16, [0, 1.5])
+
+
+def test_a_default_task_never_stands_in_for_one_that_cannot_be_read():
+    with lab(policy := Echo(), openpi={"task": "go"}, groot={"task": "go"}) as made:
+        for prompt in (7, b"\xff", bytes(100_000), {"text": "stop"}, msgpack.ExtType(1, b"stop")):
+            assert isinstance(made.openpi().infer(flat(prompt=prompt)), str)
+        assert "openpi.task_key" in made.openpi().infer(flat(prompt=None, task="stop"))
+        assert "must be one text" in made.groot().act(nested(task=7))
+    assert policy.batches == []
 
 
 def test_what_a_checkpoint_leaves_open_is_taken_from_the_client():

@@ -63,7 +63,10 @@ class Description:
 
 
 class Family(Protocol):
-    """A module, registered under FAMILIES. Only `load` may import torch. Users' options are keyword parameters."""
+    """A module, registered under FAMILIES. Users' options are keyword parameters.
+
+    Only `load` may import torch, and `rehearse`, which a family may have too: it is `load` without the weights.
+    """
 
     def recognises(self, folder: Path) -> bool: ...
 
@@ -131,6 +134,21 @@ def family_of(folder: Path) -> Family:
         f"{folder} is of no known family ({', '.join(sorted(families.names))})."
         + (f" A {model_type} model needs a {MANIFEST} that names its prompt and codec." if model_type else "")
     )
+
+
+def problems_before_weights(location: Location, options: Mapping[str, Any] | None) -> list[InputError]:
+    """The one verdict that `vla inspect` prints, and that the loader heeds before a large download."""
+    family = family_of(location.folder)
+    arguments = f"policy {location.ref!r}", [location.folder], options, dict[str, Any]()
+    problems = list(plugins.call(family.describe, *arguments).problems)
+    if location.downloaded_to:
+        problems = [problem for problem in problems if not isinstance(problem, MissingWeights)]
+    if not problems and hasattr(family, "rehearse"):
+        try:
+            plugins.call(family.rehearse, *arguments)
+        except InputError as error:
+            problems.append(error)
+    return problems
 
 
 def _checkpoint_in(folder: Path, ref: str) -> Path:

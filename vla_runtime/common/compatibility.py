@@ -40,7 +40,10 @@ def check_task(task: str) -> None:
 
 
 def check_robot(policy: PolicySpec, robot: RobotSpec | Layout) -> PolicySpec:
-    """Gives `policy` with all that it leaves open taken from the robot, which may have more cameras than it reads."""
+    """Gives `policy` with all that it leaves open taken from the robot, and with its names in the robot's order.
+
+    The robot may have more cameras than the policy reads.
+    """
     if policy.deltas and isinstance(robot, RobotSpec) and not any(a.kind in ("delta", "velocity") for a in robot.axes):
         raise InputError(
             "The policy's actions are deltas, and this robot's axes take positions. "
@@ -50,6 +53,8 @@ def check_robot(policy: PolicySpec, robot: RobotSpec | Layout) -> PolicySpec:
     cameras = robot.cameras
     if cameras.keys() >= policy.cameras.keys():
         cameras = {name: cameras[name] for name in policy.cameras}
+    if _is_reordering(policy, robot):
+        policy = replace(policy, action_names=robot.action_names, state_names=robot.state_names)
     policy = replace(
         policy,
         rate_hz=policy.rate_hz or robot.rate_hz,
@@ -106,6 +111,12 @@ def names_of_scene(width: int) -> tuple[str, ...]:
 def replan_ticks(policy: PolicySpec) -> int:
     """An asynchronous robot asks for a chunk this often, and the engine counts on that."""
     return max(min(policy.replan_steps, policy.chunk_steps // 2), 1)
+
+
+def _is_reordering(policy: PolicySpec, robot: Layout) -> bool:
+    """Only if the policy names everything: an unnamed state would stay in an order that is known to be in doubt."""
+    pairs = (policy.action_names, robot.action_names), (policy.state_names or robot.state_names, robot.state_names)
+    return all(all(ours) and len(set(ours)) == len(ours) and sorted(ours) == sorted(theirs) for ours, theirs in pairs)
 
 
 def _alike(policy: PolicySpec, robot: Layout) -> bool:

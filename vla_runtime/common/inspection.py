@@ -16,8 +16,6 @@ def inspect_policy(policy: str, **policy_options: Any) -> dict[str, Any]:
     if not hasattr(family, "describe"):
         raise InputError(f"{policy} is code, not a checkpoint, so there is nothing to inspect.")
     description = plugins.call(family.describe, f"policy {policy!r}", folders, policy_options, {})
-    problems = description.problems
-    if location and location.downloaded_to:
-        problems = [problem for problem in problems if not isinstance(problem, checkpoints.MissingWeights)]
+    problems = checkpoints.problems_before_weights(location, policy_options) if location else description.problems
     described = asdict(replace(description, problems=tuple(map(str, problems))))
     return {"folder": str(location.folder) if location else None, **described}

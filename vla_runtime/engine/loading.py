@@ -22,7 +22,9 @@ def load_policy(ref: str, options: Mapping[str, Any] | None = None, **placement:
     factory: Callable[..., Any]
     if checkpoints.is_checkpoint(ref):
         location = checkpoints.locate(ref)
-        factory, folders = checkpoints.family_of(location.folder).load, [location.folder]  # before a long download
+        factory, folders = checkpoints.family_of(location.folder).load, [location.folder]
+        if location.downloaded_to and (problems := checkpoints.problems_before_weights(location, options)):
+            raise problems[0]
         location.fetch_weights()
     else:
         factory, folders = plugins.find("policy", ref), []

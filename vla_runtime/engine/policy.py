@@ -14,6 +14,7 @@ from vla_runtime.engine.fingerprint import fingerprint
 from vla_runtime.engine.jobs import Job
 from vla_runtime.engine.load_meter import LoadMeter
 from vla_runtime.engine.loading import load_placed_policy, model_for
+from vla_runtime.engine.reordering import Reordering
 from vla_runtime.engine.token_job import TokenJob
 from vla_runtime.models.costs import CostModel
 from vla_runtime.models.denoiser import DenoisingPolicy
@@ -39,6 +40,7 @@ class Session:
 
     spec: PolicySpec  # The policy's, completed by this robot's.
     depth: int | None
+    order: Reordering | None = None  # If the robot lists its joints in another order than the policy.
     last_job: Job | None = None
     waiting: tuple[ChunkRequest, int] | None = None  # A request that continues the unfinished one, and when it came.
     paid_until_ns: int = 0  # Each request moves this on. It runs ahead of the clock while the robot asks too often.
@@ -131,10 +133,12 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
     def open_session(self, task: str, robot: Layout | None = None) -> Session:
         spec = with_stand_ins(self.spec) if robot is None else check_robot(self.spec, robot)
         self.policy.check_task(task)
-        return Session(spec, self._depth)
+        return Session(spec, self._depth, Reordering.between(self.spec, spec))
 
     def submit(self, session: Session, request: ChunkRequest) -> None:
         """Replaces the session's unfinished request, unless it needs that one's chunk for its prefix."""
+        if session.order is not None:
+            request = session.order.for_policy(request)
         if request.prefix_steps > len(request.prefix) and session in self._jobs:
             session.waiting = request, self.clock()
         else:
@@ -202,7 +206,7 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         chunks = []
         for session, job in due:
             if (chunk := job.collect(now_ns)) is not None:
-                chunks.append((session, chunk))
+                chunks.append((session, chunk if session.order is None else session.order.for_robot(chunk)))
                 self._weighed_at_ns = None
                 if chunk.final:
                     self.meter.end_chunk(chunk)

@@ -17,7 +17,8 @@ DEFAULT_CONTEXT_TOKENS = 2048
 def require_attention_only(config: Any) -> None:
     if getattr(config, "is_encoder_decoder", False):
         raise DecodeError(f"{config.model_type} is an encoder-decoder model. Choose a causal language model.")
-    if other := set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS:
+    # A model that also sees keeps its decoder's settings apart.
+    if other := set(getattr(config.get_text_config(), "layer_types", None) or ()) - ATTENTION_LAYERS:
         raise DecodeError(
             f"{config.model_type} models are not supported: the state of their {', '.join(sorted(other))} layers "
             "cannot be rolled back. Choose a model made of attention layers."

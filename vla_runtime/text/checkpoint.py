@@ -1,8 +1,9 @@
 """Finds a Hugging Face model and reads it: safetensors only, and none of its own code."""
 
+import glob
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,9 @@ from vla_runtime.models.limits import require_attention_only
 from vla_runtime.models.weights import WeightFiles
 from vla_runtime.text.tiling import FAMILIES, Tiling
 
-WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+WEIGHTS = "model.safetensors"
+SHARDS = "model-*.safetensors"
+INDEX = "model.safetensors.index.json"
 
 
 class Checkpoint:
@@ -25,7 +28,7 @@ class Checkpoint:
 
     def __init__(self, ref: str) -> None:
         self.ref = ref
-        folder = self._fetch(weights=False)
+        folder = self._folder = self._fetch(hub.SMALL_FILES)
         if not (folder / "config.json").is_file():
             raise DecodeError(f"{ref} has no config.json. Name a transformers model's folder or Hugging Face id.")
         with self._reading("configuration"):
@@ -59,11 +62,19 @@ class Checkpoint:
 
     @cached_property
     def weight_files(self) -> WeightFiles:
-        folder = self._fetch(weights=True)
-        files = sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern))
+        with self._reading("weights"):
+            shards = _indexed_shards(self._folder)
+        folder = self._fetch([WEIGHTS, *map(glob.escape, shards)] if shards else [WEIGHTS, SHARDS], show_progress=True)
+        # A folder that was saved into twice may hold stale files. They are chosen among as transformers does.
+        if (folder / WEIGHTS).is_file():
+            files = [folder / WEIGHTS]
+        else:
+            files = [folder / name for name in shards] or sorted(folder.glob(SHARDS))
         if not files:
             raise DecodeError(f"{self.ref} has no model.safetensors. Pickled weights are not read: convert them first.")
         with self._reading("weights"):
+            if not shards and len({file.name.partition("-of-")[2] for file in files}) > 1:
+                raise ValueError(f"it holds the shards of several saves, and no {INDEX} says which count")
             return WeightFiles(files)
 
     def load_model(self, run_dtype: torch.dtype) -> Any:
@@ -94,11 +105,11 @@ class Checkpoint:
                 "Choose a drafter from the same family, or 'lookup'."
             )
 
-    def _fetch(self, weights: bool) -> Path:
+    def _fetch(self, files: Sequence[str], show_progress: bool = False) -> Path:
         if os.path.isdir(folder := os.path.expanduser(self.ref)):  # noqa: PTH112 (Path.is_dir may raise)
             return Path(folder)
         try:
-            return hub.download(self.ref, WEIGHT_FILES if weights else hub.SMALL_FILES, show_progress=weights)
+            return hub.download(self.ref, files, show_progress=show_progress)
         except hub.HubError as error:
             raise DecodeError(
                 f"The model {self.ref!r} is not a folder, and cannot be fetched from Hugging Face ({error}). "
@@ -111,3 +122,12 @@ class Checkpoint:
             yield
         except Exception as error:  # a broken file raises nearly anything
             raise DecodeError(f"Cannot read the {part} of {self.ref}: {first_line(error)}.") from error
+
+
+def _indexed_shards(folder: Path) -> list[str]:
+    if not (folder / INDEX).is_file():
+        return []
+    names: list[str] = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+    if strays := [name for name in names if Path(name).name != name or not name.endswith(".safetensors")]:
+        raise ValueError(f"{INDEX} names {strays[0]!r}, which is no safetensors file beside it")
+    return names

@@ -21,6 +21,7 @@ USUAL_TOKEN_CHARACTERS = 6  # Prose has fewer for each token, so prose that fits
 class Turn:
     role: str
     parts: Sequence[str | Picture]
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,10 @@ class Prompter:
             raise DecodeError("This model has no chat template. Give it plain text to continue.")
         self._check("".join(part for turn in turns for part in turn.parts if isinstance(part, str)))
         messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]
+        for message, turn in zip(messages, turns, strict=True):
+            if turn.name is not None:
+                self._check(turn.name)
+                message["name"] = self._escaped(turn.name)
         try:
             text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         except Exception as error:  # a template may raise whatever it likes, as on roles that do not alternate

@@ -15,7 +15,8 @@ from vla_policies.lerobot.loading import guarded, load_config, load_network, loa
 from vla_policies.lerobot.saved import FLOW_TYPES, TOKENIZER
 from vla_policies.lerobot.statistics import OLD_BUFFER
 from vla_policies.lerobot.stepped import SteppedPolicy
-from vla_policies.lerobot.tuning import BATCHED_TYPES, Tuning
+from vla_policies.lerobot.tuning import Tuning
+from vla_policies.lerobot.types import BATCHED_TYPES
 from vla_policies.tensors import weight_files
 from vla_runtime.contracts import BatchPolicy
 from vla_runtime.models.denoiser import default_tolerance

@@ -3,7 +3,7 @@
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.saved import FLOW_TYPES, STATE, TOKENIZER
 from vla_policies.lerobot.statistics import NORMALISERS
-from vla_policies.lerobot.tuning import BATCHED_TYPES
+from vla_policies.lerobot.types import BATCHED_TYPES
 
 UNCOVERED_FLAGS = ("use_visual_memory", "use_proprioceptive_memory", "adapt_to_pi_aloha", "add_image_special_tokens")
 

@@ -10,20 +10,20 @@ from vla_policies.lerobot import coverage
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.options import Options
 from vla_policies.lerobot.references import BACKBONE_KEYS
-from vla_policies.lerobot.saved import ACTION, FLOW_TYPES
-from vla_policies.lerobot.tuning import BATCHED_TYPES, DENOISING_KEYS, MAX_BATCH, WATCHING_TYPES, Tuning
+from vla_policies.lerobot.saved import ACTION, FLOW_TYPES, read_config
+from vla_policies.lerobot.tuning import DENOISING_KEYS, MAX_BATCH, Tuning
+from vla_policies.lerobot.types import BATCHED_TYPES, STEPPED_TYPES, TOKEN_TYPES, refusal
 from vla_runtime.common import extras, tables
-from vla_runtime.common.checkpoints import MANIFEST, Description, read_json
+from vla_runtime.common.checkpoints import MANIFEST, Description, MissingWeights, read_json
 from vla_runtime.contracts import BatchPolicy
 from vla_runtime.errors import InputError
 
-TOKEN_TYPES = ("pi0_fast", "vla0")  # other families read these
 FEW_DENOISING_STEPS = 10
 
 
 def recognises(folder: Path) -> bool:
-    config = {} if (folder / MANIFEST).exists() else read_json(folder / "config.json")
-    return isinstance(config.get("type"), str) and "output_features" in config and config["type"] not in TOKEN_TYPES
+    config = {} if (folder / MANIFEST).exists() else read_config(folder)
+    return "output_features" in config and config.get("type") not in TOKEN_TYPES
 
 
 def describe(folder: Path, **options: Any) -> Description:
@@ -41,6 +41,18 @@ def describe(folder: Path, **options: Any) -> Description:
         options=tuple(field.name for field in fields(Options)),
         problems=tuple(problems),
     )
+
+
+def rehearse(folder: Path, **options: Any) -> None:
+    """Raises what `load` would raise before it reads the weights, which need not be there yet."""
+    checkpoint, tuning = _read(folder, options)
+    _check_runnable(checkpoint)
+    problems = tuple(problem for problem in checkpoint.problems if not isinstance(problem, MissingWeights))
+    (checkpoint := replace(checkpoint, problems=problems)).check()
+
+    from vla_policies.lerobot.loading import rehearse_loading
+
+    rehearse_loading(checkpoint, tuning.changes)
 
 
 def load(
@@ -97,11 +109,8 @@ def _read(folder: Path, given: dict[str, Any]) -> tuple[Checkpoint, Tuning]:
 
 
 def _check_runnable(checkpoint: Checkpoint) -> None:
-    if checkpoint.saved.type in WATCHING_TYPES:
-        raise InputError(
-            f"A {checkpoint.saved.type} policy must see every tick's observation, and an engine gets one for each "
-            "chunk. Run it with LeRobot's own loop."
-        )
+    if (reason := refusal(checkpoint.saved)) is not None:
+        raise InputError(reason)
     extras.require("engine", "lerobot")
 
 
@@ -131,6 +140,8 @@ def _facts(checkpoint: Checkpoint, tuning: Tuning) -> dict[str, str]:
         "real-time chunking": "" if saved.type not in FLOW_TYPES else rtc,
         "temporal ensembling": "" if tuning.ensemble_coefficient is None else f"{tuning.ensemble_coefficient:g}",
     }
+    if saved.type not in (*BATCHED_TYPES, *STEPPED_TYPES):
+        facts["at load"] = "it must equal LeRobot's loop, and its network settles the chunk's length"
     if saved.type in FLOW_TYPES and not checkpoint.statistics:
         facts["state"] = "without the statistics, its width and the cameras may be the base model's"
     return {name: text for name, text in facts.items() if text}

@@ -8,9 +8,22 @@ import torch
 
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.saved import SCENE, STATE
-from vla_runtime.contracts import ChunkRequest, Observation
+from vla_runtime.contracts import ChunkRequest, Image, Observation
 
 Batch = dict[str, Any]
+BLACK = 4
+
+
+def is_padded_centrally(frame: Image) -> bool:
+    """Whether a square frame has black bars of about one width on two opposite sides."""
+    if frame.shape[0] != frame.shape[1]:
+        return False
+    for is_lit in (frame.max(axis=(1, 2)) > BLACK, frame.max(axis=(0, 2)) > BLACK):
+        before, after = int(is_lit.argmax()), int(is_lit[::-1].argmax())
+        # JPEG smears a bar's edge over up to 8 pixels.
+        if min(before, after) >= max(len(frame) // 32, 1) and abs(before - after) <= 8:
+            return True
+    return False
 
 
 class Inputs:

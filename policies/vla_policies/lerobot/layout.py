@@ -142,13 +142,21 @@ def _dataset(saved: Saved, options: Reading) -> dict[str, Any]:
         return info
     try:
         trained_on = read_json(saved.folder / "train_config.json")["dataset"]
-        hub_home = os.environ.get("HF_HOME", "~/.cache/huggingface")
-        home = os.environ.get("HF_LEROBOT_HOME", f"{hub_home}/lerobot")
-        root = trained_on.get("root") or Path(home, trained_on["repo_id"])
-        info = read_json(Path(os.path.expanduser(root), "meta/info.json"))
-    except (InputError, KeyError, TypeError, AttributeError):  # it is only a hint
+        infos = [read_json(root / "meta/info.json") for root in _places(trained_on)]
+    except (InputError, KeyError, TypeError, AttributeError, OSError):  # it is only a hint
         return {}
-    return info if _fits(info, saved) else {}
+    return next((info for info in infos if _fits(info, saved)), {})
+
+
+def _places(trained_on: dict[str, Any]) -> list[Path]:
+    """Where LeRobot keeps a dataset: at its root, as it was recorded here, or as snapshots from the Hub."""
+    hub_home = os.environ.get("HF_HOME", "~/.cache/huggingface")
+    home = Path(os.path.expanduser(os.environ.get("HF_LEROBOT_HOME", f"{hub_home}/lerobot")))
+    places = [Path(os.path.expanduser(trained_on["root"]))] if trained_on.get("root") else []
+    if name := trained_on.get("repo_id"):
+        snapshots = (home / "hub" / f"datasets--{name.replace('/', '--')}").glob("snapshots/*")
+        places += [home / name, *sorted(snapshots, key=os.path.getmtime, reverse=True)]
+    return places
 
 
 def _fits(dataset: dict[str, Any], saved: Saved) -> bool:

@@ -33,8 +33,10 @@ FOR_INFERENCE = {
     "gradient_checkpointing": False,
     "use_amp": False,
     "rtc_config": None,
+    "rtc_steps": 0,
 }
 FOR_TRAINING = ("optimizer_", "scheduler_")  # such settings may come and go between LeRobot's releases
+RETIRED = {"vqbet": ("mlp_hidden_dim",)}  # Older checkpoints have these, and no network reads them.
 PLAINLY_STORED_TYPES = ("act", "diffusion")  # LeRobot renames and converts none of their weights.
 PI_TYPES = ("pi0", "pi05", "pi0_fast")
 
@@ -53,7 +55,8 @@ def load_config(checkpoint: Checkpoint, device: str, dtype: torch.dtype, **chang
             )
         known = {field.name for field in fields(types[saved.type])}
         settings = {key: value for key, value in saved.config.items() if key in known}
-        if unknown := [key for key in saved.config if key not in (*known, "type") and not key.startswith(FOR_TRAINING)]:
+        harmless = (*known, "type", *RETIRED.get(saved.type, ()))
+        if unknown := [key for key in saved.config if key not in harmless and not key.startswith(FOR_TRAINING)]:
             raise InputError(
                 f"{saved.folder / 'config.json'} has settings that this LeRobot's {saved.type} lacks: "
                 f"{', '.join(unknown)}. Remove them if they do not change the network's output."
@@ -65,6 +68,14 @@ def load_config(checkpoint: Checkpoint, device: str, dtype: torch.dtype, **chang
         settings |= {"device": device, "pretrained_path": str(saved.folder), "pretrained_revision": None}
         settings["trust_remote_code"] = checkpoint.options.trust_remote_code
         return draccus.decode(types[saved.type], settings | changes)
+
+
+def rehearse_loading(checkpoint: Checkpoint, changes: dict[str, Any]) -> None:
+    config = load_config(checkpoint, "cpu", torch.float32, **changes)
+    with guarded(checkpoint):
+        get_policy_class(config.type)
+    if checkpoint.saved.pipelines:  # An older checkpoint's statistics are among its weights.
+        load_processors(checkpoint, config)
 
 
 def load_network(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:

@@ -1,5 +1,6 @@
 """What ACT, Diffusion and the flow policies share: LeRobot's processors around the network, and each robot's memory."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch import Tensor
 from vla_policies.denoising import noise_seed
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.ensembling import Ensemble
-from vla_policies.lerobot.inputs import Batch, Inputs
+from vla_policies.lerobot.inputs import Batch, Inputs, is_padded_centrally
 from vla_policies.lerobot.realtime import Delays, Guidance
 from vla_policies.lerobot.saved import ACTION
 from vla_policies.lerobot.sessions import copy_state
@@ -45,6 +46,7 @@ class ProcessedPolicy(ABC):
         self._processors = processors
         self._tuning = tuning
         self._inputs = Inputs(checkpoint, config.device)
+        self._watches_padding = checkpoint.saved.type == "smolvla" and not all(map(any, self.spec.cameras.values()))
         self._guidance = None
         if tuning.rtc:
             statistics = checkpoint.statistics.get(ACTION, {})
@@ -82,6 +84,8 @@ class ProcessedPolicy(ABC):
         pre, _ = memories[0].processors
         steps = self.spec.chunk_steps
         device = self._inputs.device
+        if self._watches_padding:
+            self._warn_of_padding([own for own, kept in zip(requests, memories, strict=True) if not kept.task])
         delays = None
         newest: Batch = {}
         if self._guidance is not None:
@@ -97,6 +101,17 @@ class ProcessedPolicy(ABC):
             return pre(self._inputs(observations) | ({} if age_ticks else newest))
 
         return self._inputs.with_history(requests, preprocess), delays
+
+    def _warn_of_padding(self, first_requests: Sequence[ChunkRequest]) -> None:
+        """Dark edges may be the scene's own, so they are not cut off."""
+        frames = ((name, request.observation.images[name]) for request in first_requests for name in self.spec.cameras)
+        if (camera := next((name for name, frame in frames if is_padded_centrally(frame)), None)) is not None:
+            self._watches_padding = False
+            logging.getLogger(__name__).warning(
+                "The frames of %r seem to be padded to a square on both sides, as by openpi's resize_with_pad. SmolVLA "
+                "was trained with its padding at the top and left, so it sees the scene shifted. Send them unpadded.",
+                camera,
+            )
 
     def _postprocess(
         self, requests: Sequence[ChunkRequest], memories: Sequence[Memory], actions: Tensor

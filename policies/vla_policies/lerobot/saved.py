@@ -30,6 +30,7 @@ USUAL_STEPS = (
     "pi0_new_line_processor",
     "pi05_prepare_state_tokenizer_processor_step",
 )
+RENAMED_STEPS = {"delta_actions_processor": "relative_actions_processor"}  # LeRobot 0.5.1 saved this name.
 MAX_SIZE = 4096  # of a chunk, a history, a vector or a frame's side
 
 Step = dict[str, Any]
@@ -50,7 +51,10 @@ class Saved:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        config = read_json(path := folder / "config.json")
+        config = read_config(folder)
+        path = folder / "config.json"
+        if not isinstance(config.get("type"), str):
+            raise InputError(f'{path} does not say what policy it is. Add its LeRobot type, as in "type": "act".')
         features = read_features(config.get("input_features"), path) | read_features(
             config.get("output_features"), path
         )
@@ -95,6 +99,16 @@ class Saved:
         return next((old for old, new in renames.items() if new == key), key) if isinstance(renames, dict) else key
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    """Some releases of LeRobot left the type out of config.json, and the training run's settings still have it."""
+    config = read_json(folder / "config.json")
+    if "type" not in config and "output_features" in config:
+        trained = read_json(folder / "train_config.json").get("policy")
+        if isinstance(trained, dict) and "type" in trained:
+            config["type"] = trained["type"]
+    return config
+
+
 def name_of(step: Step) -> str:
     return str(step.get("registry_name", step.get("class")))
 
@@ -107,7 +121,15 @@ def read_features(table: Any, path: Path) -> dict[str, Feature]:
     for key, feature in features.items():
         if not feature.shape or any(type(side) is not int or not 0 < side <= MAX_SIZE for side in feature.shape):
             raise InputError(f"{key} in {path} must have sides of 1 to {MAX_SIZE}, not {list(feature.shape)}.")
-    return features
+    return {key: _channels_first(feature) for key, feature in features.items()}
+
+
+def _channels_first(feature: Feature) -> Feature:
+    """A dataset that names its axes otherwise leaves (height, width, 3) in the config. The network gets no other."""
+    shape = feature.shape
+    if feature.kind == "VISUAL" and len(shape) == 3 and shape[0] != 3 == shape[2]:
+        return Feature(feature.kind, (3, *shape[:2]))
+    return feature
 
 
 def _read_steps(path: Path) -> list[Step]:
@@ -119,4 +141,7 @@ def _read_steps(path: Path) -> list[Step]:
         for step in steps
     ):
         raise InputError(f"{path} holds no list of processor steps. {AGAIN}")
+    for step in steps:
+        if name_of(step) in RENAMED_STEPS:
+            step["registry_name"] = RENAMED_STEPS[name_of(step)]
     return steps

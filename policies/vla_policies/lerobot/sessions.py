@@ -13,7 +13,10 @@ def copy_state(*parts: Any) -> tuple[Any, ...]:
     The copies share the parameters and the tokenizers.
     """
     owners = [own for part in parts for own in (part.modules() if isinstance(part, nn.Module) else part.steps)]
-    shared: list[Any] = [own for part in parts if isinstance(part, nn.Module) for own in part.parameters()]
-    for owner in owners:
-        shared += [own for own in vars(owner).values() if isinstance(own, PreTrainedTokenizerBase | ProcessorMixin)]
+    held = [own for owner in owners for own in vars(owner).values()]
+    # A policy may keep frozen networks in a plain object, so that they are not saved with it.
+    hidden = [own for holder in held for own in getattr(holder, "__dict__", {}).values()]
+    networks = [own for own in (*parts, *held, *hidden) if isinstance(own, nn.Module)]
+    shared: list[Any] = [parameter for network in networks for parameter in network.parameters()]
+    shared += [own for own in (*held, *hidden) if isinstance(own, PreTrainedTokenizerBase | ProcessorMixin)]
     return deepcopy(parts, {id(own): own for own in shared})

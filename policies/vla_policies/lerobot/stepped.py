@@ -1,7 +1,7 @@
-"""LeRobot's other types. They may keep anything between calls, so each robot steps a copy, as LeRobot's loop would."""
+"""LeRobot's other types. They may keep anything between calls, so each robot has a copy of its own."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,14 +10,16 @@ import numpy as np
 import torch
 
 from vla_policies.denoising import noise_seed
-from vla_policies.lerobot import module_graphs
+from vla_policies.lerobot import module_graphs, proof
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.inputs import Inputs
+from vla_policies.lerobot.loading import guarded
 from vla_policies.lerobot.recording import blank_request
-from vla_policies.lerobot.saved import ACTION
+from vla_policies.lerobot.routes import Route, StepByStep, whole_chunks
 from vla_policies.lerobot.sessions import copy_state
 from vla_policies.lerobot.tuning import Tuning
-from vla_runtime.contracts import ChunkRequest, Floats, Observation
+from vla_policies.lerobot.types import OWN_LOOP, STEPPED_TYPES
+from vla_runtime.contracts import ChunkRequest, Floats
 from vla_runtime.errors import InputError, named
 from vla_runtime.models.graphs import Device
 
@@ -33,15 +35,19 @@ class SteppedPolicy:
     def __init__(
         self, checkpoint: Checkpoint, network: Any, processors: tuple[Any, Any], tuning: Tuning, recorder: Device | None
     ) -> None:
-        self.spec, self.network, self._processors, self._seed = checkpoint.spec, network, processors, tuning.seed
+        self.network = network
+        self._processors = processors
+        self._seed = tuning.seed
         self._inputs = Inputs(checkpoint, network.config.device)
         oldest = min(index for name in DELTA_INDICES for index in getattr(network.config, name, None) or [0])
-        if -oldest > self.spec.history_ticks:
+        if -oldest > checkpoint.spec.history_ticks:
             raise InputError(
                 f"This {checkpoint.saved.type} checkpoint looks {-oldest} ticks back, beyond its n_obs_steps. "
-                "That is not supported: run it with LeRobot's own loop."
+                f"{OWN_LOOP}"
             )
         self._graphs: dict[str, module_graphs.Graphs] = {}
+        self._route = self._choose_route(checkpoint)
+        self.spec = self._route.spec
         if recorder is not None and (problem := self._record(blank_request(checkpoint), recorder)):
             self._graphs = {}
             logging.getLogger(__name__).warning("LeRobot's network runs without a graph, which is slower: %s.", problem)
@@ -68,12 +74,28 @@ class SteppedPolicy:
             with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type):
                 torch.manual_seed(noise_seed(self._seed, request))
                 try:
-                    chunks.append(self._predict(request, *parts))
+                    chunks.append(self._route(request, *parts))
                 except Exception:
                     for part in parts:  # it stopped half-way
                         part.reset()
                     raise
         return chunks
+
+    def _choose_route(self, checkpoint: Checkpoint) -> Route:
+        stepped = StepByStep(checkpoint.spec, self._inputs)
+        if checkpoint.saved.type in STEPPED_TYPES:
+            return stepped
+        blank = blank_request(checkpoint)
+        with guarded(checkpoint):
+            # A step may load its tokenizer on its first call. After this one, the robots' copies share it.
+            self._processors[0](self._inputs([blank.observation]))
+            whole = whole_chunks(self.network, checkpoint.spec, self._inputs, checkpoint.options.replan_steps)
+            flaws = []
+            for route in filter(None, (whole, stepped)):
+                if (flaw := proof.flaw(route, self.new_memory, blank)) is None:
+                    return route
+                flaws.append(flaw)
+        raise InputError(f"This {checkpoint.saved.type} policy cannot be run a chunk at a time: {flaws[0]}. {OWN_LOOP}")
 
     def _record(self, blank: ChunkRequest, recorder: Device) -> str | None:
         """The graphs are trusted only if two robots that take turns get their plain chunks. If not, it says why."""
@@ -95,34 +117,9 @@ class SteppedPolicy:
         except Exception as error:  # A network of an unknown type may raise anything on made-up observations.
             return f"it could not be recorded ({named(error)})"
 
-    def _predict(self, request: ChunkRequest, network: Any, pre: Any, post: Any) -> Floats:
-        steps = self.spec.chunk_steps
-        for observation in request.history:
-            self._queue_a_blank(network)  # so that it only takes the observation in
-            network.select_action(pre(self._inputs([observation])))
-        network.drop_queued_actions()
-        batch, actions = pre(self._inputs([request.observation])), []
-        for step in range(steps):
-            if step and not network.count_queued_actions():  # it would plan again, from an observation that is past
-                raise ValueError(f"the policy planned {step} steps, and its config.json says {steps}")
-            action = network.select_action(dict(batch))
-            actions.append(post(action[ACTION] if isinstance(action, Mapping) else action)[0])
-        chunk: Floats = torch.stack(actions).cpu().double().numpy()
-        return chunk
-
-    def _queue_a_blank(self, network: Any) -> None:
-        for name in network._action_queue_attrs:
-            queue = getattr(network, name, None)
-            if (queue := queue.get(ACTION) if isinstance(queue, dict) else queue) is not None:
-                queue.append(torch.zeros(1, len(self.spec.action_names), device=self._inputs.device))
-
 
 def _random_request(request: ChunkRequest, seed: int, task: str) -> ChunkRequest:
-    random = np.random.default_rng(seed)
-
-    def observe() -> Observation:
-        blank = request.observation
-        images = {name: random.integers(0, 256, frame.shape, np.uint8) for name, frame in blank.images.items()}
-        return replace(blank, images=images, state=random.standard_normal(len(blank.state)), task=task)
-
-    return replace(request, tick=seed, observation=observe(), history=tuple(observe() for _ in request.history))
+    blank = replace(request.observation, task=task)
+    count = len(request.history) + 1
+    *history, present = (proof.random_observation(blank, seed * count + age) for age in range(count))
+    return replace(request, tick=seed, observation=present, history=tuple(history))

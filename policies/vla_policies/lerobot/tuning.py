@@ -11,8 +11,6 @@ from vla_policies.lerobot.options import Options
 from vla_policies.lerobot.saved import FLOW_TYPES, Saved
 from vla_runtime.errors import InputError
 
-BATCHED_TYPES = ("act", "diffusion", *FLOW_TYPES)
-WATCHING_TYPES = ("lingbot_va", "longwam", "praxis")  # they update their state from the observation of every tick
 DENOISING_KEYS = {"smolvla": "num_steps"} | dict.fromkeys(("diffusion", "pi0", "pi05"), "num_inference_steps")
 MAX_DENOISING_STEPS = 1000
 MAX_BATCH = 64

@@ -6,13 +6,13 @@ from typing import Any
 
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.options import Reading
-from vla_policies.lerobot.saved import Saved, name_of
+from vla_policies.lerobot.saved import Saved, name_of, read_config
 from vla_policies.lerobot.scale import check_pipelines
 from vla_policies.reading import reading
 from vla_policies.tensors import inside
 from vla_policies.vlm.recipe import SPECULATION
 from vla_runtime.common import extras, tables
-from vla_runtime.common.checkpoints import Description, read_json
+from vla_runtime.common.checkpoints import Description
 from vla_runtime.contracts import TokenPolicy
 
 CODEC_STEP = "action_tokenizer_processor"  # only training runs it
@@ -28,7 +28,7 @@ class Options(Reading):
 
 
 def recognises(folder: Path) -> bool:
-    return read_json(folder / "config.json").get("type") == "pi0_fast"
+    return read_config(folder).get("type") == "pi0_fast"
 
 
 def describe(folder: Path, **options: Any) -> Description:

@@ -129,8 +129,9 @@ def _prompt_field(request: ChatRequest | CompletionRequest) -> str:
 def _turn(message: Message, pictures: Iterator[Picture]) -> Turn:
     role = "system" if message.role == "developer" else message.role
     if isinstance(message.content, str):
-        return Turn(role, [message.content])
-    return Turn(role, [part.text if isinstance(part, TextPart) else next(pictures) for part in message.content])
+        return Turn(role, [message.content], message.name)
+    parts = [part.text if isinstance(part, TextPart) else next(pictures) for part in message.content]
+    return Turn(role, parts, message.name)
 
 
 def _file(url: str) -> bytes:

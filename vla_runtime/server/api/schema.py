@@ -21,10 +21,12 @@ IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "metadata": ({},),
     "modalities": (["text"],),
     "parallel_tool_calls": (True, False),
+    "repetition_penalty": (1,),
     "response_format": ({"type": "text"},),
     "service_tier": ("auto", "default"),
     "store": (False,),
     "suffix": ("",),
+    "top_k": (-1,),
     "tool_calls": ([],),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
@@ -71,6 +73,8 @@ class Request(Strict):
     stream: bool = False
     stream_options: StreamOptions | None = None
     user: str | None = None  # it names the caller, and asks for nothing
+    safety_identifier: str | None = None  # Likewise.
+    prompt_cache_key: str | None = None  # Prefixes are shared without it.
 
     @property
     def token_limit(self) -> int | None:
@@ -118,6 +122,7 @@ Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant"]
+    name: str | None = Field(None, max_length=256)  # The chat template may show it.
     content: str | Annotated[list[Part], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 

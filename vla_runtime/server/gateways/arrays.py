@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vla_runtime.protocol.wire import WireError
+from vla_runtime.protocol.wire import MAX_TEXT_BYTES, WireError
 
 PLAIN_DTYPE = re.compile(r"[<>|=]([biuf][1248]|[SU][1-9][0-9]{0,3})")  # numbers and text: no objects, no records
 MAX_DIMENSIONS, MAX_SIDE = 5, 2**16
@@ -52,8 +52,10 @@ def read_observation(raw: Any, separator: str) -> tuple[dict[str, np.ndarray], W
         if isinstance(value, dict) and (writer := _writer_of(value)) is not None:
             writers.append(writer)
             return _decode(value, writer)
+        if isinstance(value, bytes) and len(value) <= MAX_TEXT_BYTES:
+            return np.array(value)
         if not isinstance(value, str | int | float):
-            raise ValueError("a list may hold only numbers or text")
+            raise ValueError(f"a value must be an array, numbers or text, and is {type(value).__name__}")
         return np.array(value)
 
     def gather(table: dict[Any, Any], path: tuple[str, ...]) -> None:
@@ -63,7 +65,9 @@ def read_observation(raw: Any, separator: str) -> tuple[dict[str, np.ndarray], W
                 raise WireError(f"{where[:100]!r} is given twice, or has over {MAX_KEY_CHARACTERS} characters.")
             if isinstance(value, dict) and _writer_of(value) is None:
                 gather(value, own)
-            elif isinstance(value, dict | list | str | int | float):
+            elif isinstance(value, bytes) and len(value) > MAX_TEXT_BYTES:
+                values[where] = np.frombuffer(value, "V1")  # It is too long for a task, and fits no other use.
+            elif value is not None:
                 try:
                     values[where] = array(value)
                 except Exception as error:  # a damaged header raises nearly anything
@@ -95,7 +99,7 @@ def _decode(raw: dict[Any, Any], writer: Writer) -> np.ndarray:
         return _view(raw.get(b"data"), "|O" if raw.get(b"kind") == b"O" else raw.get(b"type"), raw.get(b"shape", ()))
     if b"__ndarray__" in raw:
         return _view(raw.get(b"data"), raw.get(b"dtype"), raw.get(b"shape"))
-    if not isinstance(scalar := raw.get(b"data"), str | int | float):
+    if not isinstance(scalar := raw.get(b"data"), str | bytes | int | float):
         raise ValueError("a scalar must be a number or text")
     return np.array(scalar)
 

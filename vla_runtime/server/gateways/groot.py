@@ -139,7 +139,7 @@ def _readings(values: Mapping[str, np.ndarray]) -> list[Reading]:
                 wanted = f"numbers of shape ({', '.join(DIMENSIONS[modality])}) under a key of {modality}"
                 raise InputError(f"{path[:100]!r} must be {wanted}, and is {value.dtype} {value.shape}.")
             arrays[modality][key] = value
-        elif value.dtype.kind in "SU":
+        elif value.dtype.kind in "SU" or modality in ("language", "annotation"):
             texts[path.removeprefix("language.")] = np.atleast_1d(value)
     sizes = {len(value) for own in (*arrays.values(), texts) for value in own.values()}
     if len(sizes) != 1 or not 1 <= max(sizes) <= MAX_BATCH:

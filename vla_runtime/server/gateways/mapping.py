@@ -13,6 +13,7 @@ from vla_runtime.server.gateways.config import GatewayConfig
 
 WHOLE_STATE = "state"
 IDLE_PREFIX = r"(observation[./])?(images?[./])?"  # any other may say something, as goal/ would
+TASK_WORDS = r"(^|[./_])(prompt|task|instruction|language)(_description)?($|[./])"
 KEYS_SHOWN = 16
 
 
@@ -88,6 +89,8 @@ class KeyMap:
         said = {text for key, text in texts.items() if config.task_key in (None, key) and text.strip()}
         if len(said) > 1:
             raise InputError(f"The client sent several texts: {_listed(texts)}. Name one as {config.name}.task_key.")
+        if not said and (stray := next((key for key, text in texts.items() if _is_a_task(key, text)), None)):
+            raise InputError(f"The client's task seems to be {stray[:60]!r}. Name that as {config.name}.task_key.")
         if (task := next(iter(said), config.task)) is None:
             raise InputError(
                 f"The client sent no task (its texts: {_listed(texts)}). "
@@ -95,6 +98,11 @@ class KeyMap:
             )
         check_task(task)
         return task
+
+
+def _is_a_task(key: str, text: str) -> bool:
+    """A default task must not stand in for one that came under another key."""
+    return bool(text.strip() and re.search(TASK_WORDS, key, re.IGNORECASE))
 
 
 def _called(name: str, keys: Collection[str]) -> str | None:

@@ -1,0 +1,35 @@
+"""What becomes of each policy type that LeRobot registers. A test holds these lists to LeRobot's registry."""
+
+from vla_policies.lerobot.saved import FLOW_TYPES, Saved
+
+TOKEN_TYPES = ("pi0_fast", "vla0")  # Other families read these.
+BATCHED_TYPES = ("act", "diffusion", *FLOW_TYPES)
+STEPPED_TYPES = ("vqbet", "tdmpc", "multi_task_dit")  # The tests compare these with LeRobot's loop.
+WATCHING_TYPES = ("lingbot_va", "longwam", "praxis")  # They update their state from the observation of every tick.
+# We have read these types' loops. Like any plug-in, each is compared with its own loop when it is loaded.
+PROVED_TYPES = (
+    *("cosmos3_edge", "cosmos3_nano", "dm05", "eo1", "evo1", "fastwam", "fineart_vla", "flux3", "g05"),
+    *("gaussian_actor", "groot", "lawam", "lingbot_vla_v2", "molmoact2", "nat_vla", "vla_jepa"),
+    *("wall_oss_05", "wall_x", "xvla"),
+)
+OWN_LOOP = "Run it with LeRobot's own loop."
+
+
+def refusal(saved: Saved) -> str | None:
+    """Why no engine can run this checkpoint a chunk at a time, as far as its settings show."""
+    if saved.type in WATCHING_TYPES:
+        need = "must see every tick's observation"
+    elif saved.type == "flux3" and _reads_its_commands(saved):
+        need = "with deltas or past actions must see every tick's command"
+    elif saved.type == "flux3" and saved.config.get("use_relative_actions"):
+        return "LeRobot itself cannot run a flux3 policy with relative actions."
+    else:
+        return None
+    return f"A {saved.type} policy {need}, and an engine is asked once for each chunk. {OWN_LOOP}"
+
+
+def _reads_its_commands(saved: Saved) -> bool:
+    config = saved.config
+    takes_deltas = config.get("action_representation", "delta") == "delta"
+    has_history = config.get("conditioning", "history") == "history"
+    return has_history and (takes_deltas or bool(config.get("condition_on_past_actions")))
