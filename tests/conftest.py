@@ -57,6 +57,7 @@ LONGEST = [
 def pytest_configure(config):
     # Otherwise xdist would hand out the files by how many tests they have.
     config.option.loadscopereorder = False
+    config.addinivalue_line("markers", "metaworld: test_metaworld.py runs these beside Meta-World's own MuJoCo")
 
 
 def pytest_collection_modifyitems(config, items):

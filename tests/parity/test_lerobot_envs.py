@@ -38,7 +38,7 @@ PUSHT = spec(state=2, cameras={"image": (96, 96)})
             "metaworld",
             "metaworld-push-v3",
             spec(actions=4, state=4, cameras={"image": (480, 480)}),
-            marks=needs("metaworld"),
+            marks=[needs("metaworld"), pytest.mark.metaworld],
         ),
     ],
 )
@@ -169,6 +169,7 @@ def test_a_wrong_config_is_refused_at_once(env, options, message):
 
 
 @needs("metaworld")
+@pytest.mark.metaworld
 def test_pictures_outlast_the_task_before():
     policy = spec(actions=4, state=4, cameras={"image": (480, 480)})
     simulator = make("lerobot/metaworld", policy, task="metaworld-push-v3,metaworld-reach-v3")

@@ -338,6 +338,7 @@ class Scripted(Homing):
 
 
 @needs("metaworld")
+@pytest.mark.metaworld
 @pytest.mark.filterwarnings("ignore:Constant")
 def test_meta_world_is_solved_by_its_script_though_the_robot_holds_between_steps():
     simulator = make("Meta-World/pick-place-v3", Scripted.spec)
@@ -349,6 +350,7 @@ def test_meta_world_is_solved_by_its_script_though_the_robot_holds_between_steps
 
 
 @needs("metaworld")
+@pytest.mark.metaworld
 @pytest.mark.parametrize(("env", "message"), [("Meta-World/MT10", "not one task"), ("metaworld-psh-v3", "'push-v3'")])
 def test_meta_world_needs_one_of_its_tasks(env, message):
     with pytest.raises(InputError, match=message):
