@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from vla_runtime.common.encoding import is_utf8
 from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec, RobotSpec

@@ -11,10 +11,11 @@ from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from statistics import median_high
-from typing import Self, TypeVar, get_args
+from typing import TypeVar, get_args
 
 import numpy as np
 import zmq
+from typing_extensions import Self
 
 from vla_runtime.common.addresses import Address
 from vla_runtime.common.clock import SECOND_NS

@@ -7,10 +7,11 @@ from concurrent.futures import Future
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
+from typing_extensions import Self
 
 from vla_runtime.common.clock import MILLISECOND_NS, WallClock
 from vla_runtime.contracts import Floats, Image, Observation, RobotSpec

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable
-from typing import Self
+
+from typing_extensions import Self
 
 from vla_runtime.common.clock import SECOND_NS, Clock, ticks_to_ns
 from vla_runtime.contracts import Floats

@@ -4,14 +4,17 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from vla_policies.lerobot.layout import Wiring, read_spec, read_wiring
 from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.references import check_no_code, check_references, resolved
+from vla_policies.lerobot.releases import runs_as_04
 from vla_policies.lerobot.saved import ACTION, KNOWN_TYPES, Saved, name_of
 from vla_policies.lerobot.statistics import NORMALISERS, Statistics, check_statistics, read_statistics
 from vla_policies.tensors import ONE_RUN, weight_files
+from vla_runtime.common.checkpoints import MissingWeights
 from vla_runtime.contracts import PolicySpec
 from vla_runtime.errors import InputError
 
@@ -23,6 +26,7 @@ class Checkpoint:
     wiring: Wiring
     spec: PolicySpec
     statistics_by_step: Mapping[str, Statistics]
+    as_04: bool | None  # whether its inputs are made as in LeRobot 0.4; None if its files do not say
     problems: tuple[InputError, ...]
 
     @classmethod
@@ -61,6 +65,7 @@ class Checkpoint:
             wiring=wiring,
             spec=spec,
             statistics_by_step=by_step or {},
+            as_04=runs_as_04(saved, options.as_lerobot_04),
             problems=tuple({str(problem): problem for problem in problems}.values()),
         )
 
@@ -73,6 +78,10 @@ class Checkpoint:
     def check(self) -> None:
         if self.problems:
             raise self.problems[0]
+
+    def before_download(self) -> Self:
+        """The same, with missing weights as no problem."""
+        return replace(self, problems=tuple(own for own in self.problems if not isinstance(own, MissingWeights)))
 
 
 def _check_padding(saved: Saved, spec: PolicySpec) -> None:

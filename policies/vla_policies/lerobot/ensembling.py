@@ -1,9 +1,9 @@
 """ACT's temporal ensembling: each tick's action is a weighted mean of every chunk that covered that tick."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from vla_runtime.contracts import Floats
 

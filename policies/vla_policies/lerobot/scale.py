@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.saved import ACTION, name_of

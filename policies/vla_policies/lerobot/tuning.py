@@ -1,7 +1,9 @@
 """How a checkpoint will be run, from its type, its settings and the user's options. Needs no torch."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from vla_policies.denoising import checked_tolerance
 from vla_policies.lerobot.checkpoint import Checkpoint
