@@ -30,6 +30,11 @@ def test_numbers_and_dotted_names_are_taken_as_meant(tmp_path):
     assert (repr(config.rate_hz), repr(config.limits["elbow.pos"].low)) == ("30", "-1.0")
 
 
+def test_a_keywords_limit_joins_the_files_however_the_axis_is_spelt(tmp_path):
+    config = read(robot, tmp_path, 'robot = "r"\n[limits.elbow.pos]\nlow = -1', limits={"elbow.pos": {"high": 2}})
+    assert (config.limits["elbow.pos"].low, config.limits["elbow.pos"].high) == (-1, 2)
+
+
 def test_an_option_wins_over_the_file_and_the_files_top_is_its_models_default(tmp_path):
     (tmp_path / "run").mkdir()
     text = 'speculation = 4\ndtype = "float16"\npolicy = "run"\n[models.a]\nref = "x"\nspeculation = "off"\ndtype = "y"'
@@ -64,6 +69,12 @@ def test_an_option_wins_over_the_file_and_the_files_top_is_its_models_default(tm
         (robot, 'robot = "r"\n[limits.a]\nlow = nan', "must be a number"),
         (robot, 'robot = "r"\nframes = "png"', "'auto' or 'raw' or 'jpeg'"),
         (robot, 'task = "t"', "robot is missing"),
+        (robot, 'robto = "r"', "Did you mean 'robot'?"),
+        (robot, 'robot = "r"\nformat_version = true', "this release reads 1"),
+        (robot, 'robot = "r"\n[[limits.a]]\nlow = 1', "limits.a must be a table"),
+        (robot, 'robot = "r"\nrename_cameras = [["a", "b"]]', "rename_cameras must be a table"),
+        (robot, 'robot = "r"\nrename_cameras.a = 0', "rename_cameras.a must be text in quotes"),
+        (robot, 'robot = "r"\n[limits.a.pos]\nlow = 1\n[limits."a.pos"]\nhigh = 2', "limits has a.pos twice"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, module, text, message):

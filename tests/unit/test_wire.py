@@ -37,6 +37,7 @@ def test_version_1_is_spelt_like_this():
         "slipped_ticks": 0,
         "budget_ns": 0,
         "link_ns": 0,
+        "prefix_steps": 0,
     }
     spelt = {"version": 1, "type": "ask", "session": "s", "request": request, "cameras": [], "jpeg": False}
     assert msgpack.unpackb(wire.encode(ask())) == spelt
@@ -60,10 +61,10 @@ def test_the_other_messages_round_trip():
     assert {name: [field.name for field in fields(kind)] for name, kind in wire.TYPES.items() if name != "chunk"} == {
         "hello": ["session", "robot", "task", "policy", "follows", "tried"],
         "referral": ["replica", "port", "host", "key"],
-        "welcome": ["name", "policy", "path", "max_message_bytes", "unchecked", "backend"],
+        "welcome": ["name", "policy", "path", "max_message_bytes", "unchecked", "backend", "fingerprint", "features"],
         "ask": ["session", "request", "cameras", "jpeg"],
-        "ping": ["session"],
-        "pong": [],
+        "ping": ["session", "task"],
+        "pong": ["task", "refusal"],
         "bye": ["session"],
         "refusal": ["code", "reason"],
         "inquiry": [],
@@ -71,6 +72,31 @@ def test_the_other_messages_round_trip():
     }
     piece = wire.decode(wire.encode(ActionChunk(request_id=1, first_step=2, actions=np.eye(2)[::-1], fault="bad")))
     assert (piece.actions.tolist(), piece.first_step, piece.fault) == ([[0, 1], [1, 0]], 2, "bad")
+
+
+@pytest.mark.parametrize(
+    ("message", "path", "value", "complaint"),
+    [
+        (PLAIN[0], "robot.action_names", "abc", "hello.robot.action_names has the wrong type"),
+        (PLAIN[0], "robot.cameras.top", b"ab", "hello.robot.cameras has the wrong type"),
+        (PLAIN[0], "robot.cameras.top", [4, 5, 3], "hello.robot.cameras has the wrong type"),
+        (PLAIN[0], "robot.rate_hz", True, "hello.robot.rate_hz has the wrong type"),
+        (PLAIN[0], "policy", 0, "hello.policy has the wrong type"),
+        (PLAIN[0], "robot", {}, "hello.robot.rate_hz is missing"),
+        (ask(), "jpeg", "no", "ask.jpeg has the wrong type"),
+        (ask(), "request.observation", ["state"], "ask.request.observation has the wrong type"),
+        (ask(), "request.observation.task", b"go", "ask.request.observation.task has the wrong type"),
+        (ask(), "request.prefix.shape", [1, 2], "ask.request.prefix has 0 bytes"),
+    ],
+)
+def test_no_value_is_converted_and_the_refusal_says_where(message, path, value, complaint):
+    node = raw = msgpack.unpackb(wire.encode(message))
+    *above, last = path.split(".")
+    for key in above:
+        node = node[key]
+    node[last] = value
+    with pytest.raises(wire.WireError, match=complaint):
+        wire.decode(msgpack.packb(raw))
 
 
 values = st.recursive(

@@ -1,21 +1,29 @@
 """Reads a TOML file, or keywords, into dataclasses. Every mistake is named."""
 
 import difflib
-import math
 import os
-import tomllib
+import sys
 from collections.abc import Collection, Mapping
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import fields
 from pathlib import Path
-from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+
+import cattrs
 
 from vla_runtime.common.encoding import read_text
+from vla_runtime.common.structuring import WrongType, make_converter, mistakes
 from vla_runtime.errors import InputError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 2**20
 WORDS = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
+GIVE_IT = "Give it as an option, or in the --config file."
 Table = TypeVar("Table")
 
 
@@ -24,7 +32,8 @@ def read_toml(file: str | Path) -> dict[str, Any]:
         table = tomllib.loads(read_text(file, MAX_FILE_BYTES))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{file} is not valid TOML: {error}.") from error
-    if (version := table.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    version = table.pop("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION or isinstance(version, bool):
         raise InputError(f"{file} has format_version {version!r}, and this release reads {FORMAT_VERSION}.")
     return table
 
@@ -50,42 +59,75 @@ def check_keys(given: Collection[str], known: Collection[str], where: str = "", 
             raise InputError(f"Unknown key {where + str(key)!r}{of}. {hint}")
 
 
-def build(kind: type[Table], table: Mapping[str, Any], where: str = "") -> Table:
-    hints = get_type_hints(kind)
-    check_keys(table, hints, where)
-    for field in fields(kind):  # type: ignore[arg-type]
-        if field.name not in table and field.default is MISSING and field.default_factory is MISSING:
-            raise InputError(f"{where}{field.name} is missing. Give it as an option, or in the --config file.")
-    return kind(**{key: _value(value, hints[key], where + key) for key, value in table.items()})
+def build(kind: type[Table], table: Mapping[str, Any], where: str = "", if_missing: str = GIVE_IT) -> Table:
+    try:
+        return _converter.structure(table, kind)
+    except (cattrs.BaseValidationError, WrongType) as error:
+        found = list(mistakes(error))
+    # An unknown key comes first, since it is often a missing one that was misspelt.
+    for path, cause in found:
+        if isinstance(cause, cattrs.ForbiddenExtraKeysError):
+            known = [field.name for field in fields(cause.cl)]
+            check_keys(sorted(cause.extra_fields, key=str), known, where + "".join(f"{key}." for key in path))
+    first = found[0]
+    name = (where + ".".join(first.path)).removesuffix(".")
+    if first.is_missing_key:
+        raise InputError(f"{name} is missing. {if_missing}")
+    if isinstance(first.error, WrongType):
+        raise _refusal(name, first.error)
+    raise first.error  # The dataclass has checked its own values.
 
 
 def checked(value: Any, kind: Any, where: str) -> Any:
     """`value` as the plain type `kind`. A value of any other type is passed as it is."""
-    kinds = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
-    if not all(one is type(None) or get_origin(one) is Literal or one in tuple(WORDS) for one in kinds):
+    if not _is_scalar(kind):
         return value
-    return _value(str(value) if kinds[0] is str and type(value) in (int, float) else value, kind, where)
+    if _members(kind)[0] is str and type(value) in (int, float):
+        value = str(value)
+    try:
+        return _scalar(value, kind)
+    except WrongType as error:
+        raise _refusal(where, error) from None
 
 
-def _value(value: Any, kind: Any, where: str) -> Any:
-    kinds = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
-    for one in kinds:
-        if one is Any or (get_origin(one) is Literal and value in get_args(one)):
+def _members(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+
+
+def _is_scalar(kind: Any) -> bool:
+    return all(one in (*WORDS, NoneType) or get_origin(one) is Literal for one in _members(kind))
+
+
+def _scalar(value: Any, kind: Any) -> Any:
+    """30.0 is a whole number and a path is text, but "30" is no number and 1 is not true."""
+    for one in _members(kind):
+        if get_origin(one) is Literal and value in get_args(one):
             return value
-        if get_origin(one) is dict and isinstance(value, Mapping):
-            return {key: _value(item, get_args(one)[1], f"{where}.{key}") for key, item in value.items()}
-        if isinstance(one, type) and is_dataclass(one) and isinstance(value, Mapping):
-            return build(one, value, f"{where}.")
-        if one is str and isinstance(value, os.PathLike):
+        if one is str and isinstance(value, str | os.PathLike):
             return os.fspath(value)
         if one in (int, float) and type(value) in (int, float):
-            if abs(value) < math.inf and (one is float or value == int(value)):
+            if abs(value) <= sys.float_info.max and (one is float or value == int(value)):
                 return one(value)
         elif type(value) is one:
             return value
-    wanted = [
-        " or ".join(map(repr, get_args(k))) if get_origin(k) is Literal else WORDS.get(k, "a table")
-        for k in kinds
-        if k is not type(None)
-    ]
-    raise InputError(f"{where} must be {' or '.join(wanted)}, not {value!r}.")
+    raise WrongType(value, kind)
+
+
+def _refusal(where: str, error: WrongType) -> InputError:
+    wanted = " or ".join(_in_words(one) for one in _members(error.kind) if one is not NoneType)
+    return InputError(f"{where} must be {wanted}, not {error.value!r}.")
+
+
+def _in_words(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return " or ".join(map(repr, get_args(kind)))
+    if get_origin(kind) in (list, tuple):
+        is_fixed = get_origin(kind) is tuple and ... not in get_args(kind)
+        return f"a list of {len(get_args(kind))}" if is_fixed else "a list"
+    return WORDS.get(kind, "a table")
+
+
+_converter = make_converter(forbid_extra_keys=True, name_items=True)
+_converter.register_structure_hook_func(_is_scalar, _scalar)
+for _kind in WORDS:  # cattrs has hooks of its own for these, which would win over a predicate's.
+    _converter.register_structure_hook(_kind, _scalar)

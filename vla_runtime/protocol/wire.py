@@ -1,15 +1,16 @@
 """The messages: a msgpack map, data only. docs/protocol.md describes them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
-from functools import cache
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin
 
+import cattrs
 import msgpack
 import numpy as np
 
 from vla_runtime.common.compatibility import Layout
+from vla_runtime.common.structuring import WrongType, make_converter, mistakes
 from vla_runtime.contracts import ActionChunk, ChunkRequest, PolicySpec
 
 PROTOCOL_VERSION = 1
@@ -152,7 +153,14 @@ def decode(frame: bytes | memoryview) -> Message:
         )
     if not isinstance(name := raw.get("type"), str) or name not in TYPES:
         raise WireError(f"The message's type must be one of {', '.join(TYPES)}.")
-    message: Message = _reader(TYPES[name])(raw, name)
+    try:
+        message: Message = _converter.structure(raw, TYPES[name])
+    except cattrs.BaseValidationError as error:
+        first = next(mistakes(error))
+        where = ".".join((name, *first.path))
+        if isinstance(first.error, WireError):
+            raise WireError(f"{where} {first.error}") from None
+        raise WireError(f"{where} is missing." if first.is_missing_key else f"{where} has the wrong type.") from None
     return message
 
 
@@ -172,51 +180,32 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else dict(value)
 
 
-@cache
-def _reader(kind: Any) -> Callable[[Any, str], Any]:
-    """A function that builds a value of the annotated type `kind`, or says where the message departs from it."""
-    kind = getattr(kind, "__value__", kind)  # an alias, such as numpy's NDArray
-    origin, arguments = get_origin(kind), get_args(kind)
-    if type(None) in arguments:
-        inner = _reader(arguments[0])
-        return lambda raw, where: None if raw is None else inner(raw, where)
-    if origin is np.ndarray:
-        return _array
-    if origin is Mapping:
-        item = _reader(arguments[1])
-        return lambda raw, where: {
-            _exactly(str, key, where): item(value, f"{where}.{key[:50]}")
-            for key, value in _exactly(dict, raw, where).items()
-        }
-    if origin is tuple:
-        item, length = _reader(arguments[0]), None if arguments[-1] is ... else len(arguments)
-        return lambda raw, where: tuple(item(value, where) for value in _exactly(list, raw, where, length))
-    if isinstance(kind, type) and is_dataclass(kind):
-        readers = {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
-        return lambda raw, where: _record(kind, readers, _exactly(dict, raw, where), where)
-    return lambda raw, where: _exactly(kind, raw, where)
-
-
-def _exactly(kind: type, raw: Any, where: str, length: int | None = None) -> Any:
-    if type(raw) is not kind or (length is not None and len(raw) != length):  # type: ignore[arg-type]
-        raise WireError(f"{where} has the wrong type.")
+def _exactly(raw: Any, kind: type) -> Any:
+    if type(raw) is not kind:
+        raise WrongType(raw, kind)
     return raw
 
 
-def _record(kind: type, readers: dict[str, Callable[[Any, str], Any]], raw: dict[Any, Any], where: str) -> Any:
-    given = {name: read(raw[name], f"{where}.{name}") for name, read in readers.items() if name in raw}
-    try:
-        return kind(**given)
-    except TypeError as error:
-        raise WireError(f"{where} is incomplete: {error}.") from None
+def _is_array(kind: Any) -> bool:
+    """In newer releases of numpy, NDArray is an alias that holds the type as its value."""
+    return get_origin(getattr(kind, "__value__", kind)) is np.ndarray
 
 
-def _array(raw: Any, where: str) -> np.ndarray:
-    dtype = DTYPES.get(_exactly(str, _exactly(dict, raw, where).get("dtype"), f"{where}.dtype"))
-    shape = _reader(tuple[int, ...])(raw.get("shape"), f"{where}.shape")
-    data = _exactly(bytes, raw.get("data"), f"{where}.data")
-    if dtype is None or not 1 <= len(shape) <= 3 or not all(0 <= size <= 2**16 for size in shape):
-        raise WireError(f"{where} must be an array of {', '.join(DTYPES)} with 1 to 3 dimensions.")
+def _array(raw: Any, _: Any) -> np.ndarray:
+    """`decode` puts the array's name before these messages."""
+    _exactly(raw, dict)
+    dtype = DTYPES.get(_exactly(raw.get("dtype"), str))
+    shape = _exactly(raw.get("shape"), list)
+    data = _exactly(raw.get("data"), bytes)
+    if dtype is None or not 1 <= len(shape) <= 3 or not all(0 <= _exactly(size, int) <= 2**16 for size in shape):
+        raise WireError(f"must be an array of {', '.join(DTYPES)} with 1 to 3 dimensions.")
     if math.prod(shape) * np.dtype(dtype).itemsize != len(data):
-        raise WireError(f"{where} has {len(data)} bytes, which is not its shape's size.")
+        raise WireError(f"has {len(data)} bytes, which is not its shape's size.")
     return np.frombuffer(data, dtype).reshape(shape).copy()
+
+
+# A list or a map is given up at its first bad item, so that a message full of them costs the engine no time.
+_converter = make_converter(forbid_extra_keys=False, name_items=False)
+_converter.register_structure_hook_func(_is_array, _array)
+for _kind in (bool, int, str):
+    _converter.register_structure_hook(_kind, _exactly)

@@ -45,18 +45,21 @@ def make_config(file: str | Path | None, given: Mapping[str, Any]) -> RobotConfi
     table = {} if file is None else tables.read_toml(file)
     if file is not None and "keys" in table:
         table["keys"] = tables.beside(file, table["keys"])
-    table = tables.overlaid(table, {name: value for name, value in given.items() if value is not None})
-    if isinstance(table.get("limits"), dict):
-        table["limits"] = _by_axis(table["limits"])
-    return tables.build(RobotConfig, table)
+    keywords = {name: value for name, value in given.items() if value is not None}
+    for side in (table, keywords):
+        if isinstance(side.get("limits"), Mapping):
+            side["limits"] = _by_axis(side["limits"])
+    return tables.build(RobotConfig, tables.overlaid(table, keywords))
 
 
-def _by_axis(limits: dict[str, Any]) -> dict[str, Any]:
+def _by_axis(limits: Mapping[str, Any]) -> dict[str, Any]:
     """TOML reads [limits.elbow.pos] as tables within tables, where the axis `elbow.pos` was meant."""
     flat: dict[str, Any] = {}
-    for name, own in limits.items():
-        if isinstance(own, dict) and own and all(isinstance(inner, dict) for inner in own.values()):
-            flat |= _by_axis({f"{name}.{key}": inner for key, inner in own.items()})
-        else:
-            flat[name] = own
+    for name, value in limits.items():
+        axes = {name: value}
+        if isinstance(value, Mapping) and value and all(isinstance(inner, Mapping) for inner in value.values()):
+            axes = _by_axis({f"{name}.{key}": inner for key, inner in value.items()})
+        if twice := sorted(flat.keys() & axes.keys()):
+            raise InputError(f"limits has {twice[0]} twice, with quotes and without. Join the two tables.")
+        flat |= axes
     return flat

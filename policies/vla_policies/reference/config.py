@@ -1,16 +1,17 @@
 """A reference checkpoint's `vla_policy.json`: what it expects, its statistics and its sizes."""
 
 import json
-import math
 import re
 import unicodedata
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from vla_policies.codecs.bins import BinCodec
+from vla_runtime.common import tables
 from vla_runtime.common.checkpoints import MANIFEST
 from vla_runtime.contracts import Floats, PolicySpec
 from vla_runtime.errors import InputError
@@ -18,6 +19,8 @@ from vla_runtime.errors import InputError
 FORMAT_VERSION = 2
 SHORTEST_SIDE = 8  # of an image, as the network sees it
 WORDS_LISTED = 60
+Config = TypeVar("Config")
+Fields = dict[str, Any]
 
 
 def split_words(task: str) -> list[str]:
@@ -54,19 +57,17 @@ class ReferenceConfig:
         for name in (*sizes, "hidden", "layers", "heads", "intermediate"):
             if not _is_size(getattr(self, name)):
                 raise ValueError(f"{name} must be a whole number above 0")
-        if not isinstance(self.cameras, dict) or not all(
-            len(shape) == 2 and all(map(_is_size, shape)) for shape in self.cameras.values()
-        ):
+        if not all(len(shape) == 2 and all(map(_is_size, shape)) for shape in self.cameras.values()):
             raise ValueError("cameras must give each camera's height and width")
         axes, states = len(self.action_names), len(self.state_names)
         counts = {"action_low": axes, "action_high": axes, "state_mean": states, "state_std": states}
         counts |= dict.fromkeys(("keypoint_mean", "keypoint_std"), 2 * self.keypoints * len(self.cameras))
         for name, count in counts.items():
             values = getattr(self, name)
-            if len(values) != count or not all(isinstance(v, int | float) and math.isfinite(v) for v in values):
+            if len(values) != count or not np.isfinite(values).all():
                 raise ValueError(f"{name} must hold {count} finite numbers")
         if len(self.pose_columns) != axes or not all(
-            column is None or (isinstance(column, int) and 0 <= column < states) for column in self.pose_columns
+            column is None or 0 <= column < states for column in self.pose_columns
         ):
             raise ValueError(f"pose_columns must hold, for each of {axes} axes, a place in the state or null")
         self.codec()  # which checks the ranges
@@ -131,18 +132,26 @@ class ReferenceConfig:
 
     @classmethod
     def load(cls, folder: Path) -> "ReferenceConfig":
-        path = folder / MANIFEST
-        try:
-            fields = dict(json.loads(path.read_bytes()))
-            version = fields.pop("format_version", None)
-            fields.pop("family", None)
-            if version not in (1, FORMAT_VERSION):
-                raise ValueError(f"its format_version is {version!r}, and this release reads 1 to {FORMAT_VERSION}")
-            return cls(**(_from_version_1(fields) if version == 1 else fields))
-        except KeyError as error:
-            raise InputError(f"Cannot read {path}: it has no {error}.") from error
-        except (OSError, ValueError, TypeError) as error:
-            raise InputError(f"Cannot read {path}: {error}.") from error
+        return read_manifest(cls, folder, {1: _from_version_1, FORMAT_VERSION: dict})
+
+
+def read_manifest(kind: type[Config], folder: Path, upgrades: Mapping[int, Callable[[Fields], Fields]]) -> Config:
+    """`upgrades` has, for each format_version that can be read, what turns its fields into those of `kind`."""
+    path = folder / MANIFEST
+    try:
+        fields = dict(json.loads(path.read_bytes()))
+        fields.pop("family", None)
+        version = fields.pop("format_version", None)
+        if version not in list(upgrades):
+            known = " and ".join(map(str, upgrades))
+            raise ValueError(f"its format_version is {version!r}, and this release reads {known}")
+        return tables.build(kind, upgrades[version](fields), if_missing="Restore the file, or train again.")
+    except InputError as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
+    except KeyError as error:
+        raise InputError(f"Cannot read {path}: it has no {error}.") from error
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from error
 
 
 def _is_size(value: object) -> bool:

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from vla_policies.reference.config import ReferenceConfig
+from vla_policies.reference.config import ReferenceConfig, read_manifest
 from vla_runtime.common.checkpoints import MANIFEST
 from vla_runtime.contracts import Floats
-from vla_runtime.errors import InputError
 
 FAMILY = "reference-flow"
 FORMAT_VERSION = 1
@@ -46,12 +45,4 @@ class FlowConfig(ReferenceConfig):
 
     @classmethod
     def load(cls, folder: Path) -> "FlowConfig":
-        path = folder / MANIFEST
-        try:
-            fields = dict(json.loads(path.read_bytes()))
-            fields.pop("family", None)
-            if (version := fields.pop("format_version", None)) != FORMAT_VERSION:
-                raise ValueError(f"its format_version is {version!r}, and this release reads {FORMAT_VERSION}")
-            return cls(**fields)
-        except (OSError, ValueError, TypeError) as error:
-            raise InputError(f"Cannot read {path}: {error}.") from error
+        return read_manifest(cls, folder, {FORMAT_VERSION: dict})
