@@ -14,6 +14,8 @@ def register(commands: Any) -> None:
     parser.add_argument("--config", metavar="FILE", help="TOML, with any of these options, and limits")
     shared.add_table(parser, "--option", "options", "for the driver, as in port=/dev/ttyACM0")
     shared.add_table(parser, "--rename-camera", "rename_cameras", None, "ROBOT'S=POLICY'S", plain=True)
+    about = "how to bring frames to the policy's size, as its training data was (default: they must have it)"
+    parser.add_argument("--resize-cameras", choices=("stretch", "crop", "pad"), help=about)
     shared.add_server(parser)
     parser.add_argument("--policy", metavar="NAME", help="default: the server's one that fits this robot")
     parser.add_argument("--rate-hz", type=int, metavar="N", help="for a driver with no rate of its own (default: 30)")

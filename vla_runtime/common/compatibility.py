@@ -75,6 +75,8 @@ def check_robot(policy: PolicySpec, robot: RobotSpec | Layout) -> PolicySpec:
         f"{what}: policy {ours}, robot {theirs}" for what, (ours, theirs) in sides.items() if ours != theirs
     ]:
         hint = " Cameras can be renamed." if cameras and cameras.keys() != policy.cameras.keys() else ""
+        if any(tuple(cameras[name]) != tuple(policy.cameras[name]) for name in cameras.keys() & policy.cameras.keys()):
+            hint += " A robot can resize its frames: set --resize-cameras (resize_cameras) to stretch, crop or pad."
         if any(ours != theirs for what, (ours, theirs) in sides.items() if what != "cameras") and _alike(policy, robot):
             hint += " If a LeRobot checkpoint's names or rate are stale, see its options check_names and rate_hz."
         raise InputError(f"The policy does not fit this robot ({'; '.join(differences)}).{hint}")

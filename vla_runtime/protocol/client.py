@@ -27,6 +27,7 @@ from vla_runtime.protocol import wire
 from vla_runtime.protocol.channel import FIRST_SILENCE_S, Channel
 from vla_runtime.protocol.frames import Frames, from_raw, to_jpeg
 from vla_runtime.protocol.keys import keys_for
+from vla_runtime.protocol.resizing import Resizing, choose_policy, resize
 
 CONNECT_S = 10  # for anything to listen at the address
 RECONNECT_S = 120
@@ -49,6 +50,7 @@ class RemoteLink:
         keys: str | Path | None = None,
         insecure: bool = False,
         frames: Frames = "auto",
+        resize_cameras: Resizing | None = None,
         reconnect_s: float = RECONNECT_S,
         watch: Callable[[], None] = lambda: None,
         policy_may_change: bool = False,
@@ -57,6 +59,12 @@ class RemoteLink:
         address = Address.parse(server, "tcp")
         if frames not in get_args(Frames):
             raise InputError(f"frames must be auto, raw or jpeg, not {frames!r}.")
+        if resize_cameras not in (None, *get_args(Resizing)):
+            raise InputError(f"resize_cameras must be stretch, crop or pad, not {resize_cameras!r}.")
+        self._resizing = resize_cameras
+        own_sizes = robot.cameras
+        if resize_cameras is not None:
+            policy, robot = choose_policy(robot, served_policies(server, keys, insecure), policy)
         self._frames, self._watch, self._reconnect_s = frames, watch, reconnect_s
         self._policy_may_change = policy_may_change
         self.longest_outage_s = 0.0
@@ -78,6 +86,8 @@ class RemoteLink:
             self._channel.close()
             raise
         self.spec, self.path, self.policy = welcome.policy, welcome.path, welcome.name
+        # These are the cameras that the policy reads, at the sizes in which `submit` is given their frames.
+        self.cameras = {name: (own_sizes[name][0], own_sizes[name][1]) for name in self.spec.cameras}
         self.unchecked = welcome.unchecked
         self.backend = welcome.backend
         self.first_fingerprint = welcome.fingerprint
@@ -119,7 +129,7 @@ class RemoteLink:
         """Copies the observations, since a camera may reuse its buffer."""
         seen = (request.observation, *request.history)
         cameras = tuple(
-            name for name, shape in self.spec.cameras.items() if all(_fits(own.images.get(name), shape) for own in seen)
+            name for name, shape in self.cameras.items() if all(_fits(own.images.get(name), shape) for own in seen)
         )
         pictures = [zmq.Frame(np.ascontiguousarray(own.images[name]), copy=True) for own in seen for name in cameras]
         misfits = self.spec.cameras.keys() - set(cameras)  # the engine's fault will say what is wrong with them
@@ -189,12 +199,18 @@ class RemoteLink:
 
     def _send(self, ask: wire.Ask, pictures: list[zmq.Frame]) -> None:
         began_ns = time.monotonic_ns()
-        if ask.jpeg:
+        if ask.jpeg or self._resizing is not None:
             named = zip(cycle(ask.cameras), pictures, strict=False)
-            images = (from_raw(own.buffer, name, self.spec.cameras[name]) for name, own in named)
-            pictures = [zmq.Frame(to_jpeg(image), copy=True) for image in images]
+            pictures = [self._for_sending(picture, camera, ask.jpeg) for camera, picture in named]
         self._channel.send(ask, pictures)
         self._sent = ask.request.request_id, began_ns, time.monotonic_ns()
+
+    def _for_sending(self, picture: zmq.Frame, camera: str, as_jpeg: bool) -> zmq.Frame:
+        """This runs on the I/O thread, so resizing and compressing take no time from a tick."""
+        image = from_raw(picture.buffer, camera, self.cameras[camera])
+        if self._resizing is not None:
+            image = resize(image, self.spec.cameras[camera], self._resizing)
+        return zmq.Frame(to_jpeg(image) if as_jpeg else image, copy=True)
 
     def _on_piece(self, piece: ActionChunk) -> None:
         now_ns = time.monotonic_ns()
@@ -212,7 +228,7 @@ class RemoteLink:
 
 
 def served_policies(server: str, keys: str | Path | None = None, insecure: bool = False) -> dict[str, PolicySpec]:
-    """For a simulator that is made to suit its policy."""
+    """For a simulator, or a robot's frames, that are made to suit the policy."""
     address = Address.parse(server, "tcp")
     channel = Channel(address, keys_for(address, keys, insecure, engine=False), None, lambda _: None)
     with contextlib.closing(channel):

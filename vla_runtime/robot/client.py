@@ -22,6 +22,7 @@ from vla_runtime.control.safety import OVERSHOOT
 from vla_runtime.errors import InputError
 from vla_runtime.protocol.client import RemoteLink
 from vla_runtime.protocol.frames import Frames
+from vla_runtime.protocol.resizing import Resizing
 from vla_runtime.robot.limits import check_reading, with_limits
 from vla_runtime.robot.pilot import CONFIRM_AFTER_S, Observe, Pilot, ask_about
 
@@ -44,6 +45,7 @@ class PolicyClient:
         frames: Frames = "auto",
         execution: Literal["async", "sync"] = "async",
         rename_cameras: Mapping[str, str] | None = None,
+        resize_cameras: Resizing | None = None,
         confirm_after_s: float = CONFIRM_AFTER_S,
         on_notice: Callable[[str], object] | None = None,
     ) -> None:
@@ -60,6 +62,7 @@ class PolicyClient:
             keys=keys,
             insecure=insecure,
             frames=frames,
+            resize_cameras=resize_cameras,
             reconnect_s=math.inf,
             policy_may_change=True,
         )
@@ -68,7 +71,7 @@ class PolicyClient:
                 "The checkpoint does not say its %s. Make sure that this robot's are those of the training data.",
                 ", or its ".join(self._link.unchecked),
             )
-        self._robot = replace(robot, cameras=self._link.spec.cameras)
+        self._robot = replace(robot, cameras=self._link.cameras)
         self._task, self._pacing, self._pausing = task, Pacing(execution=execution), False
         self._pilot_options = confirm_after_s, on_notice
         self._pilot: Pilot | None = None

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from vla_runtime.common import tables
 from vla_runtime.errors import InputError
 from vla_runtime.protocol.frames import Frames
+from vla_runtime.protocol.resizing import Resizing
 from vla_runtime.robot.limits import AxisConfig
 from vla_runtime.robot.pilot import CONFIRM_AFTER_S
 
@@ -19,6 +20,7 @@ class RobotConfig:
     rate_hz: int | None = None
     limits: dict[str, AxisConfig] = field(default_factory=dict)
     rename_cameras: dict[str, str] = field(default_factory=dict)
+    resize_cameras: Resizing | None = None
     server: str = "127.0.0.1:5570"
     task: str | None = None
     policy: str | None = None

@@ -59,7 +59,16 @@ def run(settings: RobotConfig, may_exit: bool) -> dict[str, Any]:
     console = Console(watched.alarm)
     spec = configured(driver.spec, settings.limits)
     spec = with_limits(_for_dry_run(spec) if settings.dry_run else spec)
-    shared = ("policy", "keys", "insecure", "frames", "execution", "rename_cameras", "confirm_after_s")
+    shared = (
+        "policy",
+        "keys",
+        "insecure",
+        "frames",
+        "execution",
+        "rename_cameras",
+        "resize_cameras",
+        "confirm_after_s",
+    )
     chosen = {name: getattr(settings, name) for name in shared}
     send = (lambda _: None) if settings.dry_run else watched.send_action
     until = math.inf
