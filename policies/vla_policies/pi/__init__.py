@@ -1,0 +1,1 @@
+"""The network of pi0 and pi0.5, which LeRobot and openpi both save."""
