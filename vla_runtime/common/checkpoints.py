@@ -17,7 +17,9 @@ from vla_runtime.errors import InputError
 FAMILIES = "vla_runtime.families"
 MANIFEST = "vla_policy.json"
 MAX_JSON_BYTES = 64 * 2**20
-SMALL_FILES = [*hub.SMALL_FILES, "*.yaml", "*policy_p*processor*.safetensors"]
+OPENPI_STATISTICS = "norm_stats.json"
+JAX_INDEX = "_METADATA"  # Orbax writes it beside the weights, in a folder named params.
+SMALL_FILES = [*hub.SMALL_FILES, "*.yaml", "*policy_p*processor*.safetensors", f"*params/{JAX_INDEX}"]
 WEIGHT_FILES = "*.safetensors"  # never pickles, and never code
 TRAINING_STATE = "*training_state/*"
 NESTED = ["checkpoints/*", TRAINING_STATE]
@@ -93,11 +95,29 @@ def read_json(path: Path) -> dict[str, Any]:
 def digest(folder: Path) -> str:
     """Of the files that a policy is read from, wherever the folder lies."""
     whole = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
+    for path in [*sorted(folder.iterdir()), *openpi_statistics(folder)]:
         if path.suffix in DIGESTED_SUFFIXES and path.is_file():
             with path.open("rb") as file:
-                whole.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
+                whole.update(
+                    os.fsencode(path.relative_to(folder).as_posix()) + hashlib.file_digest(file, "sha256").digest()
+                )
     return whole.hexdigest()
+
+
+def openpi_statistics(folder: Path) -> list[Path]:
+    """openpi keeps a set for each robot or dataset, in a folder of that name, which may hold slashes."""
+    return sorted((folder / "assets").glob(f"**/{OPENPI_STATISTICS}"))
+
+
+def is_jax_checkpoint(folder: Path) -> bool:
+    """It is true of the params folder too, which is what openpi's configurations name."""
+    return (folder / "params").is_dir() or (folder / JAX_INDEX).is_file()
+
+
+def is_openpi_run(folder: Path) -> bool:
+    """Whether one of openpi's trainers saved it. They write no config.json."""
+    has_torch_state = (folder / "metadata.pt").is_file() and (folder / "model.safetensors").is_file()
+    return has_torch_state or is_jax_checkpoint(folder) or bool(openpi_statistics(folder))
 
 
 def is_checkpoint(ref: str) -> bool:
@@ -115,7 +135,7 @@ def locate(ref: str) -> Location:
     if os.path.isdir(folder):  # noqa: PTH112
         return Location(ref, _checkpoint_in(folder, ref))
     top = _download(ref, SMALL_FILES, NESTED)
-    if not _holds_checkpoint(top):
+    if not _holds_checkpoint(top) and not is_openpi_run(top):
         _download(ref, SMALL_FILES, [TRAINING_STATE])
     return Location(ref, _checkpoint_in(top, ref), downloaded_to=top)
 
@@ -154,8 +174,11 @@ def problems_before_weights(location: Location, options: Mapping[str, Any] | Non
 def _checkpoint_in(folder: Path, ref: str) -> Path:
     # A copy of a run often loses the link named last.
     steps = [path for pattern in ("*", "checkpoints/*") for path in folder.glob(pattern) if path.name.isdecimal()]
-    numbered = [path / "pretrained_model" for path in sorted(steps, key=lambda path: -int(path.name))]
+    steps.sort(key=lambda path: -int(path.name))
+    numbered = [path / "pretrained_model" for path in steps]
     for place in filter(_holds_checkpoint, [*(folder / name for name in CHECKPOINT_PLACES), *numbered]):
+        return place
+    for place in filter(is_openpi_run, [folder, *steps]):
         return place
     raise InputError(
         f"{ref} has no {MANIFEST} and no config.json. Name a checkpoint's folder, or a training run that has saved one."

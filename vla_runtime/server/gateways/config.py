@@ -1,7 +1,7 @@
 """Where a gateway listens, and how its clients' keys map onto the policy where that does not go without saying."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgpack
@@ -66,6 +66,12 @@ class OpenpiConfig(GatewayConfig):
     task_key: str = "prompt"
     reply_steps: int | None = None  # for clients that insist on a chunk's length
     metadata: dict[str, Any] = field(default_factory=dict)  # such as the reset_pose that ALOHA's client looks for
+
+    def with_defaults(self, table: Mapping[str, Any]) -> "OpenpiConfig":
+        """`table` has the keys of [openpi] that a policy sets for its own clients. The user's values win."""
+        defaults = tables.build(OpenpiConfig, table, "openpi.")
+        unset = {key: getattr(defaults, key) for key in table if getattr(self, key) in (None, {})}
+        return replace(replace(self, **unset), metadata=defaults.metadata | self.metadata)
 
     def check(self, policy: PolicySpec) -> None:
         super().check(policy)

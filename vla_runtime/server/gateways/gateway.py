@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from typing import Generic, Self, TypeVar
 
+from vla_runtime.contracts import AnyPolicy
 from vla_runtime.errors import EngineError, InputError
 from vla_runtime.protocol.wire import WireError
 from vla_runtime.server.gateways.config import GatewayConfig
@@ -46,7 +47,9 @@ class Gateway(ABC, Generic[Config]):
     def attach(self, server: Server) -> None:
         """Once the server has its fleet."""
         self._name = self.config.policy or next(iter(server.fleet.policies))
-        self._policy = server.fleet.policies[self._name].runner.spec
+        runner = server.fleet.policies[self._name].runner
+        self._policy = runner.spec
+        self._adopt(runner.policy)
         self.config.check(self._policy)
         self._keys = KeyMap(self.config, self._policy)
         self._sessions = Sessions(server.socket.context, self._name, self._policy, self.config)
@@ -59,6 +62,9 @@ class Gateway(ABC, Generic[Config]):
     @abstractmethod
     def _listening(self) -> AbstractAsyncContextManager[str]:
         """Serves clients, and gives its endpoint."""
+
+    def _adopt(self, policy: AnyPolicy) -> None:
+        """Takes over what the policy knows about this protocol's clients."""
 
     def _trouble(self) -> str | None:
         """Why a health check fails, if it does."""

@@ -15,6 +15,7 @@ from websockets.asyncio.server import ServerConnection, serve
 
 from vla_runtime.common.addresses import Address
 from vla_runtime.config import MAX_ROBOTS
+from vla_runtime.contracts import AnyPolicy
 from vla_runtime.errors import InputError
 from vla_runtime.protocol import wire
 from vla_runtime.server.gateways.arrays import read_observation, text_of, to_openpi
@@ -47,6 +48,10 @@ class OpenpiGateway(Gateway[OpenpiConfig]):
             self._server.close()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._server.wait_closed(), SHUTDOWN_S)
+
+    def _adopt(self, policy: AnyPolicy) -> None:
+        self.config = self.config.with_defaults(getattr(policy, "openpi_defaults", {}))
+        self._unmentioned_masks: set[str] = set(getattr(policy, "masked_cameras", ()))
 
     def _screen(self, connection: ServerConnection, request: Request) -> Response | None:
         if request.path == "/healthz":
@@ -84,7 +89,9 @@ class OpenpiGateway(Gateway[OpenpiConfig]):
         if isinstance(message, str):
             raise wire.WireError("An observation is a binary frame of msgpack, not text.")
         values, _ = read_observation(wire.unpack(message), "/")
-        seen = self._keys.observations(_reading(values, self.config.task_key))
+        reading = _reading(values, self.config.task_key)
+        seen = self._keys.observations(reading)
+        self._mention_masks(reading)
         (chunk,) = await self._sessions.chunks(connection, [seen])
         # openpi's ActionChunkBroker takes every array in a reply for a chunk, so the rest are plain numbers.
         reply = {
@@ -95,6 +102,16 @@ class OpenpiGateway(Gateway[OpenpiConfig]):
         }
         frame: bytes = msgpack.packb(reply)
         return frame
+
+    def _mention_masks(self, reading: Reading) -> None:
+        """openpi's server reads whichever of a robot's cameras come, and here they were settled at load."""
+        if sent := self._unmentioned_masks & {key.rpartition("/")[2] for key in reading.images}:
+            self._unmentioned_masks -= sent
+            logging.getLogger(__name__).warning(
+                "A client sends %s, which the policy masks. If it was trained with more cameras, list them all in "
+                "--policy-option cameras=NAME,NAME.",
+                " and ".join(sorted(sent)),
+            )
 
 
 def _reading(values: Mapping[str, np.ndarray], task_key: str) -> Reading:

@@ -1,0 +1,1 @@
+"""pi0 and pi0.5 as openpi saves and serves them."""
