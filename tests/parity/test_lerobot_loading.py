@@ -19,11 +19,13 @@ import torchvision
 from lerobot.utils import import_utils
 from safetensors.torch import load_file, save_file
 from tiny_lerobot import ACTION, STATE, Original, edit_json, random_request
+from torch.utils._python_dispatch import TorchDispatchMode
 from vla_policies.denoising import noise_seed
 from vla_policies.lerobot import family
 from vla_policies.lerobot.checkpoint import Checkpoint
-from vla_policies.lerobot.loading import guarded
+from vla_policies.lerobot.loading import guarded, load_config
 from vla_policies.lerobot.options import Reading
+from vla_policies.lerobot.shapes import empty_network
 
 from vla_runtime import InputError, inspect_policy
 from vla_runtime.common import extras
@@ -76,10 +78,10 @@ def refusal(folder, **options):
     return str(raised.value)
 
 
-def verdict(folder):
+def verdict(folder, **options):
     """What `vla inspect` says is wrong."""
     try:
-        return " ".join(inspect_policy(str(folder))["problems"])
+        return " ".join(inspect_policy(str(folder), **options)["problems"])
     except InputError as error:
         return str(error)
 
@@ -145,6 +147,7 @@ def test_weights_that_lack_a_tensor_are_refused(copy_of, name, tensor):
     if name != "act":
         Original(folder)  # LeRobot takes it, although asked to be strict
     assert f"{tensor} is missing" in refusal(folder)
+    assert f"{tensor} is missing" in verdict(folder)
 
 
 @pytest.mark.parametrize(
@@ -163,6 +166,7 @@ def test_weights_that_lack_a_tensor_are_refused(copy_of, name, tensor):
 def test_weights_that_do_not_fit_the_config_are_refused(copy_of, name, change, message):
     edit_tensors((folder := copy_of(name)) / WEIGHTS, lambda tensors: tensors | change)
     assert message in refusal(folder)
+    assert verdict(folder) == ("" if message == "holds NaN" else refusal(folder))  # It reads no values.
 
 
 def test_a_git_lfs_pointer_is_named(copy_of):
@@ -181,6 +185,7 @@ def test_weights_under_older_or_compiled_names_load(copy_of, saved, name, rename
     folder = copy_of(name)
     edit_json(folder / "config.json", {"compile_model": True})
     edit_tensors(folder / WEIGHTS, lambda tensors: {renamed(key): own for key, own in tensors.items()})
+    assert verdict(folder) == ""
     assert_runs_as(load(folder), saved(name))
 
 
@@ -247,6 +252,32 @@ def test_statistics_in_sets_are_listed_and_one_is_chosen(copy_of, saved):
     assert "in sets: so100, so100-blue. Choose" in refusal(folder)
     assert "Its sets: so100, so100-blue" in refusal(folder, statistics="koch")
     assert_runs_as(load(folder, statistics="so100"), saved("smolvla"))
+
+
+@pytest.mark.parametrize("name", ["smolvla", "fine-tune"])
+def test_a_base_model_with_statistics_of_actions_alone_runs_with_a_datasets(copy_of, saved, tmp_path, name):
+    folder = copy_of(name)
+    statistics = {}
+    renames = step_of(json.loads((folder / PRE).read_text()), "rename_observations_processor")["config"]["rename_map"]
+    recorded_as = {new: old for old, new in renames.items()}
+    for tensor, values in load_file(statistics_file(folder, "pre")).items():
+        key, _, part = tensor.rpartition(".")
+        statistics.setdefault(recorded_as.get(key, key), {"count": [100]})[part] = values.tolist()
+    (file := tmp_path / "dataset/meta/stats.json").parent.mkdir(parents=True)
+    file.write_text(json.dumps(statistics))
+    for side in ("pre", "post"):  # So lerobot/smolvla_base has them.
+        edit_tensors(
+            statistics_file(folder, side),
+            lambda tensors: {f"so100.buffer.{key}": own + 1 for key, own in tensors.items() if key.startswith(ACTION)},
+        )
+    for options in ({}, {"statistics": "so100"}):
+        assert "statistics=DATASET_FOLDER" in refusal(folder, **options)
+        assert verdict(folder, **options) == refusal(folder, **options)
+    assert "statistics=so100" not in refusal(folder)
+    assert verdict(folder, statistics=str(file)) == ""
+    assert_runs_as(load(folder, statistics=str(tmp_path / "dataset")), saved(name))
+    file.write_text('{"action": [1]}')
+    assert "does not hold a dataset's statistics" in refusal(folder, statistics=str(file))
 
 
 @pytest.mark.parametrize("name", ["act", "smolvla"])
@@ -412,6 +443,10 @@ def test_files_with_a_byte_order_mark_load_and_nothing_is_printed(copy_of, saved
     ("file", "change", "message"),
     [
         ("config.json", {"type": "homemade"}, "no policy type 'homemade'"),
+        ("config.json", {"type": "sac"}, "Its last release that runs this checkpoint is 0.5.1"),
+        (PRE, lambda own: own["steps"].append({"registry_name": "groot_pack_inputs_v3"}), "no longer has GR00T N1.5"),
+        (PRE, lambda own: own["steps"].append({"registry_name": "render_messages_processor"}), "is 0.6.1"),
+        ("config.json", {"n_heads": 5}, "divisible"),
         ("config.json", {"type": "lingbot_va"}, "must see every tick's observation"),
         ("config.json", lambda config: config.pop("type"), "does not say what policy it is"),
         ("config.json", {"dim_modle": 3}, "lacks: dim_modle"),
@@ -440,6 +475,17 @@ def test_a_checkpoint_that_cannot_load_is_refused_before_its_weights_are_downloa
     assert "lacks: dim_modle" in refusal("someone/policy")
     assert "lacks: dim_modle" in verdict("someone/policy")
     assert "*.safetensors" not in wanted
+
+
+def test_a_backbone_that_cannot_be_read_is_named_before_the_weights_are_needed(saved, tmp_path):
+    folder = saved("smolvla")
+    options = {"backbone": str(tmp_path), "tokenizer": str(folder / "tokenizer")}
+    assert verdict(folder, **options) == refusal(folder, **options)
+
+
+@pytest.mark.parametrize("save", [tiny.save_tdmpc, tiny.save_multi_task_dit])
+def test_inspect_finds_nothing_wrong_with_a_whole_checkpoint(tmp_path, save):
+    assert verdict(save(tmp_path / "checkpoint")) == ""
 
 
 def channels_last(config):
@@ -474,6 +520,7 @@ def test_what_older_releases_saved_loads_and_acts_as_before(copy_of, saved, name
     [
         ("act", {"sead": 1}, "Did you mean 'seed'"),
         ("act", {"trust_remote_code": "no"}, "must be true or false"),
+        ("act", {"as_lerobot_04": True}, "Leave as_lerobot_04 out"),
         ("act", {"rtc": True}, "rtc is for smolvla, pi0, pi05"),
         ("act", {"temporal_ensemble": 50}, "from -1 to 1"),
         ("act", {"replan_steps": 13}, "from 1 to the chunk's 12"),
@@ -532,3 +579,21 @@ def test_describing_needs_no_torch(saved):
     assert done.returncode == 0, done.stderr
     expected = r"LeRobot smolvla.*'wrist'.*over its denoising steps.*denoising_steps=2.*problems=\(\)"
     assert re.search(expected, done.stdout)
+
+
+@pytest.mark.parametrize("name", ["pi0", "pi05", "smolvla"])
+def test_the_network_that_inspect_compares_with_takes_no_memory(saved, name):
+    elements = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+            made = operation(*arguments, **keywords or {})
+            if isinstance(made, torch.Tensor) and not made.is_meta:
+                elements.append(made.numel())
+            return made
+
+    config = load_config(Checkpoint.read(saved(name), Reading()), "cpu", torch.float32)
+    with Watching():
+        network = empty_network(config)
+    assert all(parameter.is_meta for parameter in network.parameters())
+    assert sum(elements) < 100

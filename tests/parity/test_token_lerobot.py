@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -17,6 +18,7 @@ from tiny_models import reachable
 from tiny_vlas import AXES, HIGH, LOW, STEPS, Answer, Case, actions_of, engine_for, open_session, request
 from vla_policies.codecs.fast import FastTokenizer
 
+from vla_runtime import inspect_policy
 from vla_runtime.errors import InputError
 
 pytest.importorskip("lerobot")
@@ -150,6 +152,51 @@ def test_fast_output_that_does_not_decode_is_a_fault(pi0_fast, copy, spoilt):
     assert len(piece.actions) == 0
 
 
+@pytest.mark.parametrize("chunk_steps", [STEPS - 1, STEPS + 1])
+def test_relaxed_decoding_pads_and_cuts_as_lerobot_does(pi0_fast, pi0_engine, copy, chunk_steps, caplog):
+    tiny.edit_json(copy / "config.json", chunk_size=chunk_steps, n_action_steps=chunk_steps)
+    observation = pi0_fast.observations[0]
+
+    def ask(**options):
+        engine = engine_for(copy, **options)
+        (piece,) = engine.run(open_session(engine, observation, None), request(observation))
+        return piece
+
+    assert "relaxed_decoding=true" in ask().fault
+    codec = pi0_engine.policy.codec
+    tokens = pi0_fast.answers[0].tokens
+    codes = codec._codes(tokens[: tokens.index(codec._end_id) + 1])
+    lerobot = SimpleNamespace(action_tokenizer=FastProcessor())
+    (normalised,) = modeling.PI0FastPolicy.decode_actions_with_fast(lerobot, [codes], chunk_steps, AXES)
+    expected = normalised * [2, 3] + [0.5 + observation.state[0], 7]
+    np.testing.assert_allclose(actions_of([ask(relaxed_decoding=True)]), expected, atol=1e-5)
+    assert "padded or cut" in caplog.text
+
+
+def test_relaxed_decoding_never_sends_an_axis_to_its_mean(pi0_fast):
+    codec = engine_for(pi0_fast.folder, relaxed_decoding=True).policy.codec
+    for coefficients in ([], [0.3]):
+        with pytest.raises(ValueError, match="leaves an axis with none"):
+            codec.decode(codec.finish([], np.array(coefficients)))
+
+
+def test_a_pi0_fast_of_lerobot_04_gets_its_padded_state_and_dark_bars(pi0_fast, copy):
+    replacing('"max_length": 48', '"max_length": 200')(copy / "policy_preprocessor.json")
+    policy = engine_for(copy, as_lerobot_04=True).policy
+    observation = pi0_fast.observations[0]
+    text = policy._text._tokenizer.decode(policy._text.prompt_ids(observation))
+    assert text.partition("State: ")[2].partition(";")[0].split()[AXES:] == ["128"] * 30
+    assert policy._letterboxed(observation.images["top"])[0, :, 0].unique().tolist() == [-3]
+
+
+def verdict(folder):
+    """What `vla inspect` says is wrong."""
+    try:
+        return " ".join(inspect_policy(str(folder))["problems"])
+    except InputError as error:
+        return str(error)
+
+
 def without(part):
     def spoil(file):
         save_file({name: own for name, own in load_file(file, backend="pread").items() if part not in name}, file)
@@ -176,8 +223,21 @@ def replacing(old, new):
 )
 def test_a_bad_pi0_fast_checkpoint_is_refused(copy, pattern, spoil, message):
     spoil(next(copy.glob(pattern)))
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=message) as refusal:
         engine_for(copy)
+    assert verdict(copy) == str(refusal.value)
+
+
+def test_a_pi0_fast_checkpoint_that_cannot_load_is_refused_before_its_weights_are_downloaded(copy, monkeypatch):
+    assert verdict(copy) == ""
+    (copy / "model.safetensors").unlink()
+    wanted = []
+    monkeypatch.setattr("vla_runtime.common.hub.download", lambda ref, files, *_, **__: wanted.extend(files) or copy)
+    assert verdict("someone/policy") == ""
+    (copy / "action_tokenizer/processor_config.json").unlink()
+    with pytest.raises(InputError, match="FAST action tokenizer"):
+        engine_for("someone/policy")
+    assert "*.safetensors" not in wanted
 
 
 def test_the_fast_tokenizer_can_be_named(pi0_fast, copy, tmp_path):

@@ -1,6 +1,7 @@
 """The FAST action codec: a cosine transform along time, rounded, written as characters, then byte-pair encoded."""
 
 import json
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -77,7 +78,8 @@ class FastCodec:
     """`lead_ids`, the codes, then `end_id`. Code c has the id `first_id + c`, or `first_id - c` if `descending`.
 
     The model's values are `(action - offset) / spread`. Each code bears on every step, so nothing decodes before the
-    end, and no first steps can be forced. The grammar does not mend a wrong count of coefficients: that is a fault.
+    end, and no first steps can be forced. The grammar does not mend a wrong count of coefficients: that is a fault,
+    whose message ends with `remedy`. If `relaxed`, the highest frequencies are cut or taken as zero, as in LeRobot.
     """
 
     streams = False
@@ -93,7 +95,12 @@ class FastCodec:
         end_id: int,
         descending: bool = False,
         lead_ids: Sequence[int] = (),
+        relaxed: bool = False,
+        remedy: str = "",
     ) -> None:
+        self._relaxed = relaxed
+        self._remedy = remedy
+        self._has_warned = False
         self._offset, self._spread = np.array(offset, dtype=np.float64), np.array(spread, dtype=np.float64)
         if self._offset.ndim != 1 or self._offset.shape != self._spread.shape:
             raise ValueError("offset and spread must each hold one number for each axis")
@@ -120,11 +127,12 @@ class FastCodec:
         text, wanted = self._text(tokens), self.chunk_steps * self.axes
         if not self._ended(tokens) and len(text) <= wanted:
             return np.empty((0, self.axes))
-        if len(text) != wanted:
-            raise ValueError(f"the codes spell {len(text)} coefficients, not {wanted}")
-        if BROKEN in text:
+        if BROKEN in text[:wanted]:
             raise ValueError("the codes spell bytes that are no coefficient")
-        values = self.basis.T @ self.tokenizer.coefficients(text).reshape(-1, self.axes)
+        if len(text) != wanted:
+            self._check_mendable(len(text), wanted)
+        coefficients = self.tokenizer.coefficients(text[:wanted])
+        values = self.basis.T @ np.pad(coefficients, (0, wanted - len(coefficients))).reshape(-1, self.axes)
         return np.asarray(self._offset + values * self._spread)
 
     def allowed(self, tokens: Sequence[int]) -> Sequence[int]:
@@ -150,6 +158,16 @@ class FastCodec:
             rest += [self._ids[piece.id] for piece in bpe.model.tokenize(word[skip:])]
             skip = max(skip - len(word), 0)
         return [*rest, self._end_id]
+
+    def _check_mendable(self, count: int, wanted: int) -> None:
+        mistake = f"the codes spell {count} coefficients, not {wanted}"
+        if count < self.axes:  # With zeros for its lowest frequency too, an axis would go to its mean position.
+            raise ValueError(f"{mistake}, which leaves an axis with none")
+        if not self._relaxed:
+            raise ValueError(f"{mistake}{self._remedy}")
+        if not self._has_warned:
+            self._has_warned = True
+            logging.getLogger(__name__).warning("A chunk was padded or cut: %s. Later ones are not logged.", mistake)
 
     def _ended(self, tokens: Sequence[int]) -> bool:
         return len(tokens) > len(self._lead) and tokens[-1] == self._end_id

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vla_policies.lerobot import coverage
+from vla_policies.lerobot import coverage, releases
 from vla_policies.lerobot.batched import BatchedPolicy
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.diffusion import DiffusionPolicy
@@ -31,19 +31,25 @@ def assemble(checkpoint: Checkpoint, tuning: Tuning, device: str, dtype: torch.d
     if tuning.tolerance is None:
         tuning = replace(tuning, tolerance=default_tolerance(torch.device(device), dtype))
 
+    if checkpoint.as_04 is None:
+        logging.getLogger(__name__).warning("%s: %s.", checkpoint.saved.folder, releases.UNKNOWN)
     reason = coverage.uncovered(checkpoint)
     if kind in FLOW_TYPES and reason is None:
         config = load_config(checkpoint, "cpu", dtype, **tuning.changes)
-        processors = load_processors(checkpoint, config)
+        processors = _load_processors(checkpoint, config)
         with guarded(checkpoint):
             parts = _read_flow(checkpoint, config, device, dtype, backend)
         if isinstance(parts, FlowParts):
             return FlowPolicy(checkpoint, config, replace(parts, most_robots=tuning.max_batch), processors, tuning)
         reason = parts
     config = load_config(checkpoint, device, dtype, **tuning.changes)
-    processors = load_processors(checkpoint, config)  # It is quicker to fail than the network.
+    processors = _load_processors(checkpoint, config)  # It is quicker to fail than the network.
     # If the weights are damaged, LeRobot's network is compared with them here, and that says how.
     network = load_network(checkpoint, config, dtype)
+    if checkpoint.as_04 and kind == "smolvla":
+        from vla_policies.lerobot.inputs_04 import shift_patches
+
+        shift_patches(network)
     recorder = recording_device(backend, torch.device(device))
     if kind not in BATCHED_TYPES:
         return SteppedPolicy(checkpoint, network, processors, tuning, recorder)
@@ -53,11 +59,23 @@ def assemble(checkpoint: Checkpoint, tuning: Tuning, device: str, dtype: torch.d
     return policy_class(checkpoint, network, processors, tuning, recorder)
 
 
+def _load_processors(checkpoint: Checkpoint, config: Any) -> tuple[Any, Any]:
+    preprocessor, postprocessor = load_processors(checkpoint, config)
+    if checkpoint.as_04:
+        from vla_policies.lerobot.inputs_04 import adapt_preprocessor
+
+        adapt_preprocessor(preprocessor, config)
+    return preprocessor, postprocessor
+
+
 def _read_flow(checkpoint: Checkpoint, config: Any, device: str, dtype: torch.dtype, backend: str) -> FlowParts | str:
     """The parts, or why the weights do not fit them. Each family's module imports its own part of LeRobot."""
     family: Any
+    options = {}
     if config.type == "smolvla":
         from vla_policies.lerobot import smolvla as family
+
+        options["shifted_patches"] = bool(checkpoint.as_04)
     else:
         from vla_policies.lerobot import pi as family
     files = WeightFiles(weight_files(checkpoint.saved.folder))
@@ -65,8 +83,12 @@ def _read_flow(checkpoint: Checkpoint, config: Any, device: str, dtype: torch.dt
     try:
         # These networks were trained in bfloat16, and may overflow float16.
         reader = WeightReader(files, names, backend, device, dtype if dtype == torch.float32 else torch.bfloat16)
-        parts: FlowParts = family.read(reader, config, len(checkpoint.wiring.cameras))
+        parts: FlowParts = family.read(reader, config, len(checkpoint.wiring.cameras), **options)
     except Mismatch as error:
         return f"our own transformer does not fit its weights ({error})"
+    if checkpoint.as_04 and config.type != "smolvla":
+        from vla_policies.lerobot.inputs_04 import DarkBars
+
+        parts = replace(parts, senses=DarkBars(parts.senses))
     # It is the saved tokenizer step that cuts a prompt, and its limit need not be the configuration's.
     return replace(parts, most_tokens=checkpoint.saved.settings(TOKENIZER).get("max_length", parts.most_tokens))

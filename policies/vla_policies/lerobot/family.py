@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_policies.denoising import SPECULATION_ADVICE
-from vla_policies.lerobot import coverage
+from vla_policies.lerobot import coverage, releases
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.options import Options
 from vla_policies.lerobot.references import BACKBONE_KEYS
@@ -14,7 +14,7 @@ from vla_policies.lerobot.saved import ACTION, FLOW_TYPES, read_config
 from vla_policies.lerobot.tuning import DENOISING_KEYS, MAX_BATCH, Tuning
 from vla_policies.lerobot.types import BATCHED_TYPES, STEPPED_TYPES, TOKEN_TYPES, refusal
 from vla_runtime.common import extras, tables
-from vla_runtime.common.checkpoints import MANIFEST, Description, MissingWeights, read_json
+from vla_runtime.common.checkpoints import MANIFEST, Description, read_json
 from vla_runtime.contracts import BatchPolicy
 from vla_runtime.errors import InputError
 
@@ -44,11 +44,11 @@ def describe(folder: Path, **options: Any) -> Description:
 
 
 def rehearse(folder: Path, **options: Any) -> None:
-    """Raises what `load` would raise before it reads the weights, which need not be there yet."""
+    """Raises what `load` would raise before it reads the weights' values. They need not be there yet."""
     checkpoint, tuning = _read(folder, options)
     _check_runnable(checkpoint)
-    problems = tuple(problem for problem in checkpoint.problems if not isinstance(problem, MissingWeights))
-    (checkpoint := replace(checkpoint, problems=problems)).check()
+    checkpoint = checkpoint.before_download()
+    checkpoint.check()
 
     from vla_policies.lerobot.loading import rehearse_loading
 
@@ -144,7 +144,7 @@ def _facts(checkpoint: Checkpoint, tuning: Tuning) -> dict[str, str]:
         facts["at load"] = "it must equal LeRobot's loop, and its network settles the chunk's length"
     if saved.type in FLOW_TYPES and not checkpoint.statistics:
         facts["state"] = "without the statistics, its width and the cameras may be the base model's"
-    return {name: text for name, text in facts.items() if text}
+    return {name: text for name, text in facts.items() if text} | releases.facts(saved, checkpoint.as_04)
 
 
 def _speed(checkpoint: Checkpoint, tuning: Tuning) -> tuple[str, ...]:

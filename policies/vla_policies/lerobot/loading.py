@@ -4,7 +4,7 @@ import io
 import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,9 +19,11 @@ from transformers import dynamic_module_utils
 
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.references import CONSENT
-from vla_policies.lerobot.saved import KNOWN_TYPES, PIPELINES, name_of
+from vla_policies.lerobot.saved import FLOW_TYPES, KNOWN_TYPES, PIPELINES, name_of
+from vla_policies.lerobot.shapes import COMPARED_TYPES, check_shapes, empty_network
 from vla_policies.lerobot.weights import check_weights, copy_weights, load_compiled_parts, read_weights
 from vla_policies.tensors import weight_files
+from vla_runtime.common.checkpoints import MissingWeights
 from vla_runtime.common.overrides import overridden
 from vla_runtime.errors import InputError, one_line
 
@@ -76,6 +78,23 @@ def rehearse_loading(checkpoint: Checkpoint, changes: dict[str, Any]) -> None:
         get_policy_class(config.type)
     if checkpoint.saved.pipelines:  # An older checkpoint's statistics are among its weights.
         load_processors(checkpoint, config)
+    if config.type in COMPARED_TYPES:
+        with guarded(checkpoint), suppress(MissingWeights):
+            if (network := _rehearse_network(config)) is not None:
+                check_shapes(network, weight_files(checkpoint.saved.folder), checkpoint.saved.folder)
+
+
+def _rehearse_network(config: Any) -> Any:
+    """None if only LeRobot's constructor fails, which our own transformer does not need."""
+    if config.type not in FLOW_TYPES:
+        return empty_network(config)
+    if config.type == "smolvla":
+        from vla_policies.lerobot.smolvla import read_backbone
+
+        read_backbone(config)
+    with suppress(Exception):
+        return empty_network(config)
+    return None
 
 
 def load_network(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:

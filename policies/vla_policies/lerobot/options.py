@@ -13,10 +13,11 @@ class Reading:
     dataset: str | None = None  # the training data's folder, for its rate and its joints' names
     check_names: bool = True  # off: joints are matched by their order alone
     cameras: str | None = None  # with commas: those to read, where the policy can do without the others
-    statistics: str | None = None  # one of several sets
+    statistics: str | None = None  # one of several sets, or a dataset whose statistics replace the saved ones
     backbone: str | None = None  # a folder or Hugging Face id, in place of the saved one
     tokenizer: str | None = None  # likewise
     trust_remote_code: bool = False
+    as_lerobot_04: bool | None = None  # whether its inputs are made as in that release; by default its files decide
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,7 @@ def plain_name(name: str) -> str:
 class SmolSenses:
     rows_after_tokens = 1  # The state's.
 
-    def __init__(self, reader: WeightReader, config: Any, backbone: Any, cameras: int) -> None:
+    def __init__(self, reader: WeightReader, config: Any, backbone: Any, cameras: int, shifted: bool) -> None:
         vision = backbone.vision_config
         hidden = backbone.text_config.hidden_size
         sizes = TowerSizes(
@@ -44,7 +44,8 @@ class SmolSenses:
         self._state_in = reader.float_linear("state_proj", hidden, config.max_state_dim)
         side = config.resize_imgs_with_padding[0]
         self._patches = side // sizes.patch  # Along a side.
-        self._tower.positions = self._tower.positions[_position_ids(self._patches, trained_patches)]
+        ids = position_ids(self._patches, self._patches, trained_patches, shifted)
+        self._tower.positions = self._tower.positions[ids]
         self.rows = cameras * (self._patches // self._merged) ** 2 + 1
         self.pixel_shape: tuple[int, ...] = (cameras, 3, side, side)
 
@@ -60,17 +61,31 @@ class SmolSenses:
         return torch.cat([rows * rows.shape[2] ** 0.5, self._state_in(states)[:, None]], dim=1)
 
 
-def _position_ids(patches: int, trained_patches: int) -> Tensor:
-    """Each patch takes the position of the trained cell that holds its corner, with transformers' own rounding."""
-    boundaries = torch.arange(1 / trained_patches, 1.0, 1 / trained_patches)
-    cells = torch.bucketize(torch.arange(patches) * (1.0 / torch.tensor(patches)), boundaries, right=True)
-    return (cells[:, None] * trained_patches + cells).flatten()
+def position_ids(
+    rows: int, columns: int, trained_patches: int, shifted: bool, device: torch.device | None = None
+) -> Tensor:
+    """Each patch takes the position of the trained cell that holds its corner, with transformers' own rounding.
+
+    transformers 4.57 moved each corner back a little, so that one on a cell's edge was `shifted` to the cell before.
+    """
+    boundaries = torch.arange(1 / trained_patches, 1.0, 1 / trained_patches, device=device)
+
+    def cells(patches: int) -> Tensor:
+        places = torch.arange(patches, device=device)
+        corners = places / patches * (1 - 1e-6) if shifted else places * (1.0 / torch.tensor(patches))
+        return torch.bucketize(corners, boundaries, right=True)
+
+    return (cells(rows)[:, None] * trained_patches + cells(columns)).flatten()
+
+
+def read_backbone(config: Any) -> Any:
+    name, revision = split_hub_reference(config.vlm_model_name)
+    return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
 @torch.no_grad()
-def read(reader: WeightReader, config: Any, cameras: int) -> FlowParts:
-    name, revision = split_hub_reference(config.vlm_model_name)
-    backbone = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+def read(reader: WeightReader, config: Any, cameras: int, shifted_patches: bool = False) -> FlowParts:
+    backbone = read_backbone(config)
     text = backbone.text_config
     activations = (text.hidden_act, backbone.vision_config.hidden_act)
     if text.model_type != "llama" or activations != ("silu", "gelu_pytorch_tanh"):
@@ -93,7 +108,7 @@ def read(reader: WeightReader, config: Any, cameras: int) -> FlowParts:
         embedding_scale=text.hidden_size**0.5,
     )
     prefix = _read_prefix(reader, sizes, cache_layers, cross_layers)
-    senses = SmolSenses(reader, config, backbone, cameras)
+    senses = SmolSenses(reader, config, backbone, cameras, shifted_patches)
     expert = _read_expert(reader, config, sizes, cache_layers, cross_layers)
     reader.tensor(f"{TEXT}.norm.weight", sizes.hidden)  # It is never used, but a whole checkpoint has it.
     unread_layers = [rf"text_model\.layers\.{number}\." for number in range(cache_layers[-1] + 1, depth)]

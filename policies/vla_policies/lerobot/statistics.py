@@ -1,5 +1,6 @@
 """Finds and checks a checkpoint's statistics. Where they are missing, LeRobot would silently leave values unscaled."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +19,7 @@ from vla_policies.lerobot.saved import (
     read_features,
 )
 from vla_policies.tensors import AGAIN, ONE_RUN, inside, read_small, weight_files
+from vla_runtime.common.checkpoints import read_json
 from vla_runtime.contracts import Floats
 from vla_runtime.errors import InputError
 
@@ -31,12 +33,16 @@ NEEDED = {
     "QUANTILE10": ("q10", "q90"),
 }
 SET_MARK = ".buffer."  # as in so100.buffer.action
+FROM_DATASET = "Take them from a dataset of your robot, with --policy-option statistics=DATASET_FOLDER."
 # Older checkpoints keep them among the weights, as in normalize_inputs.[so100_]buffer_observation_state.mean.
 OLD_BUFFER = re.compile(r"(?:normalize_inputs|normalize_targets|unnormalize_outputs)\.(?:(.+?)_)?buffer_(.+)\.(\w+)")
 
 
 def read_statistics(saved: Saved, chosen_set: str | None) -> dict[str, Statistics]:
-    """By the name of the step that uses them."""
+    """By the name of the step that uses them. `chosen_set` may also be a dataset's folder, or its stats.json."""
+    if chosen_set is not None and (file := _dataset_file(chosen_set)) is not None:
+        steps = [name for name in NORMALISERS if not saved.pipelines or name in map(name_of, saved.steps)]
+        return dict.fromkeys(steps, _of_dataset(file, saved))
     if not saved.pipelines:
         found = dict.fromkeys(NORMALISERS, _among_weights(saved))
     else:
@@ -47,12 +53,17 @@ def read_statistics(saved: Saved, chosen_set: str | None) -> dict[str, Statistic
         }
     sets = sorted({key.partition(SET_MARK)[0] for own in found.values() for key in own if SET_MARK in key})
     if chosen_set is None and sets and not all(ACTION in own for own in found.values()):
-        raise InputError(
-            f"{saved.folder} keeps its statistics in sets: {', '.join(sets)}. "
-            f"Choose your robot's, as in --policy-option statistics={sets[0]}."
-        )
+        inputs = found.get(NORMALISERS[0], {})
+        whole = [name for name in sets if not _scales_state(saved) or inputs.keys() & {STATE, name + SET_MARK + STATE}]
+        remedy = f"None has the state's. {FROM_DATASET}"
+        if whole:
+            remedy = f"Choose your robot's, as in --policy-option statistics={whole[0]}."
+        raise InputError(f"{saved.folder} keeps its statistics in sets: {', '.join(sets)}. {remedy}")
     if chosen_set is not None and chosen_set not in sets:
-        raise InputError(f"{saved.folder} has no statistics {chosen_set!r}. Its sets: {', '.join(sets) or 'none'}.")
+        raise InputError(
+            f"{saved.folder} has no statistics {chosen_set!r}, and that is no dataset with a meta/stats.json. "
+            f"Its sets: {', '.join(sets) or 'none'}."
+        )
     prefix = f"{chosen_set}{SET_MARK}"
     return {
         step: {key: values for key, values in own.items() if SET_MARK not in key}
@@ -82,6 +93,9 @@ def check_statistics(saved: Saved, by_step: Mapping[str, Statistics], widths: Ma
                 continue
             for part in parts:
                 values = by_step.get(step, {}).get(key, {}).get(part)
+                if values is None:
+                    remedy = FROM_DATASET if step in by_step else AGAIN
+                    raise InputError(f"{saved.folder} lacks statistics: it has no {part} of {key}. {remedy}")
                 _check(saved.folder, f"{part} of {key}", values, (widths[key], *padded), kind)
 
 
@@ -96,14 +110,37 @@ def trained_state_width(saved: Saved, statistics: Statistics) -> int:
 
 
 def _check(folder: Path, what: str, values: Any, widths: tuple[int, ...], kind: str) -> None:
-    if values is None:
-        raise InputError(
-            f"{folder} lacks statistics: it has no {what}. {AGAIN} A base model must first be fine-tuned on your robot."
-        )
     if not np.isfinite(values).all():
         raise InputError(f"The statistics in {folder} are unusable: the {what} holds NaN or infinity. {AGAIN}")
     if kind != "VISUAL" and (width := values.shape[-1] if values.ndim else 1) not in widths:
         raise InputError(f"The {what} in {folder} has {width} values, and its config.json says {widths[0]}. {ONE_RUN}")
+
+
+def _scales_state(saved: Saved) -> bool:
+    modes = saved.settings(NORMALISERS[0]).get("norm_map", saved.config.get("normalization_mapping"))
+    return STATE in saved.features and isinstance(modes, dict) and str(modes.get("STATE")) in NEEDED
+
+
+def _dataset_file(name: str) -> Path | None:
+    """A bare word is a set's name, even if a folder has that name too. Such a folder is given as ./NAME."""
+    path = Path(os.path.expanduser(name))
+    files = [path, path / "meta/stats.json"] if "/" in name or path.suffix == ".json" else []
+    return next(filter(os.path.isfile, files), None)
+
+
+def _of_dataset(file: Path, saved: Saved) -> Statistics:
+    """The normaliser comes after the rename map, so it looks them up by the network's keys."""
+    renamed = {saved.source_key(key): key for key in saved.features}
+    try:
+        return {
+            renamed.get(key, key): {part: np.array(values, np.float32) for part, values in parts.items()}
+            for key, parts in read_json(file).items()
+            if key == ACTION or key in renamed or key.startswith("observation.")
+        }
+    except InputError:
+        raise
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"{file} does not hold a dataset's statistics. Name a LeRobotDataset's folder.") from error
 
 
 def _in_file(file: Path) -> Statistics:

@@ -1,6 +1,6 @@
 """What becomes of each policy type that LeRobot registers. A test holds these lists to LeRobot's registry."""
 
-from vla_policies.lerobot.saved import FLOW_TYPES, Saved
+from vla_policies.lerobot.saved import FLOW_TYPES, Saved, name_of
 
 TOKEN_TYPES = ("pi0_fast", "vla0")  # Other families read these.
 BATCHED_TYPES = ("act", "diffusion", *FLOW_TYPES)
@@ -12,11 +12,21 @@ PROVED_TYPES = (
     *("gaussian_actor", "groot", "lawam", "lingbot_vla_v2", "molmoact2", "nat_vla", "vla_jepa"),
     *("wall_oss_05", "wall_x", "xvla"),
 )
+# LeRobot has dropped these types and steps, and nothing that it has now gives the same actions.
+RETIRED = {
+    "sac": ("the type sac", "0.5.1"),
+    "groot_pack_inputs_v3": ("GR00T N1.5", "0.5.1"),
+    "render_messages_processor": ("the step render_messages_processor", "0.6.1"),
+}
 OWN_LOOP = "Run it with LeRobot's own loop."
 
 
 def refusal(saved: Saved) -> str | None:
     """Why no engine can run this checkpoint a chunk at a time, as far as its settings show."""
+    for name in (saved.type, *map(name_of, saved.steps)):
+        if name in RETIRED:
+            what, last_release = RETIRED[name]
+            return f"LeRobot no longer has {what}. Its last release that runs this checkpoint is {last_release}."
     if saved.type in WATCHING_TYPES:
         need = "must see every tick's observation"
     elif saved.type == "flux3" and _reads_its_commands(saved):

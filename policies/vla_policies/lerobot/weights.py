@@ -58,15 +58,28 @@ def check_weights(network: nn.Module, weights: Mapping[str, Tensor], folder: Pat
         if first not in weights:
             cause = "is missing"
         elif weights[first].shape != loaded[first].shape:
-            cause = f"has shape {list(weights[first].shape)}, and config.json asks for {list(loaded[first].shape)}"
+            cause = wrong_shape(weights[first].shape, loaded[first].shape)
         else:
             cause = "holds NaN" if weights[first].isnan().any() else "was not loaded"
-        raise InputError(f"The weights in {folder} are not whole ({len(wrong)} tensors): {first} {cause}. {AGAIN}")
+        raise not_whole(folder, len(wrong), f"{first} {cause}")
     if unused := [name for name, tensor in spare.items() if tensor.is_floating_point()]:
-        message = f"The weights in {folder} hold {len(unused)} tensors that its config.json has no place for"
         if not may_drop:
-            raise InputError(f"{message}, such as {unused[0]}. {ONE_RUN}")
-        logging.getLogger(__name__).warning("%s, such as %s.", message, unused[0])
+            raise InputError(f"{unused_tensors(folder, unused)} {ONE_RUN}")
+        logging.getLogger(__name__).warning("%s", unused_tensors(folder, unused))
+
+
+def wrong_shape(stored: Sequence[int], wanted: Sequence[int]) -> str:
+    return f"has shape {list(stored)}, and config.json asks for {list(wanted)}"
+
+
+def not_whole(folder: Path, count: int, first_cause: str) -> InputError:
+    return InputError(f"The weights in {folder} are not whole ({count} tensors): {first_cause}. {AGAIN}")
+
+
+def unused_tensors(folder: Path, names: Sequence[str]) -> str:
+    return (
+        f"The weights in {folder} hold {len(names)} tensors that its config.json has no place for, such as {names[0]}."
+    )
 
 
 def _same(loaded: Tensor, saved: Tensor) -> bool:

@@ -1,9 +1,11 @@
 """Recognises and describes LeRobot's pi0_fast checkpoints."""
 
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from vla_policies.lerobot import releases
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.saved import Saved, name_of, read_config
@@ -12,7 +14,7 @@ from vla_policies.reading import reading
 from vla_policies.tensors import inside
 from vla_policies.vlm.recipe import SPECULATION
 from vla_runtime.common import extras, tables
-from vla_runtime.common.checkpoints import Description
+from vla_runtime.common.checkpoints import Description, MissingWeights
 from vla_runtime.contracts import TokenPolicy
 
 CODEC_STEP = "action_tokenizer_processor"  # only training runs it
@@ -25,6 +27,7 @@ OWN_STEPS = (
 @dataclass(frozen=True, kw_only=True)
 class Options(Reading):
     action_tokenizer: str | None = None  # a folder or Hugging Face id, in place of the saved one
+    relaxed_decoding: bool = False  # pads or cuts the wrong number of coefficients, as LeRobot does
 
 
 def recognises(folder: Path) -> bool:
@@ -39,11 +42,26 @@ def describe(folder: Path, **options: Any) -> Description:
         facts={
             "codec": f"FAST, from {action_tokenizer}; a chunk arrives whole, and takes no forced prefix",
             "tokenizer": str(checkpoint.saved.config.get("text_tokenizer_name")),
+            **releases.facts(checkpoint.saved, checkpoint.as_04),
         },
         speed=(SPECULATION,),
         options=tuple(field.name for field in fields(Options)),
         problems=checkpoint.problems,
     )
+
+
+def rehearse(folder: Path, **options: Any) -> None:
+    """Raises what `load` would raise before it reads the weights' values. They need not be there yet."""
+    checkpoint, action_tokenizer = _read(folder, options)
+    checkpoint.before_download().check()
+    extras.require("engine")
+
+    from vla_policies.pi0_fast.network import check_shapes
+    from vla_policies.pi0_fast.policy import Pi0FastText
+
+    with reading(folder), suppress(MissingWeights):
+        text = Pi0FastText(checkpoint, action_tokenizer)
+        text.check_vocabulary(check_shapes(folder))
 
 
 def load(folder: Path, *, device: str = "cpu", dtype: Any = None, **options: Any) -> TokenPolicy:
@@ -52,10 +70,11 @@ def load(folder: Path, *, device: str = "cpu", dtype: Any = None, **options: Any
     extras.require("engine")
     import torch
 
-    from vla_policies.pi0_fast.policy import Pi0FastPolicy
+    from vla_policies.pi0_fast.policy import Pi0FastPolicy, Pi0FastText
 
     with reading(folder):
-        return Pi0FastPolicy(checkpoint, action_tokenizer, device, dtype or torch.float32)
+        text = Pi0FastText(checkpoint, action_tokenizer, tables.build(Options, options).relaxed_decoding)
+        return Pi0FastPolicy(checkpoint, text, device, dtype or torch.float32)
 
 
 def _read(folder: Path, given: dict[str, Any]) -> tuple[Checkpoint, str]:
