@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from tiny_models import Scripted, byte_tokenizer, finish, greedy, model_of, tiny
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from vla_runtime.backends.base import completed
 from vla_runtime.backends.batch import BlockTable, Segment
@@ -22,6 +22,10 @@ from vla_runtime.text.checkpoint import Checkpoint
 WINDOW = {"sliding_window": 9}
 MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
 EXPERTS = {"num_experts_per_tok": 2}
+GEMMA4 = MIXED | {"global_head_dim": 32, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+# As in the small Gemma 4 models, each layer has an embedding, and the last layers read the keys of earlier ones.
+SMALL_GEMMA4 = {"vocab_size_per_layer_input": 61, "hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2}
+SMALL_GEMMA4 |= {"num_hidden_layers": 4, "layer_types": MIXED["layer_types"] * 2}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "initializer_range": 0.4},
     "mistral": WINDOW,
@@ -35,6 +39,8 @@ FAMILIES = {
     "starcoder2": WINDOW,
     "gemma2": MIXED | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
     "gemma3_text": MIXED,
+    "gemma4_text": GEMMA4 | SMALL_GEMMA4,
+    "gemma4_unified_text": GEMMA4,
     "gpt_oss": MIXED | EXPERTS | {"num_local_experts": 4},
     "olmo3": MIXED,
     "cohere2": MIXED,
@@ -92,6 +98,26 @@ def test_the_context_ends_where_a_cached_pass_would_go_wrong():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     assert model_of(tiny("phi3", rope_parameters=rope, original_max_position_embeddings=24)).context_tokens == 24
     assert model_of(tiny("phimoe", num_local_experts=4, sliding_window=20)).context_tokens == 20
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gemma4_as_published_has_its_whole_context_and_never_searches_its_embedding(dtype, monkeypatch):
+    text = tiny("gemma4_text", **FAMILIES["gemma4_text"], pad_token_id=0, initializer_range=0.05).config
+    whole = AutoConfig.for_model("gemma4", text_config=text.to_dict(), vision_config=None, audio_config=None)
+    model = AutoModelForCausalLM.from_config(whole).eval()
+    answer = greedy(model, PROMPTS[0], 20)
+    layers = model.model.language_model
+    look_up = layers.get_per_layer_inputs
+
+    def look_up_by_id(ids, embeddings):
+        assert ids is not None
+        return look_up(ids, embeddings)
+
+    monkeypatch.setattr(layers, "get_per_layer_inputs", look_up_by_id)
+    ours = model_of(model, dtype=dtype)
+    assert ours.context_tokens == 96
+    output = finish(TokenRunner(ours), Sequence(prompt=PROMPTS[0], max_tokens=20)).output
+    assert output == answer if dtype == torch.float32 else len(output) == 20
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -26,6 +26,8 @@ class TransformersNetwork:
         transformers.AttentionInterface.register(ATTENTION_NAME, _attend)
         model.set_attn_implementation(ATTENTION_NAME)
         self._model = model
+        # Given only embeddings, Gemma 4 finds the ids again by comparing each row with its whole vocabulary.
+        self._embeds_in_each_layer = bool(getattr(config, "hidden_size_per_layer_input", 0))
         self.backend = backend
         self.context_tokens = context_tokens(config)
         self.vocabulary, self.hidden_size = map(int, model.get_input_embeddings().weight.shape)
@@ -53,8 +55,13 @@ class TransformersNetwork:
     def _logits(self, inputs: TorchInputs, sliced: bool) -> Tensor:
         batch = inputs.batch
         positions = batch.rope_positions() if batch.has_rope_positions else batch.positions
+        tokens = inputs.tokens.clamp(min=0)
+        if self._embeds_in_each_layer and all(segment.embeddings is None for segment in batch.segments):
+            given = {"input_ids": tokens[None]}
+        else:
+            given = {"inputs_embeds": inputs.with_given_embeddings(self.embed(tokens))[None]}
         logits: Tensor = self._model(
-            inputs_embeds=inputs.with_given_embeddings(self.embed(inputs.tokens.clamp(min=0)))[None],
+            **given,
             position_ids=to_device(positions, self.backend.device).unsqueeze(-2),
             use_cache=False,
             logits_to_keep=inputs.logit_rows,

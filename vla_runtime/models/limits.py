@@ -9,7 +9,7 @@ ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # These hand their sliding window to the attention function. Others may apply it through their mask alone.
 PASS_THEIR_WINDOW = (
     *("mistral", "ministral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "phi3", "starcoder2"),
-    *("gemma2", "gemma3_text", "gpt_oss", "olmo3", "cohere2"),
+    *("gemma2", "gemma3_text", "gemma4_text", "gemma4_unified_text", "gpt_oss", "olmo3", "cohere2"),
 )
 DEFAULT_CONTEXT_TOKENS = 2048
 
