@@ -29,7 +29,7 @@ def run(options: Options, stream: TextIO | None) -> Result:
     if not 0 <= seed < 2**32:
         raise InputError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
     dataset = [options["dataset"]] if "dataset" in options else []
-    extras.require("engine", "lerobot" if dataset else "sim")
+    extras.require("engine", "lerobot datasets" if dataset else "sim")
     from vla_runtime.backends.choose import resolve_device
 
     device = str(resolve_device(options.get("device", "auto")))

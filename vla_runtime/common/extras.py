@@ -17,7 +17,8 @@ MODULES = {
         "prometheus_client",
         "websockets",
     ),
-    "lerobot": ("lerobot", "datasets", "av", "diffusers", "num2words"),
+    "lerobot": ("lerobot", "diffusers", "num2words"),
+    "lerobot datasets": ("lerobot", "datasets", "av"),  # Only recording and training need this part of the extra.
     "pusht": ("gym_pusht",),
     "ray": ("ray", "httpx", "psutil"),
     "rerun": ("rerun",),
@@ -26,10 +27,10 @@ MODULES = {
 
 
 def require(*extras: str) -> None:
-    if "lerobot" in extras and sys.version_info < (3, 12):
+    if any(extra.startswith("lerobot") for extra in extras) and sys.version_info < (3, 12):
         raise InputError("LeRobot needs Python 3.12 or later.")
     if missing := [extra for extra in extras if not all(map(find_spec, MODULES[extra]))]:
-        names = ",".join(missing)
+        names = ",".join(extra.split()[0] for extra in missing)
         raise InputError(
             f'This needs extras that are not installed. In a clone of the project: pip install ".[{names}]"'
         )

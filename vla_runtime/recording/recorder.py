@@ -5,7 +5,8 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from vla_runtime.common import extras, outputs
 from vla_runtime.contracts import RobotSpec
@@ -25,7 +26,7 @@ class Recorder:
         self._writers: list[Writer] = []
         self._last: Frame | None = None
         if self._record is not None:
-            extras.require("lerobot")
+            extras.require("lerobot datasets")
             _check_record(Path(self._record), append)
             self._record = os.path.realpath(self._record)
         elif append:
