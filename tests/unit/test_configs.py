@@ -70,7 +70,7 @@ def test_an_option_wins_over_the_file_and_the_files_top_is_its_models_default(tm
         (robot, 'robot = "r"\nframes = "png"', "'auto' or 'raw' or 'jpeg'"),
         (robot, 'task = "t"', "robot is missing"),
         (robot, 'robto = "r"', "Did you mean 'robot'?"),
-        (robot, 'robot = "r"\nformat_version = true', "this release reads 1"),
+        (robot, 'robot = "r"\nformat_version = true', "must be a whole number, not True"),
         (robot, 'robot = "r"\n[[limits.a]]\nlow = 1', "limits.a must be a table"),
         (robot, 'robot = "r"\nrename_cameras = [["a", "b"]]', "rename_cameras must be a table"),
         (robot, 'robot = "r"\nrename_cameras.a = 0', "rename_cameras.a must be text in quotes"),

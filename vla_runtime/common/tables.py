@@ -32,8 +32,8 @@ def read_toml(file: str | Path) -> dict[str, Any]:
         table = tomllib.loads(read_text(file, MAX_FILE_BYTES))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{file} is not valid TOML: {error}.") from error
-    version = table.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION or isinstance(version, bool):
+    version = checked(table.pop("format_version", FORMAT_VERSION), int, f"format_version in {file}")
+    if version != FORMAT_VERSION:
         raise InputError(f"{file} has format_version {version!r}, and this release reads {FORMAT_VERSION}.")
     return table
 

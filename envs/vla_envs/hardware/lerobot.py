@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from vla_envs.hardware.calibration import load_calibration
+from vla_runtime.common.overrides import overridden
 from vla_runtime.common.tables import check_keys
 from vla_runtime.contracts import Axis, Floats, Observation, RobotSpec
 from vla_runtime.errors import InputError, one_line
@@ -104,7 +106,8 @@ def _make_robot(name: str, options: dict[str, Any]) -> Any:
     except Exception as error:  # draccus's errors share no base class with the configurations' own
         cause = one_line(f"{error} {error.__cause__ or ''}")
         raise InputError(f"The options do not fit {name}: {cause}.") from error
-    return lerobot.robots.make_robot_from_config(config)
+    with overridden(lerobot.robots.Robot, "_load_calibration", load_calibration):
+        return lerobot.robots.make_robot_from_config(config)
 
 
 def _parts(robot: Any) -> Iterator[tuple[str, Any]]:
