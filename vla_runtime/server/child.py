@@ -1,7 +1,8 @@
 """An engine in a child process, which ends with its parent. As a thread, it would make the control loop late."""
 
 from dataclasses import asdict
-from typing import Self
+
+from typing_extensions import Self
 
 from vla_runtime.common.children import read_answer, start_child
 from vla_runtime.config import EngineOptions
