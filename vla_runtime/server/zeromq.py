@@ -3,10 +3,11 @@
 import contextlib
 import time
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import zmq
+from typing_extensions import Self
 
 from vla_runtime.common.addresses import Address
 from vla_runtime.common.compatibility import check_task, left_open
