@@ -6,12 +6,15 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from foreign import OPENPI_PYTHON, lab
+from foreign import OPENPI_PYTHON, Openpi, lab
+from processes import ANY_PORTS, serving
 from safetensors.torch import save_file
+from websockets.sync.client import connect
 
 pytest.importorskip("lerobot")
 import tiny_openpi
@@ -110,6 +113,21 @@ def test_openpis_client_needs_no_configuration(tmp_path, setup, options, task, s
         reply = json.loads(subprocess.check_output([OPENPI_PYTHON, "-I", script, *arguments], timeout=60))
     np.testing.assert_allclose(reply["actions"], expected(setup, request)[:steps], atol=1e-4)
     assert reply["metadata"].get("reset_pose") == ([0, -1.5, 1.5, 0, 0, 0] if setup == "pi05_aloha" else None)
+
+
+def test_vla_serve_takes_a_training_run_and_its_options(tmp_path):
+    save(tmp_path / "30000", "pi05_libero")
+    options = ["--policy-option", "setup=pi05_libero", "--policy-option", "tolerance=0.003"]
+    request = request_for(
+        SimpleNamespace(cameras=["image", "wrist_image"], state_names=[""] * 8, action_names=[""] * 7)
+    )
+    seen = request.observation
+    with (
+        serving("--policy", str(tmp_path), *options, "--openpi", "127.0.0.1:0", *ANY_PORTS) as server,
+        connect(server.ready["openpi"], proxy=None) as socket,
+    ):
+        actions = Openpi(socket).infer({**seen.images, "state": seen.state, "prompt": seen.task})
+    np.testing.assert_allclose(actions, expected("pi05_libero", request), atol=0.03)
 
 
 def test_the_gateways_table_wins_over_the_setup(droid):
