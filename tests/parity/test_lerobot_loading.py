@@ -467,6 +467,21 @@ def test_a_spoilt_setting_is_named(copy_of, file, change, message):
     assert message in verdict(folder)
 
 
+@pytest.mark.parametrize(
+    ("spoil", "remedy", "mend"),
+    [
+        (lambda config: config.pop("type"), '"type": "act"', {"type": "act"}),
+        ({"n_action_steps": 13}, "Lower it", {"n_action_steps": 12}),
+        ({"dim_modle": 3}, "Remove them", lambda config: config.pop("dim_modle")),
+    ],
+)
+def test_an_edit_that_a_message_asks_for_works(copy_of, saved, spoil, remedy, mend):
+    edit_json((folder := copy_of("act")) / "config.json", spoil)
+    assert remedy in verdict(folder)
+    edit_json(folder / "config.json", mend)
+    assert_runs_as(load(folder), saved("act"))
+
+
 def test_a_checkpoint_that_cannot_load_is_refused_before_its_weights_are_downloaded(copy_of, monkeypatch):
     edit_json((folder := copy_of("act")) / "config.json", {"dim_modle": 3})
     (folder / "model.safetensors").unlink()

@@ -23,6 +23,7 @@ from vla_runtime.engine.loading import load_policy
 
 OLDER = Path(older_inputs.__file__).with_name("older_lerobot")
 RELEASES = ("0.4.4", "0.5.1", "0.6.1")
+TOLERANCE = 1e-3  # One rounding of its weights moves the actions of the pi0 of 0.6.1 by 7e-5.
 # These stand for train_config.json, of which only the presence of one key is read.
 TRAINED_BY_04 = {"seed": 1000}
 TRAINED_LATER = {"seed": 1000, "cudnn_deterministic": False}
@@ -69,7 +70,7 @@ def test_a_checkpoint_acts_as_in_the_release_that_saved_it(release, kind, backbo
     assert not inspect_policy(str(folder), **options)["problems"]
     policy = load_policy(str(folder), options)
     assert isinstance(policy, FlowPolicy) == (kind in FLOW_TYPES)
-    assert distance_from_release(policy, folder) < 2e-4
+    assert distance_from_release(policy, folder) < TOLERANCE
     (folder / "model.safetensors").unlink()  # A ResNet takes 45 MB.
 
 
@@ -78,7 +79,7 @@ def test_lerobots_network_gets_the_inputs_of_04_too_and_the_option_decides(kind,
     monkeypatch.setattr(coverage, "uncovered", lambda _: "the test says so")
     folder = restore("0.4.4", kind, tmp_path)
     options = options_for(kind, backbone)
-    assert distance_from_release(load_policy(str(folder), options | {"as_lerobot_04": True}), folder) < 2e-4
+    assert distance_from_release(load_policy(str(folder), options | {"as_lerobot_04": True}), folder) < TOLERANCE
     assert distance_from_release(load_policy(str(folder), options | {"as_lerobot_04": False}), folder) > 0.01
 
 

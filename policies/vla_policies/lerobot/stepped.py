@@ -91,7 +91,8 @@ class SteppedPolicy:
             self._processors[0](self._inputs([blank.observation]))
             whole = whole_chunks(self.network, checkpoint.spec, self._inputs, checkpoint.options.replan_steps)
             flaws = []
-            for route in filter(None, (whole, stepped)):
+            routes: list[Route] = [stepped] if whole is None else [whole, stepped]
+            for route in routes:
                 if (flaw := proof.flaw(route, self.new_memory, blank)) is None:
                     return route
                 flaws.append(flaw)
