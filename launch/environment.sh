@@ -35,7 +35,7 @@ prepare() {
         cd "$root"
         unset VIRTUAL_ENV
         export UV_PROJECT_ENVIRONMENT=$venv
-        # Where 3.12 is neither present nor to be had, any Python that the project supports will do.
+        # Where 3.12 is neither present nor to be had, any Python that the extras support will do.
         "$uv" python find >/dev/null 2>&1 || "$uv" python install --no-bin || export UV_PYTHON=">=3.11"
         "$uv" sync --inexact "$@"
         "$venv/bin/python" -m compileall -q vla_runtime policies envs || true  # uv compiles all but our own source
@@ -43,19 +43,21 @@ prepare() {
     touch "$stamp"
 }
 
-# openpi's client caps numpy below 2, so the tests run it in an environment of its own.
+# This stands for a robot's own computer in the tests. It has Python 3.10, the base install with each dependency at its
+# lower bound, and openpi's client, which caps numpy below 2.
 prepare_openpi_client() {
     local own=$root/.venv-openpi stamp
-    set -- "openpi-client==0.1.2" typing-extensions  # it imports the second, and does not declare it
-    stamp=$own/.prepared-$(echo "$root $*" | cksum | tr ' ' -)
+    set -- --resolution lowest-direct --editable "$root" "openpi-client==0.1.2"
+    stamp=$own/.prepared-$( (echo "$*" && cat "$root/pyproject.toml") | cksum | tr ' ' -)
     [ -e "$stamp" ] && [ -x "$own/bin/python" ] && return
     find_uv
     echo "Preparing $own" >&2
     (
         adopt_pip_settings
         rm -rf "$own"
-        "$uv" venv --no-project --python "$venv/bin/python" "$own"
-        "$uv" pip install --no-compile-bytecode --python "$own/bin/python" "$@"
+        # uv downloads a Python that it does not find, and pyenv shows only the one that is selected.
+        PYENV_VERSION=3.10 "$uv" venv --no-project --python 3.10 "$own"
+        "$uv" pip install --compile-bytecode --python "$own/bin/python" "$@"
     ) >&2
     touch "$stamp"
 }

@@ -52,8 +52,8 @@ def make_converter(*, forbid_extra_keys: bool, name_items: bool) -> cattrs.Conve
         return _only_from((list, tuple), cols.homogenous_tuple_structure_factory(kind, converter), length)
 
     converter.register_structure_hook_factory(is_dataclass, for_dataclass)
-    converter.register_structure_hook_factory(lambda kind: get_origin(kind) in (dict, Mapping), for_mapping)
-    converter.register_structure_hook_factory(lambda kind: get_origin(kind) is list, for_list)
+    converter.register_structure_hook_factory(_is_generic(dict, Mapping), for_mapping)
+    converter.register_structure_hook_factory(_is_generic(list), for_list)
     converter.register_structure_hook_factory(_is_tuple_of_one_type, for_tuple)
     return converter
 
@@ -81,6 +81,10 @@ def _only_from(containers: tuple[type, ...], hook: Hook, length: int | None = No
         return hook(value, kind)
 
     return guarded
+
+
+def _is_generic(*origins: Any) -> Callable[[Any], bool]:
+    return lambda kind: get_origin(kind) in origins
 
 
 def _is_tuple_of_one_type(kind: Any) -> bool:
