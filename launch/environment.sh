@@ -61,3 +61,19 @@ prepare_openpi_client() {
     ) >&2
     touch "$stamp"
 }
+
+# Meta-World pins an older MuJoCo. This folder holds only what .venv lacks or has otherwise, and one test puts it first.
+prepare_metaworld() {
+    local own=$root/.venv-metaworld stamp
+    set -- "metaworld==3.1.1" "mujoco==3.3.0" imageio
+    stamp=$own/.prepared-$(echo "$* $("$venv/bin/python" --version)" | cksum | tr ' ' -)
+    [ -e "$stamp" ] && return
+    find_uv
+    echo "Preparing $own" >&2
+    (
+        adopt_pip_settings
+        rm -rf "$own"
+        "$uv" pip install --no-deps --python "$venv/bin/python" --target "$own" "$@"
+    ) >&2
+    touch "$stamp"
+}

@@ -42,6 +42,7 @@ LONGEST = [
     "test_lerobot_fast_paths.py",
     "test_bench.py",
     "test_faults.py",
+    "test_metaworld.py",
     "test_recording.py",
     "test_recording_crashes.py",
     "test_docs.py",

@@ -29,8 +29,8 @@ from vla_runtime.protocol.frames import to_jpeg
     [
         ({"rate_hz": 50}, "rate in Hz: policy 30, robot 50"),
         (
-            {"axes": SPEC.axes[::-1]},
-            "policy ['arm', 'meant_for', 'task', 'pixel'], robot ['pixel', 'task', 'meant_for', 'arm']",
+            {"axes": SPEC.axes[:3]},
+            "policy ['arm', 'meant_for', 'task', 'pixel'], robot ['arm', 'meant_for', 'task']",
         ),
         ({"state_names": ("arm",)}, "policy ['arm', 'clock', 'spoil'], robot ['arm']"),
         ({"cameras": {"top": (32, 24)}}, "policy {'top': (24, 32)}, robot {'top': (32, 24)}"),
