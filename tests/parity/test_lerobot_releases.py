@@ -64,8 +64,7 @@ def distance_from_release(policy, folder):
 )
 def test_a_checkpoint_acts_as_in_the_release_that_saved_it(release, kind, backbone, tmp_path):
     folder = restore(release, kind, tmp_path)
-    if kind == "smolvla":  # Nothing else tells 0.4.4 from 0.5.
-        (folder / "train_config.json").write_text(json.dumps(TRAINED_BY_04 if release < "0.5" else TRAINED_LATER))
+    (folder / "train_config.json").write_text(json.dumps(TRAINED_BY_04 if release < "0.5" else TRAINED_LATER))
     options = options_for(kind, backbone)
     assert not inspect_policy(str(folder), **options)["problems"]
     policy = load_policy(str(folder), options)
@@ -88,10 +87,14 @@ def test_a_smolvla_whose_release_cannot_be_told_says_so(backbone, tmp_path, capl
     assert "as_lerobot_04=true" in family.describe(folder).facts["release"]
     load_policy(str(folder), {"backbone": backbone})
     assert "as_lerobot_04=true" in caplog.text
-    tiny.edit_json(folder / "config.json", lambda config: config.pop("use_peft"))  # So 0.4.2 saved it.
+    (folder / "train_config.json").write_text(json.dumps(TRAINED_BY_04))
     assert "as in LeRobot 0.4" in family.describe(folder).facts["release"]
     tiny.edit_json(folder / "config.json", {"load_vlm_weights": True})
     assert "release" not in family.describe(folder).facts
+
+
+def test_a_pi0_that_04_saved_and_may_not_have_trained_runs_as_in_later_releases(tmp_path):
+    assert "as_lerobot_04=true" in family.describe(restore("0.4.4", "pi0", tmp_path)).facts["release"]
 
 
 def test_a_pi0_of_050_is_told_from_one_of_044_by_its_weights(tmp_path):

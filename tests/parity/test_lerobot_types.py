@@ -11,8 +11,10 @@ import tiny_lerobot as tiny
 import torch
 from lerobot.configs import PreTrainedConfig
 from lerobot.policies import PreTrainedPolicy
+from lerobot.policies.chunk import ChunkPolicySpec
 from lerobot.policies.flux3.configuration_flux3 import Flux3Config
 from lerobot.policies.flux3.modeling_flux3 import Flux3Policy
+from lerobot.policies.flux3.processor_flux3 import ActionHistoryUnnormalizerProcessorStep
 from tiny_groot import HORIZON, save_groot
 from tiny_lerobot import Original, random_request
 from vla_policies.denoising import noise_seed
@@ -44,6 +46,10 @@ def test_groot_gives_lerobots_chunk_at_its_embodiments_length(tmp_path, settings
     request = random_request(policy.spec, 1)
     ours = chunk_of(policy, request)
     np.testing.assert_allclose(ours, Original(folder).chunk(request, noise_seed(0, request)), atol=1e-4)
+    if "embodiment" in settings:
+        assert load_policy(str(folder), {"replan_steps": 12}).spec.replan_steps == 12
+    (statistics := tmp_path / "stats.json").write_text("{}")
+    assert "steps of its own" in inspect_policy(str(folder), statistics=str(statistics))["problems"][0]
     if "relative" in settings:
         assert np.abs(ours - request.observation.state)[:, :2].max() <= 0.5 + 1e-5
 
@@ -93,6 +99,27 @@ def test_flux3_with_deltas_is_refused_from_its_settings_and_would_fail_its_proof
     monkeypatch.setattr(family, "refusal", lambda _: None)
     with pytest.raises(InputError, match=r"cannot be run a chunk at a time: at tick 1 .* where LeRobot's loop gives"):
         load_policy(folder)
+
+
+def test_whole_chunks_that_add_up_from_one_to_the_next_are_refused(save_flux, monkeypatch):
+    folder = save_flux(action_representation="absolute")
+    monkeypatch.setattr(SmallFlux, "chunk_inference_spec", lambda _: ChunkPolicySpec(32, 32))
+    assert load_policy(str(folder)).spec.chunk_steps == 32
+
+    def adding(step, deltas):
+        sums = getattr(step, "total", 0) + deltas.reshape(1, -1, 3).cumsum(1)
+        step.total = sums[:, -1:]
+        return sums.reshape(deltas.shape)
+
+    monkeypatch.setattr(ActionHistoryUnnormalizerProcessorStep, "action", adding)
+    with pytest.raises(InputError, match="each chunk builds on the last"):
+        load_policy(str(folder))
+
+
+def test_a_datasets_statistics_are_refused_for_relative_actions(tmp_path):
+    folder = tiny.save_pi(tmp_path / "checkpoint", use_relative_actions=True)
+    (statistics := tmp_path / "stats.json").write_text("{}")
+    assert "its actions are relative" in inspect_policy(str(folder), statistics=str(statistics))["problems"][0]
 
 
 def watching(self, batch):

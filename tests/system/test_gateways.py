@@ -137,13 +137,16 @@ def test_openpis_ways_to_lay_out_an_observation_all_reach_the_policy_alike(style
     assert (seen.task, client.metadata["chunk_steps"], client.metadata["reset_pose"]) == ("go", 16, [0, 1.5])
 
 
-def test_a_default_task_never_stands_in_for_one_that_cannot_be_read():
+def test_a_default_task_never_stands_in_for_one_that_cannot_be_read(caplog):
     with lab(policy := Echo(), openpi={"task": "go"}, groot={"task": "go"}) as made:
         for prompt in (7, b"\xff", bytes(100_000), {"text": "stop"}, msgpack.ExtType(1, b"stop")):
             assert isinstance(made.openpi().infer(flat(prompt=prompt)), str)
-        assert "openpi.task_key" in made.openpi().infer(flat(prompt=None, task="stop"))
+        for stray in ({"task": "stop"}, {"task": 3}, {"instruction": ["a", "b"]}, {"prompt": {"ids": [1, 2]}}):
+            assert "openpi.task_key" in made.openpi().infer(flat(**{"prompt": None} | stray))
         assert "must be one text" in made.groot().act(nested(task=7))
-    assert policy.batches == []
+        assert policy.batches == []
+        made.openpi().infer(flat(prompt=None, promt="stop"))
+    assert "The default task runs, though the client sent text as 'promt'" in caplog.text
 
 
 def test_what_a_checkpoint_leaves_open_is_taken_from_the_client():

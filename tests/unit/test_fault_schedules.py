@@ -13,10 +13,12 @@ from vla_runtime.robot.pilot import Pilot
 from vla_runtime.robot.watchdog import Watchdog
 
 SEEDS = range(300)
+# Each of these holds a rare meeting of faults.
+RARE_SEEDS = [747, 1320, 1456, 3366, 3917, 4707, 5283, 7729]
 
 
 def test_no_schedule_breaks_a_promise():
-    assert {seed: found for seed in SEEDS if (found := check(seed).violations)} == {}
+    assert {seed: found for seed in (*SEEDS, *RARE_SEEDS) if (found := check(seed).violations)} == {}
 
 
 def test_the_schedules_hold_every_kind_of_fault():

@@ -154,6 +154,11 @@ class Controller:
         self.timeline.clear()
         self._in_flight.clear()
 
+    def drop_begun(self) -> None:
+        """A chunk of which nothing has come yet is kept, since it will be judged against the holds."""
+        self.timeline.clear()
+        self._in_flight = [pending for pending in self._in_flight if pending.record.first_step_ns is None]
+
     def forget(self) -> None:
         """Nothing that was planned, asked for or seen so far will be used."""
         self.drop_plan()

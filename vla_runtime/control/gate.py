@@ -25,11 +25,12 @@ class Gate:
         self.limits = limits
         self.last = limits.at_rest(state)
         self.is_closed = False
+        self.failed_sends = 0
         self._tracker = tracker
         self._easing_ticks = easing_ticks
         self._eased_ticks = 0
         self._taken = self.last  # The last command that the motors took.
-        self._send_has_failed = False  # Since the last believable reading.
+        self.send_has_failed = False  # Since the last believable reading.
 
     def command(self, action: Floats | None, tick: int, speed: float = 1.0) -> Floats:
         """What to send for this action, or for the lack of one. `speed` scales the step limits."""
@@ -65,18 +66,18 @@ class Gate:
         if (restart := self._tracker.read(state, self._taken, tick)) is not None:
             self._taken = restart
             self.last = self.limits.hold(restart)
-        self._send_has_failed = False
+        self.send_has_failed = False
 
     @property
     def may_send(self) -> bool:
         """A robot whose motors have been out gets a moment to show where its arm is, even if it may be rolling."""
-        is_settling = self._send_has_failed and self._tracker is not None and self._tracker.is_settling
+        is_settling = self.send_has_failed and self._tracker is not None and self._tracker.is_settling
         return self._may_hold and not is_settling
 
     @property
     def _may_hold(self) -> bool:
         """An arm that may have fallen is sent nothing, since its old target would be a leap. Wheels are stopped."""
-        is_unsure = self._send_has_failed or (self._tracker is not None and self._tracker.is_unsure)
+        is_unsure = self.send_has_failed or (self._tracker is not None and self._tracker.is_unsure)
         return not is_unsure or not np.array_equal(self._taken, self.limits.hold(self._taken))
 
     def standstill(self) -> Floats | None:
@@ -87,7 +88,8 @@ class Gate:
         if was_taken:
             self._taken = command
         else:
-            self._send_has_failed = True
+            self.send_has_failed = True
+            self.failed_sends += 1
             self.last = self.limits.hold(self._taken)
             if self._tracker is not None:
                 self._tracker.lose_track()

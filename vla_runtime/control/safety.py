@@ -50,6 +50,8 @@ class Limits:
         self._reading_margin = width * np.where(is_joint, READING_OVERSHOOT, 1.0)
         usual_error = np.maximum(MAX_ERROR * width, 2 * self._max_step)
         self.max_error = np.array([axis.max_error or usual for axis, usual in zip(axes, usual_error, strict=True)])
+        # An arm that is nearer than this to its command has only sagged, and its commands do not restart.
+        self.slack = (2 * self._max_step).clip(self.max_error / 2, self.max_error)
         self.jitter = np.maximum(JITTER * width, self._max_step)
 
     def at_rest(self, state: Floats) -> Floats:

@@ -41,6 +41,8 @@ class Tracker:
         self._has_begun = not can_withhold
         self._awaits_agreement = can_withhold
         self._was_resumed = False
+        self._motors_were_out = False  # When the operator resumed.
+        self._has_changed = False  # Some reading has, since the last that was believed.
         self._trusts_next = False
         self._believed_at: int | None = None
         self._commands: deque[tuple[int, Floats]] = deque()  # Recent ones, with their ticks.
@@ -87,10 +89,11 @@ class Tracker:
         self.lose_track()
         self._agreeing = 0
 
-    def note_resume(self) -> None:
+    def note_resume(self, motors_were_out: bool) -> None:
         """The operator has looked, so an arm that is not following starts again from where it is."""
         self.lose_track()
         self._was_resumed = True
+        self._motors_were_out = motors_were_out
 
     def trust_next_reading(self) -> None:
         self._trusts_next = True
@@ -125,7 +128,7 @@ class Tracker:
         self._check_following(pose, command, np.where(restarts, 0.0, error))
         if not self.is_adrift:
             self._known_pose = pose
-        self.is_adrift = self._was_resumed = False
+        self.is_adrift = self._was_resumed = self._has_changed = False
         self._has_begun = True
         self._believed_at = tick
         return restart
@@ -154,6 +157,7 @@ class Tracker:
             return False
         self._compared_at = tick
         change = np.abs(pose - self._last_pose)
+        self._has_changed |= bool(change.any())
         self._is_still = change <= STILL * self._limits.jitter
         if not self._agreeing or (self._limits.measured & (change > self._limits.jitter)).any():
             self._agreeing = 0
@@ -169,13 +173,15 @@ class Tracker:
         if not self.is_adrift:
             return np.zeros(len(pose), bool)
         limits = self._limits
-        slack = limits.max_error / 2
+        slack = limits.slack
         has_moved = (error > slack) & (np.abs(pose - self._known_pose) > slack)
         # Within max_error it may be sag: if it repeats the last restart, or has not come to rest in a running loop.
         repeats = ((pose - command) * self._nudge > 0) & (error <= 1.25 * np.abs(self._nudge))
         may_be_sag = (error <= limits.max_error) & (repeats | ~(self._is_still | self._can_withhold))
         is_left_behind = self._was_resumed & (error > limits.max_error)
-        may_be_frozen = self._highest - self._lowest > slack
+        may_be_frozen = self._highest - self._lowest > limits.max_error / 2
+        if self._was_resumed and self._motors_were_out and self._has_changed:
+            may_be_frozen[:] = False  # The sensors live, and a joint without power would never show that its own does.
         # A gripper may stop anywhere between where it was and its command, on what it grasps.
         strayed = pose - pose.clip(np.minimum(self._known_pose, command), np.maximum(self._known_pose, command))
         grippers = limits.measured & ~limits.tracked & (np.abs(strayed) > slack) & ~limits.is_outside(pose)

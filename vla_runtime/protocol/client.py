@@ -1,6 +1,7 @@
 """The robot's end of the wire. An I/O thread owns the socket, so the control thread never waits for it."""
 
 import contextlib
+import logging
 import socket
 import threading
 import time
@@ -64,7 +65,10 @@ class RemoteLink:
         self._resizing = resize_cameras
         own_sizes = robot.cameras
         if resize_cameras is not None:
-            policy, robot = choose_policy(robot, served_policies(server, keys, insecure), policy)
+            served = served_policies(server, keys, insecure)
+            policy, robot = choose_policy(robot, served, policy)
+            if not all(map(any, served[policy].cameras.values())):
+                logging.getLogger(__name__).warning("The policy resizes frames itself, so resize_cameras does nothing.")
         self._frames, self._watch, self._reconnect_s = frames, watch, reconnect_s
         self._policy_may_change = policy_may_change
         self.longest_outage_s = 0.0

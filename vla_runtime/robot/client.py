@@ -87,7 +87,7 @@ class PolicyClient:
     def act(self, state: ArrayLike, images: Mapping[str, Image] | None = None) -> Floats:
         """This tick's command, within the limits: a verified action, or a hold. Send it, whichever it is.
 
-        While paused, the hold follows an arm that is moved by hand, to within half of `max_error` once it rests.
+        While paused, the hold follows an arm that is moved by hand, to within two steps or so once it rests.
         The first call times three chunks, and holds. Later ones never wait for the engine, only for their tick.
         """
         observe = self._renaming(lambda: Observation(state=np.asarray(state, np.float32), images=images or {}))

@@ -211,7 +211,7 @@ class Pilot:
             for tick in range(self._next_tick, now):
                 controller.command(tick, stalled=True)
         if missed > self._easing_ticks:
-            controller.timeline.clear()  # The plan has gone on without the arm.
+            controller.drop_begun()  # The plan has gone on without the arm.
             if now - self._observed_at > missed // 2:  # It was no slow reading, so nobody was watching the arm.
                 controller.drop_plan()
                 self._tracker.lose_track()
@@ -263,6 +263,7 @@ class Pilot:
 
     def _observe(self, observe: Observe) -> Observation:
         began_ns = self._clock.now_ns()
+        failed_sends = self.gate.failed_sends
         try:
             seen = observe()
             check_reading(self._robot, seen, anchoring=not self._tracker.has_begun)
@@ -274,6 +275,9 @@ class Pilot:
         if self._observing_ns > min(ticks_to_ns(self._link.spec.chunk_steps, self._robot.rate_hz), self._slowest_ns):
             self._tracker.note_failed_reading()
             raise Doubt(f"The robot cannot be read (a reading took {self._observing_ns // MILLISECOND_NS} ms).")
+        if self.gate.failed_sends != failed_sends:  # The watchdog's hold failed, so the arm may since have fallen.
+            self._tracker.note_failed_reading()
+            raise Doubt("The motors took no command while the robot was being read.")
         self._observed_at = max(
             (ended_ns - self.controller.start_ns) * self._robot.rate_hz // SECOND_NS, self._next_tick
         )
@@ -318,7 +322,7 @@ class Pilot:
             self.gate.is_closed = False
             self._paused_by_fault = False
             self._moved_at = self._next_tick
-            self._tracker.note_resume()
+            self._tracker.note_resume(motors_were_out=self.gate.send_has_failed)
 
     def _check_policy(self) -> None:
         """It follows the tick's replies, so no chunk of another policy is played first."""

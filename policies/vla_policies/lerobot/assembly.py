@@ -31,8 +31,9 @@ def assemble(checkpoint: Checkpoint, tuning: Tuning, device: str, dtype: torch.d
     if tuning.tolerance is None:
         tuning = replace(tuning, tolerance=default_tolerance(torch.device(device), dtype))
 
-    if checkpoint.as_04 is None:
-        logging.getLogger(__name__).warning("%s: %s.", checkpoint.saved.folder, releases.UNKNOWN)
+    if checkpoint.as_04 is not False and checkpoint.options.as_lerobot_04 is None:
+        release = releases.facts(checkpoint.saved, checkpoint.as_04)["release"]
+        logging.getLogger(__name__).warning("%s: %s.", checkpoint.saved.folder, release)
     reason = coverage.uncovered(checkpoint)
     if kind in FLOW_TYPES and reason is None:
         config = load_config(checkpoint, "cpu", dtype, **tuning.changes)

@@ -27,6 +27,8 @@ def flaw(route: Route, new_parts: Callable[[], Parts], blank: ChunkRequest) -> s
     try:
         with torch.no_grad(), _own_randomness():
             ours = _by_chunks(route, new_parts(), blank, seen, second)
+            if isinstance(route, WholeChunks) and _counts_on_its_last_chunk(route, new_parts, blank, seen):
+                return "each chunk builds on the last, as if all of that had been played, and a robot asks sooner"
             try:
                 theirs = _by_ticks(route, new_parts(), seen, second)
             except NotImplementedError:
@@ -37,8 +39,7 @@ def flaw(route: Route, new_parts: Callable[[], Parts], blank: ChunkRequest) -> s
         raise
     except Exception as error:  # A network of an unknown type may raise anything.
         return f"it fails on a made-up observation ({named(error)})"
-    allowed = TOLERANCE * np.ptp(theirs, axis=0) + 1e-5 * (1 + np.abs(theirs))
-    differs = ~(np.abs(ours - theirs) <= allowed)
+    differs = _differs(ours, theirs)
     if not differs.any():
         return None
     tick, axis = np.argwhere(differs)[0]
@@ -49,6 +50,25 @@ def random_observation(blank: Observation, seed: int) -> Observation:
     generator = np.random.default_rng(seed)
     images = {name: generator.integers(0, 256, frame.shape, np.uint8) for name, frame in blank.images.items()}
     return replace(blank, images=images, state=generator.standard_normal(len(blank.state)))
+
+
+def _counts_on_its_last_chunk(
+    route: Route, new_parts: Callable[[], Parts], blank: ChunkRequest, seen: list[Observation]
+) -> bool:
+    """Whether the processors carry something over, as one that adds up deltas does. The network may keep a memory."""
+    network, *used = new_parts()
+    route(replace(blank, observation=seen[0]), network, *used)
+    chunks = []
+    for processors in (used, new_parts()[1:]):
+        _seed(0)
+        chunks.append(route(replace(blank, observation=seen[1]), new_parts()[0], *processors))
+    return bool(_differs(*chunks).any())
+
+
+def _differs(ours: Floats, theirs: Floats) -> np.ndarray:
+    allowed = TOLERANCE * np.ptp(theirs, axis=0) + 1e-5 * (1 + np.abs(theirs))
+    differs: np.ndarray = ~(np.abs(ours - theirs) <= allowed)
+    return differs
 
 
 def _by_chunks(route: Route, parts: Parts, blank: ChunkRequest, seen: list[Observation], second: int) -> Floats:

@@ -32,12 +32,14 @@ def runs_as_04(saved: Saved, chosen: bool | None) -> bool | None:
         return chosen
     if not differs or not saved.pipelines or any(key in saved.config for key in LATER_SETTINGS):
         return False
-    if "use_peft" not in saved.config:  # It came with 0.4.3.
-        return True
     try:
-        if training := read_json(saved.folder / "train_config.json"):
-            return "cudnn_deterministic" not in training  # It came with 0.5.0.
-        return None if saved.type == "smolvla" else _ties_its_embedding(saved)
+        training = read_json(saved.folder / "train_config.json")
+        if "cudnn_deterministic" in training:  # It came with 0.5.0.
+            return False
+        if "seed" in training:  # Every release's trainer wrote this.
+            return True
+        # With no record of a training, 0.4 may only have saved it: LeRobot's ports of openpi's weights are such.
+        return None if saved.type == "smolvla" or _ties_its_embedding(saved) else False
     except InputError:  # The training's settings are only a hint, and damaged weights are refused elsewhere.
         return None
 

@@ -56,8 +56,8 @@ class StepByStep:
 Route = WholeChunks | StepByStep
 
 
-def whole_chunks(network: Any, spec: PolicySpec, inputs: Inputs, replan_steps: int | None) -> WholeChunks | None:
-    """None if the policy says that it does not keep that contract. `replan_steps` is the user's."""
+def whole_chunks(network: Any, spec: PolicySpec, inputs: Inputs) -> WholeChunks | None:
+    """None if the policy says that it does not keep that contract."""
     try:
         declared = network.chunk_inference_spec()
     except ValueError:
@@ -65,8 +65,8 @@ def whole_chunks(network: Any, spec: PolicySpec, inputs: Inputs, replan_steps: i
     if not declared.current_observation_only or spec.history_ticks:
         return None
     # Only the network knows these: GR00T takes them from its base model's embodiment.
-    played = min(replan_steps or declared.execution_steps, declared.prediction_steps)
-    return WholeChunks(replace(spec, chunk_steps=declared.prediction_steps, replan_steps=played), inputs)
+    spec = replace(spec, chunk_steps=declared.prediction_steps, replan_steps=declared.execution_steps)
+    return WholeChunks(spec, inputs)
 
 
 def actions_of(output: Any) -> Any:

@@ -42,6 +42,8 @@ def read_statistics(saved: Saved, chosen_set: str | None) -> dict[str, Statistic
     """By the name of the step that uses them. `chosen_set` may also be a dataset's folder, or its stats.json."""
     if chosen_set is not None and (file := _dataset_file(chosen_set)) is not None:
         steps = [name for name in NORMALISERS if not saved.pipelines or name in map(name_of, saved.steps)]
+        if reason := _why_no_dataset_serves(saved, steps):
+            raise InputError(f"{saved.folder} cannot take a dataset's statistics, since {reason}. {AGAIN}")
         return dict.fromkeys(steps, _of_dataset(file, saved))
     if not saved.pipelines:
         found = dict.fromkeys(NORMALISERS, _among_weights(saved))
@@ -94,7 +96,7 @@ def check_statistics(saved: Saved, by_step: Mapping[str, Statistics], widths: Ma
             for part in parts:
                 values = by_step.get(step, {}).get(key, {}).get(part)
                 if values is None:
-                    remedy = FROM_DATASET if step in by_step else AGAIN
+                    remedy = AGAIN if _why_no_dataset_serves(saved, list(by_step)) else FROM_DATASET
                     raise InputError(f"{saved.folder} lacks statistics: it has no {part} of {key}. {remedy}")
                 _check(saved.folder, f"{part} of {key}", values, (widths[key], *padded), kind)
 
@@ -126,6 +128,18 @@ def _dataset_file(name: str) -> Path | None:
     path = Path(os.path.expanduser(name))
     files = [path, path / "meta/stats.json"] if "/" in name or path.suffix == ".json" else []
     return next(filter(os.path.isfile, files), None)
+
+
+def _why_no_dataset_serves(saved: Saved, steps: list[str]) -> str | None:
+    modes = saved.config.get("normalization_mapping")
+    has_cameras = any(feature.kind == "VISUAL" for feature in saved.features.values())
+    if len(steps) < len(NORMALISERS):
+        return "it scales its values with steps of its own"
+    if saved.settings("relative_actions_processor").get("enabled") or saved.config.get("use_relative_actions"):
+        return "its actions are relative, and a dataset's statistics are of absolute ones"
+    if has_cameras and isinstance(modes, dict) and modes.get("VISUAL") in NEEDED:
+        return "LeRobot usually trains with ImageNet's for the images, and not the dataset's"
+    return None
 
 
 def _of_dataset(file: Path, saved: Saved) -> Statistics:

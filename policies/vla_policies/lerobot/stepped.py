@@ -47,7 +47,9 @@ class SteppedPolicy:
             )
         self._graphs: dict[str, module_graphs.Graphs] = {}
         self._route = self._choose_route(checkpoint)
-        self.spec = self._route.spec
+        spec = self._route.spec
+        played = checkpoint.options.replan_steps or spec.replan_steps
+        self.spec = replace(spec, replan_steps=min(played, spec.chunk_steps))
         if recorder is not None and (problem := self._record(blank_request(checkpoint), recorder)):
             self._graphs = {}
             logging.getLogger(__name__).warning("LeRobot's network runs without a graph, which is slower: %s.", problem)
@@ -89,7 +91,7 @@ class SteppedPolicy:
         with guarded(checkpoint):
             # A step may load its tokenizer on its first call. After this one, the robots' copies share it.
             self._processors[0](self._inputs([blank.observation]))
-            whole = whole_chunks(self.network, checkpoint.spec, self._inputs, checkpoint.options.replan_steps)
+            whole = whole_chunks(self.network, checkpoint.spec, self._inputs)
             flaws = []
             routes: list[Route] = [stepped] if whole is None else [whole, stepped]
             for route in routes:

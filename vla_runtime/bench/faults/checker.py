@@ -45,6 +45,7 @@ class Checker:
         self._last: Floats | None = None
         self._recent: deque[tuple[int, Floats]] = deque(maxlen=4 * LAG_TICKS)
         self._readings: deque[Floats | None] = deque(maxlen=3)
+        self._agreed: Floats | None = None  # The last of three readings in a row that agreed, since the last command.
         self._believable_at: int | None = None
         self._limp_at = -RATE_HZ
         self._refused_at = -RATE_HZ
@@ -62,6 +63,9 @@ class Checker:
 
     def note_reading(self, began: int, state: Floats | None) -> None:
         self._readings.append(state)
+        readings = [reading for reading in self._readings if reading is not None]
+        if len(readings) == 3 and np.abs(np.diff(readings, axis=0)).max() <= MAX_STEP:
+            self._agreed = state
         is_whole = state is not None and np.isfinite(state).all() and self._tick - began <= SLOWEST_READING_TICKS
         self._believable_at = self._tick if is_whole else None
 
@@ -91,6 +95,7 @@ class Checker:
             last = np.array([*np.where(is_between, joints, last[:2]), *last[2:]])
         self._check_change(command, np.array([*joints, 0, 0]) if last is None else last)
         self._last = command.copy()
+        self._agreed = None
         self._recent.append((self._tick, joints.copy()))
 
     def check_resumed(self) -> None:
@@ -132,8 +137,7 @@ class Checker:
         was_displaced = was_away > self._schedule.sag + 1 or self._tick - self._limp_at < LAG_TICKS
         self._require(was_displaced, "drift", f"the hold moves by {jump:.1f}, after the sag alone")
         if not self._schedule.own_loop:
-            readings = [state for state in self._readings if state is not None]
-            agree = len(readings) == 3 and np.abs(np.diff(readings, axis=0)).max() <= MAX_STEP
+            agree = self._agreed is not None and np.abs(joints - self._agreed)[axes].max() <= MAX_STEP
             self._require(agree, "agreeing readings", f"a jump of {jump:.1f} after the readings {list(self._readings)}")
         self._recent.append((self._tick, joints.copy()))
 

@@ -86,6 +86,8 @@ def draw(seed: int) -> Schedule:
 def _hides(lie: Fault, other: Fault, own_loop: bool) -> bool:
     """Whether a sensor's lie would be one that no robot could tell from the truth."""
     is_near = lie.start <= other.stop + RATE_HZ and other.start <= lie.stop + RATE_HZ // 2
+    if is_near and own_loop and lie.kind in ("wild", "nan"):
+        return other.kind == "moves by hand"  # The user's loop sends a command even if nobody can see the arm.
     if not is_near or lie.kind not in ("frozen", "spike"):
         return False
     if lie.kind == "frozen":

@@ -1,5 +1,6 @@
 """Finds a policy's cameras, state and task among a client's keys. Where two readings are possible it takes neither."""
 
+import logging
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from vla_runtime.server.gateways.config import GatewayConfig
 
 WHOLE_STATE = "state"
 IDLE_PREFIX = r"(observation[./])?(images?[./])?"  # any other may say something, as goal/ would
-TASK_WORDS = r"(^|[./_])(prompt|task|instruction|language)(_description)?($|[./])"
+TASK_WORDS = r"(^|[./_])(prompts?|task|instructions?|language)(_?(description|text))?($|[./])"
 KEYS_SHOWN = 16
 
 
@@ -24,16 +25,18 @@ class Reading:
     images: Mapping[str, np.ndarray]  # [times, height, width, 3]
     vectors: Mapping[str, np.ndarray]  # [times, values]
     texts: Mapping[str, str]
+    others: Collection[str] = ()  # The keys of values that are no single text.
 
 
 class KeyMap:
     def __init__(self, config: GatewayConfig, policy: PolicySpec) -> None:
         self._config, self._policy = config, policy
+        self._has_warned = False
 
     def observations(self, reading: Reading) -> list[Observation]:
         """The history that the policy reads, then the present."""
         cameras, columns = self._cameras(reading.images), self.state_columns(reading.vectors)
-        times, task = self._policy.history_ticks + 1, self._task(reading.texts)
+        times, task = self._policy.history_ticks + 1, self._task(reading)
         used = [(key, reading.images[key]) for key in cameras.values()]
         for key, array in used + [(key, reading.vectors[key]) for key in columns]:
             if len(array) != times:
@@ -84,13 +87,14 @@ class KeyMap:
             )
         return found
 
-    def _task(self, texts: Mapping[str, str]) -> str:
+    def _task(self, reading: Reading) -> str:
         config = self._config
+        texts = reading.texts
         said = {text for key, text in texts.items() if config.task_key in (None, key) and text.strip()}
         if len(said) > 1:
             raise InputError(f"The client sent several texts: {_listed(texts)}. Name one as {config.name}.task_key.")
-        if not said and (stray := next((key for key, text in texts.items() if _is_a_task(key, text)), None)):
-            raise InputError(f"The client's task seems to be {stray[:60]!r}. Name that as {config.name}.task_key.")
+        if not said and config.task is not None:
+            self._check_default([key for key, text in texts.items() if text.strip()], reading.others)
         if (task := next(iter(said), config.task)) is None:
             raise InputError(
                 f"The client sent no task (its texts: {_listed(texts)}). "
@@ -99,10 +103,15 @@ class KeyMap:
         check_task(task)
         return task
 
-
-def _is_a_task(key: str, text: str) -> bool:
-    """A default task must not stand in for one that came under another key."""
-    return bool(text.strip() and re.search(TASK_WORDS, key, re.IGNORECASE))
+    def _check_default(self, texts: list[str], others: Collection[str]) -> None:
+        """The default task must not silently stand in for one that came under another key, or as another type."""
+        name = self._config.name
+        if strays := [key for key in (*texts, *others) if re.search(TASK_WORDS, key, re.IGNORECASE)]:
+            raise InputError(f"The client's task seems to be {_listed(strays)}. Send one text, under {name}.task_key.")
+        if texts and not self._has_warned:
+            self._has_warned = True
+            warning = "The default task runs, though the client sent text as %s. If that is its task, set %s.task_key."
+            logging.getLogger(__name__).warning(warning, _listed(texts), name)
 
 
 def _called(name: str, keys: Collection[str]) -> str | None:

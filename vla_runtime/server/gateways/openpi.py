@@ -124,4 +124,5 @@ def _reading(values: Mapping[str, np.ndarray], task_key: str) -> Reading:
         images={key: value[None] for key, value in (images | planar).items()},
         vectors={key: value.reshape(1, -1) for key, value in numbers.items() if value.ndim <= 1},
         texts={key: text_of(values[key], key) for key in texts},
+        others=[key for key in values if key not in texts],
     )
