@@ -60,10 +60,11 @@ class Gate:
             commands.append(command)
         return np.array(commands).reshape(-1, len(command))
 
-    def read(self, state: Floats, tick: int) -> None:
+    def read(self, state: Floats, tick: int, was_slow: bool = False) -> None:
         """Raises Doubt if the reading is not believed."""
         assert self._tracker is not None
-        if (restart := self._tracker.read(state, self._taken, tick)) is not None:
+        must_agree = was_slow and self.send_has_failed  # An arm without power may have fallen while it was read.
+        if (restart := self._tracker.read(state, self._taken, tick, must_agree)) is not None:
             self._taken = restart
             self.last = self.limits.hold(restart)
         self.send_has_failed = False

@@ -98,7 +98,7 @@ class Tracker:
     def trust_next_reading(self) -> None:
         self._trusts_next = True
 
-    def read(self, state: Floats, command: Floats, tick: int) -> Floats | None:
+    def read(self, state: Floats, command: Floats, tick: int, must_agree: bool = False) -> Floats | None:
         """`command` is the one in force. Gives the command to restart from, if there is one. Raises Doubt."""
         self._believed_at = None
         is_trusted, self._trusts_next = self._trusts_next, False
@@ -110,7 +110,7 @@ class Tracker:
             agrees = True
             self._is_still[:] = True
         restarts = self._moved_axes(pose, command, error) if self._has_begun else self._limits.measured
-        self._awaits_agreement = bool(restarts.any()) and not agrees
+        self._awaits_agreement = bool(must_agree or restarts.any()) and not agrees
         self._unsettled = self._unsettled + 1 if self._awaits_agreement else 0
         if self._awaits_agreement:
             raise Unsettled("The robot starts from where it is measured to be, once its readings keep still.")

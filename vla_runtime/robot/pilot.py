@@ -26,6 +26,7 @@ from vla_runtime.robot.limits import check_reading
 Observe = Callable[[], Observation]
 CONFIRM_AFTER_S = 5.0
 EASING_S = 0.25
+SLOW_READING_NS = 60 * MILLISECOND_NS
 HOMING_SPEED = 0.25  # Of the step limits.
 OTHER_POLICY = "Paused: the engine now has other weights or options than before. Resume to agree to them."
 
@@ -282,7 +283,7 @@ class Pilot:
             (ended_ns - self.controller.start_ns) * self._robot.rate_hz // SECOND_NS, self._next_tick
         )
         had_begun = self._tracker.has_begun
-        self.gate.read(seen.state, self._observed_at)
+        self.gate.read(seen.state, self._observed_at, was_slow=self._observing_ns > SLOW_READING_NS)
         if not had_begun:
             self._home = self.gate.last
         self._sensor_fault = None
