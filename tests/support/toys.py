@@ -63,11 +63,6 @@ class Chatty(Clockwork):
         return super().predict(observation, prefix)
 
 
-class Broken(Clockwork):
-    def predict(self, observation, prefix):
-        raise ValueError("It is broken.")
-
-
 class So101(Clockwork):
     """Sends every joint a little beyond its range."""
 

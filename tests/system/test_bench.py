@@ -13,6 +13,7 @@ import pytest
 import torch
 from tiny_models import save_text_model
 from toy_envs import spec
+from toys import Rail
 
 from vla_runtime import InputError
 from vla_runtime.bench import delay, load, replay, soak, text
@@ -244,7 +245,7 @@ def test_a_fleets_starved_ticks_are_counted_once_it_has_settled(monkeypatch):
     clients = iter([ScriptedClient(clock, period=4), ScriptedClient(clock, period=2)])
     monkeypatch.setattr(replay, "time", clock)
     monkeypatch.setattr(replay, "PolicyClient", lambda *_, **__: next(clients))
-    recording = replay.Recording(None, "go", [SimpleNamespace(state=None, images={})])
+    recording = replay.Recording(Rail.spec, "go", [SimpleNamespace(state=None, images={})])
     with ThreadPoolExecutor(1) as pool:
         robots, _ = replay.start_robots(pool, recording, "unused", count=2, seconds=1)
         assert replay.gather(robots) == {"robots": 2, "starved_tick_rate": (2 + 4) / 16, "worst_robot": 4 / 8}

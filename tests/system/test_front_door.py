@@ -196,9 +196,9 @@ class Broken(Clockwork):
         raise RuntimeError("out of order")
 
 
-def test_a_rollout_in_which_every_chunk_fails_says_so(tmp_path, caplog, monkeypatch):
+def test_a_rollout_in_which_every_chunk_fails_says_so(tmp_path, capfd, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     arguments = "--policy", f"{__name__}:Broken", "--env", "toys:ShortRail", "--clock", "virtual", "--no-pictures"
-    assert main(["rollout", *arguments, "--out", str(tmp_path)]) == 0
-    assert "Every chunk failed" in caplog.text
+    assert main(["rollout", *arguments, "--out", str(tmp_path)]) == 1
+    assert "error: Every chunk failed. The first: RuntimeError: out of order" in capfd.readouterr().err
     assert (tmp_path / "report.json").exists()

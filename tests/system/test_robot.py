@@ -19,7 +19,6 @@ from probes import SPEC, Probe
 from processes import COMMAND, ENVIRONMENT, eventually, heed_signals, running, vla
 
 from vla_runtime import InputError, check_driver, run_robot
-from vla_runtime.cli.main import main
 from vla_runtime.contracts import Axis, Observation
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
@@ -114,14 +113,6 @@ def test_a_run_in_which_nothing_worked_ends_with_an_error(endpoint, way, cause):
     assert robot.returncode == 1
     assert last_line.startswith("error: No action was played.")
     assert cause in last_line
-
-
-def test_a_rollout_whose_every_chunk_failed_ends_with_an_error_and_its_report(capfd):
-    arguments = "--policy", "toys:Broken", "--env", "toys:ShortRail", "--clock", "virtual", "--episodes", "1"
-    assert main(["rollout", *arguments, "--no-pictures", "--json"]) == 1
-    report, errors = capfd.readouterr()
-    assert json.loads(report)["episodes"] == 1
-    assert "error: Every chunk failed" in errors
 
 
 def test_a_dry_run_does_everything_but_move(endpoint):

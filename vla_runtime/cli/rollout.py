@@ -1,7 +1,6 @@
 """vla rollout"""
 
 import itertools
-import logging
 import sys
 from typing import Any, TextIO
 
@@ -45,10 +44,7 @@ def run(options: Options, stream: TextIO | None) -> Result:
 
     if sys.stderr.isatty() and "server" not in options:
         print("Starting the engine...", file=sys.stderr)
-    report = run_rollout(**options, on_episode=announce)
-    if report["faults"] and not report["chunks"]:
-        logging.getLogger(__name__).warning("Every chunk failed, so the policy was never tried.")
-    return report
+    return run_rollout(**options, on_episode=announce)
 
 
 def show(report: Result) -> str:
