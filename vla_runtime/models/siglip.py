@@ -8,17 +8,9 @@ from torch import Tensor
 
 from vla_runtime.backends.weights import Linear
 from vla_runtime.models.reader import WeightReader
+from vla_runtime.models.tower_sizes import TowerSizes
 
 Norm = tuple[Tensor, Tensor]  # Its weight and its bias, in float32.
-
-
-@dataclass(frozen=True, kw_only=True)
-class TowerSizes:
-    width: int
-    mlp_width: int
-    layers: int
-    heads: int
-    patch: int  # Pixels along a patch's side.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The messages: a msgpack map, data only. docs/protocol.md describes them."""
+"""The messages: a msgpack map, data only. docs/reference.md describes them."""
 
 import math
 from collections.abc import Mapping

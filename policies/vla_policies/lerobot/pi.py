@@ -7,15 +7,16 @@ from typing import Any
 from lerobot.policies.common.vla_utils import resize_with_pad_torch
 from torch import Tensor
 
-from vla_policies.pi.layout import UNNEEDED, GemmaSizes, PiSizes, VisionSizes, plain_name
+from vla_policies.pi.layout import UNNEEDED, GemmaSizes, PiSizes, plain_name
 from vla_policies.pi.network import read_parts
 from vla_runtime.models.flow import FlowParts
 from vla_runtime.models.reader import Mismatch, WeightReader
+from vla_runtime.models.tower_sizes import TowerSizes
 
 __all__ = ["plain_name", "read"]
 
 # LeRobot's code fixes PaliGemma's sizes, so no config.json has them.
-VISION = VisionSizes(width=1152, mlp_width=4304, layers=27, heads=16, patch=14)
+VISION = TowerSizes(width=1152, mlp_width=4304, layers=27, heads=16, patch=14)
 VOCABULARY = 257_152
 # A pi0.5 that began as a pi0 may still hold these, and LeRobot skips them.
 UNNEEDED_BY_PI05 = (r"^state_proj\.", r"^gemma_expert\.model\..*norm\.weight$")

@@ -13,7 +13,8 @@ from vla_runtime.models import expert_reading
 from vla_runtime.models.expert import ActionExpert, PrefixTransformer
 from vla_runtime.models.flow import FlowParts
 from vla_runtime.models.reader import Architecture, Mismatch, WeightReader
-from vla_runtime.models.siglip import Siglip, TowerSizes
+from vla_runtime.models.siglip import Siglip
+from vla_runtime.models.tower_sizes import TowerSizes
 
 TEXT = "vlm.model.text_model"
 

@@ -7,9 +7,10 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from vla_policies.pi.layout import EMBEDDINGS, EXPERT, LANGUAGE, UNNEEDED, GemmaSizes, PiSizes, VisionSizes, plain_name
+from vla_policies.pi.layout import EMBEDDINGS, EXPERT, LANGUAGE, UNNEEDED, GemmaSizes, PiSizes, plain_name
 from vla_policies.tensors import AGAIN, FLOATS
 from vla_runtime.errors import InputError
+from vla_runtime.models.tower_sizes import TowerSizes
 
 Shape = tuple[int, ...]
 Named = Iterator[tuple[str, Shape]]
@@ -75,7 +76,7 @@ def _infer(shapes: Mapping[str, Shape]) -> PiSizes:
         )
 
     kernel = f"{TOWER}.embeddings.patch_embedding.weight"
-    vision = VisionSizes(
+    vision = TowerSizes(
         width=size(kernel),
         mlp_width=size(f"{TOWER}.encoder.layers.0.mlp.fc1.weight"),
         layers=layers(f"{TOWER}.encoder.layers.", size(kernel)),
@@ -133,7 +134,7 @@ def _linear(name: str, outputs: int, *inputs: int) -> Named:
     yield f"{name}.bias", (outputs,)
 
 
-def _tower(sizes: VisionSizes) -> Named:
+def _tower(sizes: TowerSizes) -> Named:
     width = sizes.width
     yield from _linear(f"{TOWER}.embeddings.patch_embedding", width, 3, sizes.patch, sizes.patch)
     yield f"{TOWER}.embeddings.position_embedding.weight", ((IMAGE_SIDE // sizes.patch) ** 2, width)

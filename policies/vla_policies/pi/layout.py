@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from vla_runtime.models.tower_sizes import TowerSizes
+
 LANGUAGE = "paligemma.model.language_model"
 EXPERT = "gemma_expert.model"
 # The table and the head are tied, and a checkpoint may hold either.
@@ -21,18 +23,9 @@ class GemmaSizes:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VisionSizes:
-    width: int
-    mlp_width: int
-    layers: int
-    heads: int
-    patch: int  # Pixels along a patch's side.
-
-
-@dataclass(frozen=True, kw_only=True)
 class PiSizes:
     is_pi05: bool
-    vision: VisionSizes
+    vision: TowerSizes
     prefix: GemmaSizes
     expert: GemmaSizes
     vocabulary: int

@@ -1,7 +1,6 @@
 """Reads pi0's and pi0.5's weights into our own transformer."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from vla_runtime.models import expert_reading
 from vla_runtime.models.expert import ActionExpert, PrefixTransformer
 from vla_runtime.models.flow import FlowParts
 from vla_runtime.models.reader import Architecture, WeightReader
-from vla_runtime.models.siglip import Siglip, TowerSizes
+from vla_runtime.models.siglip import Siglip
 
 EPS = 1e-6
 # It turns uint8 [frames, height, width, 3] and a side into float32 [frames, side, side, 3], from 0 to 1.
@@ -24,7 +23,7 @@ class PiSenses:
     def __init__(self, reader: WeightReader, sizes: PiSizes, cameras: int, resize: Resize) -> None:
         side = sizes.image_side
         patches = (side // sizes.vision.patch) ** 2
-        self._tower = Siglip(reader.within("vision_tower"), TowerSizes(**asdict(sizes.vision)), patches, EPS)
+        self._tower = Siglip(reader.within("vision_tower"), sizes.vision, patches, EPS)
         self._project = reader.linear(
             {"multi_modal_projector.linear": sizes.prefix.width}, sizes.vision.width, bias=True
         )
