@@ -14,7 +14,7 @@ from vla_runtime.robot.watchdog import Watchdog
 
 SEEDS = range(300)
 # Each of these holds a rare meeting of faults.
-RARE_SEEDS = [747, 1320, 1456, 3366, 3917, 4707, 5283, 7729]
+RARE_SEEDS = [747, 1320, 1456, 3366, 3917, 4707, 5283, 6859, 7729]
 
 
 def test_no_schedule_breaks_a_promise():

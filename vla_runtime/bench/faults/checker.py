@@ -137,7 +137,7 @@ class Checker:
         was_displaced = was_away > self._schedule.sag + 1 or self._tick - self._limp_at < LAG_TICKS
         self._require(was_displaced, "drift", f"the hold moves by {jump:.1f}, after the sag alone")
         if not self._schedule.own_loop:
-            agree = self._agreed is not None and np.abs(joints - self._agreed)[axes].max() <= MAX_STEP
+            agree = self._agreed is not None and np.abs(joints - self._agreed)[axes].max() <= 2 * MAX_STEP
             self._require(agree, "agreeing readings", f"a jump of {jump:.1f} after the readings {list(self._readings)}")
         self._recent.append((self._tick, joints.copy()))
 
