@@ -52,6 +52,7 @@ class Limits:
         self.max_error = np.array([axis.max_error or usual for axis, usual in zip(axes, usual_error, strict=True)])
         # An arm that is nearer than this to its command has only sagged, and its commands do not restart.
         self.slack = (2 * self._max_step).clip(self.max_error / 2, self.max_error)
+        self.near = np.where(self.tracked, self.max_error / 2, np.inf)  # A reading so near its command is following.
         self.jitter = np.maximum(JITTER * width, self._max_step)
 
     def at_rest(self, state: Floats) -> Floats:
@@ -81,8 +82,11 @@ class Limits:
         """
         if action is None or not np.isfinite(action).all():  # before clipping, which would turn infinity into a limit
             return self.hold(last)
-        scale, step = np.where(self._stays, 1.0, ease), self._max_step * ease
-        return np.asarray(np.clip(action, self._low * scale, self._high * scale).clip(last - step, last + step))
+        low, high, step = self._low, self._high, self._max_step
+        if ease != 1:
+            scale = np.where(self._stays, 1.0, ease)
+            low, high, step = low * scale, high * scale, step * ease
+        return _clip(_clip(action, low, high), last - step, last + step)
 
     def leaps(self, action: Floats, last: Floats) -> bool:
         """Whether a position is over a step away."""
@@ -107,6 +111,12 @@ class Limits:
     def is_implausible(self, pose: Floats, leniency: float = 1.0) -> np.ndarray:
         implausible: np.ndarray = np.abs(pose - pose.clip(*self._reach)) > leniency * self._reading_margin
         return implausible
+
+
+def _clip(values: Floats, low: Floats, high: Floats) -> Floats:
+    """For a few values this is quicker than numpy's own, and every tick waits for it."""
+    clipped: Floats = np.minimum(np.maximum(values, low), high)
+    return clipped
 
 
 def _ranges(robot: RobotSpec) -> tuple[Floats, Floats]:

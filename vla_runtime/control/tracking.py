@@ -100,9 +100,17 @@ class Tracker:
 
     def read(self, state: Floats, command: Floats, tick: int, must_agree: bool = False) -> Floats | None:
         """`command` is the one in force. Gives the command to restart from, if there is one. Raises Doubt."""
+        was_following = self._believed_at is not None and not must_agree
         self._believed_at = None
         is_trusted, self._trusts_next = self._trusts_next, False
         pose = self._limits.at_rest(state)
+        # This is the usual reading. The tick's command waits for it, so it is judged with as little as will do.
+        if was_following and (np.abs(pose - command) <= self._limits.near).all():
+            self._agrees(pose, command, tick)
+            self._known_pose = pose
+            self._has_changed = False
+            self._believed_at = tick
+            return None
         error = self._error(pose, command, tick)
         self._check_plausible(pose, error)
         agrees = self._agrees(pose, command, tick)
