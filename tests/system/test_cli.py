@@ -49,7 +49,8 @@ def test_each_run_has_its_own_folder_and_a_summary(capsys):
 
 
 def test_a_delay_too_long_for_the_chunk_is_pointed_out(caplog):
-    assert main(["rollout", *TOYS, "--clock", "virtual", "--latency-ms", "500", "--no-pictures"]) == 0
+    slow = "--env", "toys:Rail", "--clock", "virtual", "--latency-ms", "500"
+    assert main(["rollout", *TOYS, *slow, "--no-pictures"]) == 0
     assert "15 ticks, and a chunk has 16 steps" in caplog.text
 
 
