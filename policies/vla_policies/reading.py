@@ -29,6 +29,16 @@ def reading(what: Path | str) -> Iterator[None]:
         raise InputError(f"Cannot use {what}: {cause or type(error).__name__}.") from error
 
 
+@contextmanager
+def noting(problems: list[InputError]) -> Iterator[None]:
+    """Adds a mistake to `problems` and goes on. Several checks may meet the same one, which is listed once."""
+    try:
+        yield
+    except InputError as error:
+        if str(error) not in map(str, problems):
+            problems.append(error)
+
+
 def count(what: str, value: Any, least: int = 1, most: int = MAX_COUNT) -> int:
     if type(value) is not int or not least <= value <= most:
         raise ValueError(f"{what} must be a whole number from {least} to {most}, not {value!r}")

@@ -20,6 +20,7 @@ from lerobot.utils import import_utils
 from safetensors.torch import load_file, save_file
 from tiny_lerobot import ACTION, STATE, Original, edit_json, random_request
 from torch.utils._python_dispatch import TorchDispatchMode
+from verdicts import verdict
 from vla_policies.denoising import noise_seed
 from vla_policies.lerobot import family
 from vla_policies.lerobot.checkpoint import Checkpoint
@@ -27,7 +28,7 @@ from vla_policies.lerobot.loading import guarded, load_config
 from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.shapes import empty_network
 
-from vla_runtime import InputError, inspect_policy
+from vla_runtime import InputError
 from vla_runtime.common import extras
 from vla_runtime.common.compatibility import check_robot
 from vla_runtime.contracts import Axis, PolicySpec, RobotSpec
@@ -76,14 +77,6 @@ def refusal(folder, **options):
         load(folder, **options)
     assert "\n" not in str(raised.value) and len(str(raised.value).replace(str(folder), "")) < 700
     return str(raised.value)
-
-
-def verdict(folder, **options):
-    """What `vla inspect` says is wrong."""
-    try:
-        return " ".join(inspect_policy(str(folder), **options)["problems"])
-    except InputError as error:
-        return str(error)
 
 
 def assert_runs_as(policy, folder):

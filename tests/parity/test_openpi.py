@@ -18,6 +18,7 @@ from websockets.sync.client import connect
 
 pytest.importorskip("lerobot")
 import tiny_openpi
+from tiny_lerobot import edit_json
 from tiny_openpi import RECIPES, plain_chunk, save
 from vla_policies.denoising import noise_seed
 
@@ -72,12 +73,6 @@ def expected(setup, request):
 def assert_runs_as(setup, policy):
     request = request_for(policy.spec)
     np.testing.assert_allclose(policy.predict_batch([request], [None])[0], expected(setup, request), atol=1e-4)
-
-
-def edit_json(path, change):
-    content = json.loads(path.read_text())
-    change(content)
-    path.write_text(json.dumps(content))
 
 
 @pytest.mark.parametrize("setup", RECIPES)

@@ -16,9 +16,9 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from tiny_models import reachable
 from tiny_vlas import AXES, HIGH, LOW, STEPS, Answer, Case, actions_of, engine_for, open_session, request
+from verdicts import verdict
 from vla_policies.codecs.fast import FastTokenizer
 
-from vla_runtime import inspect_policy
 from vla_runtime.errors import InputError
 
 pytest.importorskip("lerobot")
@@ -187,14 +187,6 @@ def test_a_pi0_fast_of_lerobot_04_gets_its_padded_state_and_dark_bars(pi0_fast, 
     text = policy._text._tokenizer.decode(policy._text.prompt_ids(observation))
     assert text.partition("State: ")[2].partition(";")[0].split()[AXES:] == ["128"] * 30
     assert policy._letterboxed(observation.images["top"])[0, :, 0].unique().tolist() == [-3]
-
-
-def verdict(folder):
-    """What `vla inspect` says is wrong."""
-    try:
-        return " ".join(inspect_policy(str(folder))["problems"])
-    except InputError as error:
-        return str(error)
 
 
 def without(part):

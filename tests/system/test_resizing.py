@@ -8,7 +8,7 @@ from probes import Stamper
 from small_robot import GREY, Wide, corner_pixel
 
 from vla_runtime import InputError, PolicyClient
-from vla_runtime.protocol.resizing import choose_policy, resize
+from vla_runtime.common.resizing import choose_policy, resize
 
 
 @pytest.mark.parametrize(("how", "pixel"), [("stretch", GREY // 2), ("crop", GREY), ("pad", 0)])

@@ -34,7 +34,7 @@ print(json.dumps([importlib.import_module(name).__name__ for name in names]))
 PADDED_ALIKE = """
 import json, numpy
 from openpi_client.image_tools import resize_with_pad
-from vla_runtime.protocol.resizing import resize
+from vla_runtime.common.resizing import resize
 sizes = (480, 640), (720, 1280), (333, 101), (96, 96)
 frames = [numpy.random.default_rng(0).integers(256, size=(*size, 3), dtype="uint8") for size in sizes]
 print(json.dumps([numpy.array_equal(resize(f, (224, 224), "pad"), resize_with_pad(f, 224, 224)) for f in frames]))

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Protocol
@@ -156,11 +156,12 @@ def family_of(folder: Path) -> Family:
     )
 
 
-def problems_before_weights(location: Location, options: Mapping[str, Any] | None) -> list[InputError]:
-    """The one verdict that `vla inspect` prints, and that the loader heeds before a large download."""
+def describe_before_weights(location: Location, options: Mapping[str, Any] | None) -> Description:
+    """Its problems are the one verdict that `vla inspect` prints, and that the loader heeds before a large download."""
     family = family_of(location.folder)
     arguments = f"policy {location.ref!r}", [location.folder], options, dict[str, Any]()
-    problems = list(plugins.call(family.describe, *arguments).problems)
+    description: Description = plugins.call(family.describe, *arguments)
+    problems = list(description.problems)
     if location.downloaded_to:
         problems = [problem for problem in problems if not isinstance(problem, MissingWeights)]
     if not problems and hasattr(family, "rehearse"):
@@ -168,7 +169,7 @@ def problems_before_weights(location: Location, options: Mapping[str, Any] | Non
             plugins.call(family.rehearse, *arguments)
         except InputError as error:
             problems.append(error)
-    return problems
+    return replace(description, problems=tuple(problems))
 
 
 def _checkpoint_in(folder: Path, ref: str) -> Path:

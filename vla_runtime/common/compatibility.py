@@ -1,6 +1,6 @@
 """Checks that a robot, and what it sends, are what a policy was trained on."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -86,6 +86,27 @@ def check_robot(policy: PolicySpec, robot: RobotSpec | Layout) -> PolicySpec:
         if not all(0 < side <= MAX_CAMERA_SIDE for side in shape):
             raise InputError(f"The camera {name!r} must have sides of 1 to {MAX_CAMERA_SIDE} pixels, not {shape}.")
     return policy
+
+
+def fitting_policy(
+    served: Mapping[str, PolicySpec], name: str | None, robot_for: Callable[[PolicySpec], RobotSpec | Layout]
+) -> str:
+    """With no name, the one policy that fits. `robot_for` gives the robot as a policy would see it."""
+    if name is not None and name not in served:
+        raise InputError(f"The engine has no policy {name!r}. It has: {', '.join(served)}.")
+    fitting = []
+    misfits = []
+    for candidate in served if name is None else [name]:
+        try:
+            check_robot(served[candidate], robot_for(served[candidate]))
+            fitting.append(candidate)
+        except InputError as error:
+            misfits.append(f"{candidate}: {error}" if len(served) > 1 else str(error))
+    if not fitting:
+        raise InputError(" ".join(misfits) or "The engine serves no policy.")
+    if len(fitting) > 1:
+        raise InputError(f"Several policies fit this robot: {', '.join(fitting)}. Name one with --policy.")
+    return fitting[0]
 
 
 def left_open(policy: PolicySpec) -> tuple[str, ...]:

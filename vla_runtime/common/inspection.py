@@ -15,7 +15,10 @@ def inspect_policy(policy: str, **policy_options: Any) -> dict[str, Any]:
     family: Any = checkpoints.family_of(*folders) if folders else sys.modules[plugins.find("policy", policy).__module__]
     if not hasattr(family, "describe"):
         raise InputError(f"{policy} is code, not a checkpoint, so there is nothing to inspect.")
-    description = plugins.call(family.describe, f"policy {policy!r}", folders, policy_options, {})
-    problems = checkpoints.problems_before_weights(location, policy_options) if location else description.problems
-    described = asdict(replace(description, problems=tuple(map(str, problems))))
+    description: Any
+    if location:
+        description = checkpoints.describe_before_weights(location, policy_options)
+    else:
+        description = plugins.call(family.describe, f"policy {policy!r}", [], policy_options, {})
+    described = asdict(replace(description, problems=tuple(map(str, description.problems))))
     return {"folder": str(location.folder) if location else None, **described}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from vla_runtime.common.compatibility import Layout, check_robot, replan_ticks, with_stand_ins
+from vla_runtime.common.compatibility import Layout, fitting_policy, replan_ticks, with_stand_ins
 from vla_runtime.config import MAX_ROBOTS
 from vla_runtime.contracts import ChunkRequest
 from vla_runtime.engine.policy import PolicyRunner, Session
@@ -61,7 +61,8 @@ class Fleet:
             served.runner.meter.start_from(warm_up(served.runner))
 
     def admit(self, policy: str | None, robot: Layout, task: str) -> tuple[Served, Session]:
-        served = self._choose(policy, robot)
+        specs = {name: each.runner.spec for name, each in self.policies.items()}
+        served = self.policies[fitting_policy(specs, policy, lambda _: robot)]
         session, count = served.runner.open_session(task, robot), self.robots
         own_load = session.chunks_per_second * served.runner.meter.chunk_s
         if count >= (self._max_robots or MAX_ROBOTS):
@@ -87,20 +88,3 @@ class Fleet:
         runner = self._homes[session].runner
         runner.meter.add_time(reading_s)
         runner.submit(session, request)
-
-    def _choose(self, policy: str | None, robot: Layout) -> Served:
-        """With no name, the one policy that fits the robot."""
-        if policy is not None and policy not in self.policies:
-            raise InputError(f"The engine has no policy {policy!r}. It has: {', '.join(self.policies)}.")
-        fitting, misfits = [], []
-        for name in self.policies if policy is None else [policy]:
-            try:
-                check_robot(self.policies[name].runner.spec, robot)
-                fitting.append(name)
-            except InputError as error:
-                misfits.append(f"{name}: {error}" if len(self.policies) > 1 else str(error))
-        if not fitting:
-            raise InputError(" ".join(misfits))
-        if len(fitting) > 1:
-            raise InputError(f"Several policies fit this robot: {', '.join(fitting)}. Name one with --policy.")
-        return self.policies[fitting[0]]

@@ -23,7 +23,7 @@ def load_policy(ref: str, options: Mapping[str, Any] | None = None, **placement:
     if checkpoints.is_checkpoint(ref):
         location = checkpoints.locate(ref)
         factory, folders = checkpoints.family_of(location.folder).load, [location.folder]
-        if location.downloaded_to and (problems := checkpoints.problems_before_weights(location, options)):
+        if location.downloaded_to and (problems := checkpoints.describe_before_weights(location, options).problems):
             raise problems[0]
         location.fetch_weights()
     else:

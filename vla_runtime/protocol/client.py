@@ -21,6 +21,7 @@ from typing_extensions import Self
 from vla_runtime.common.addresses import Address
 from vla_runtime.common.clock import SECOND_NS
 from vla_runtime.common.compatibility import Layout, check_robot, check_task
+from vla_runtime.common.resizing import Resizing, choose_policy, resize
 from vla_runtime.contracts import ActionChunk, ChunkRequest, Image, PolicySpec, RobotSpec
 from vla_runtime.control.link import Arrival
 from vla_runtime.errors import EngineError, InputError
@@ -28,7 +29,6 @@ from vla_runtime.protocol import wire
 from vla_runtime.protocol.channel import FIRST_SILENCE_S, Channel
 from vla_runtime.protocol.frames import Frames, from_raw, to_jpeg
 from vla_runtime.protocol.keys import keys_for
-from vla_runtime.protocol.resizing import Resizing, choose_policy, resize
 
 CONNECT_S = 10  # for anything to listen at the address
 RECONNECT_S = 120

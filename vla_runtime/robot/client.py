@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from typing_extensions import Self
 
 from vla_runtime.common.clock import MILLISECOND_NS, WallClock
+from vla_runtime.common.resizing import Resizing
 from vla_runtime.contracts import Floats, Image, Observation, RobotSpec
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.delay import check_delay, measure_delay
@@ -22,7 +23,6 @@ from vla_runtime.control.safety import OVERSHOOT
 from vla_runtime.errors import InputError
 from vla_runtime.protocol.client import RemoteLink
 from vla_runtime.protocol.frames import Frames
-from vla_runtime.protocol.resizing import Resizing
 from vla_runtime.robot.limits import check_reading, with_limits
 from vla_runtime.robot.pilot import CONFIRM_AFTER_S, Observe, Pilot, ask_about
 

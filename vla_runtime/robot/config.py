@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from vla_runtime.common import tables
+from vla_runtime.common.resizing import Resizing
 from vla_runtime.errors import InputError
 from vla_runtime.protocol.frames import Frames
-from vla_runtime.protocol.resizing import Resizing
 from vla_runtime.robot.limits import AxisConfig
 from vla_runtime.robot.pilot import CONFIRM_AFTER_S
 

@@ -1,7 +1,6 @@
 """A checkpoint in LeRobot's format: what it expects, and what would stop it from loading. Needs no torch."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from vla_policies.lerobot.references import check_no_code, check_references, res
 from vla_policies.lerobot.releases import runs_as_04
 from vla_policies.lerobot.saved import ACTION, KNOWN_TYPES, Saved, name_of
 from vla_policies.lerobot.statistics import NORMALISERS, Statistics, check_statistics, read_statistics
+from vla_policies.reading import noting
 from vla_policies.tensors import ONE_RUN, weight_files
 from vla_runtime.common.checkpoints import MissingWeights
 from vla_runtime.contracts import PolicySpec
@@ -39,25 +39,25 @@ class Checkpoint:
         }
         saved = resolved(replace(saved, pipelines=kept), options)
         by_step = None
-        with _noting(problems):
+        with noting(problems):
             weight_files(folder)
-        with _noting(problems):
+        with noting(problems):
             by_step = read_statistics(saved, options.statistics)
         wiring = read_wiring(saved, (by_step or {}).get(NORMALISERS[0], {}), options)
         spec = read_spec(saved, wiring, options)
         widths = {key: part.stop - part.start for key, part in wiring.vectors.items()}
         widths = {ACTION: len(spec.action_names)} | widths | dict.fromkeys(wiring.cameras, 3)
         if by_step is not None:
-            with _noting(problems):
+            with noting(problems):
                 check_statistics(saved, by_step, widths)
-        with _noting(problems):
+        with noting(problems):
             _check_padding(saved, spec)
-        with _noting(problems):
+        with noting(problems):
             _check_relative_actions(saved)
-        with _noting(problems):
+        with noting(problems):
             check_references(saved)
         if not options.trust_remote_code:
-            with _noting(problems):
+            with noting(problems):
                 check_no_code(saved)
         return cls(
             saved=saved,
@@ -66,7 +66,7 @@ class Checkpoint:
             spec=spec,
             statistics_by_step=by_step or {},
             as_04=runs_as_04(saved, options.as_lerobot_04),
-            problems=tuple({str(problem): problem for problem in problems}.values()),
+            problems=tuple(problems),
         )
 
     @property
@@ -94,11 +94,3 @@ def _check_relative_actions(saved: Saved) -> None:
     relative, absolute = (saved.settings(f"{kind}_actions_processor") for kind in ("relative", "absolute"))
     if saved.type in KNOWN_TYPES and bool(relative.get("enabled")) != bool(absolute.get("enabled")):
         raise InputError(f"The processors of {saved.folder} disagree on whether its actions are relative. {ONE_RUN}")
-
-
-@contextmanager
-def _noting(problems: list[InputError]) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        problems.append(error)

@@ -1,7 +1,5 @@
 """Reads and checks all of a checkpoint but its weights' values. `vla inspect` and the load share it, without torch."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +8,7 @@ from vla_policies.openpi.prompts import Prompts, find_tokenizer
 from vla_policies.openpi.shapes import read_sizes
 from vla_policies.openpi.statistics import Statistics, read_statistics
 from vla_policies.pi.layout import PiSizes
+from vla_policies.reading import noting
 from vla_policies.tensors import WEIGHTS, weight_files
 from vla_runtime.common import extras, tables
 from vla_runtime.common.checkpoints import is_jax_checkpoint, read_json
@@ -42,16 +41,16 @@ class Checkpoint:
         self.sizes: PiSizes | None = None
         self.statistics: Statistics | None = None
         self.prompts: Prompts | None = None
-        with self._noting_problems():
+        with noting(self.problems):
             files = weight_files(folder)
             extras.require("engine")
             self.sizes = read_sizes(files)
             self._check_network(self.sizes)
-        with self._noting_problems():
+        with noting(self.problems):
             self._check_conversion()
-        with self._noting_problems():
+        with noting(self.problems):
             self.statistics = read_statistics(folder, self.setup, may_be_path=options.statistics is not None)
-        with self._noting_problems():
+        with noting(self.problems):
             extras.require("engine")
             self.prompts = Prompts(find_tokenizer(folder, options.tokenizer), self.setup)
             self._check_prompts(self.prompts)
@@ -68,14 +67,6 @@ class Checkpoint:
             replan_steps=min(setup.platform.replan_steps, setup.action_horizon),
             deltas=setup.deltas,
         )
-
-    @contextmanager
-    def _noting_problems(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            if str(error) not in map(str, self.problems):
-                self.problems.append(error)
 
     def _check_network(self, sizes: PiSizes) -> None:
         platform = self.setup.platform

@@ -11,10 +11,11 @@ from torch import Tensor
 from vla_policies.denoising import noise_seed
 from vla_policies.openpi.checkpoint import Checkpoint
 from vla_policies.openpi.setups import Setup
-from vla_policies.openpi.transforms import Transforms, letterboxed
+from vla_policies.openpi.transforms import Transforms
 from vla_policies.pi.layout import plain_name
 from vla_policies.pi.network import read_parts
 from vla_policies.tensors import AGAIN, weight_files
+from vla_runtime.common.resizing import resize
 from vla_runtime.contracts import ChunkRequest, Floats, Observation
 from vla_runtime.errors import InputError
 from vla_runtime.models.denoiser import Begun, default_tolerance
@@ -102,7 +103,7 @@ def _read_weights(checkpoint: Checkpoint, device: str, dtype: torch.dtype, backe
 
 def _resize(frames: Tensor, side: int) -> Tensor:
     """It goes through the host, to get openpi's pixels exactly. openpi's clients send frames that need none of it."""
-    squares = np.stack([letterboxed(frame, side) for frame in frames.cpu().numpy()])
+    squares = np.stack([resize(frame, (side, side), "pad") for frame in frames.cpu().numpy()])
     return torch.from_numpy(squares).to(frames.device) / 255
 
 

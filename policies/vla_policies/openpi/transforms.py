@@ -1,11 +1,10 @@
 """From a robot's frames and state to the network's, and from the network's actions to the robot's."""
 
 import numpy as np
-import PIL.Image
 
 from vla_policies.openpi.setups import ALOHA, Setup
 from vla_policies.openpi.statistics import Statistics
-from vla_runtime.contracts import Floats, Image
+from vla_runtime.contracts import Floats
 
 # The base models turn each arm's shoulder and elbow the other way than ALOHA's software does.
 ALOHA_SIGNS = np.tile([1.0, -1.0, -1.0, 1.0, 1.0, 1.0, 1.0], 2)
@@ -52,18 +51,6 @@ class Transforms:
             sine = (HORN_M**2 + travel_m**2 - LINK_M**2) / (2 * HORN_M * travel_m)
             state[ALOHA_GRIPPERS] = _share(np.arcsin(sine.clip(-1, 1)), TRAINED_ANGLES_RAD)
         return state
-
-
-def letterboxed(frame: Image, side: int) -> Image:
-    """Scaled to fit a square, in the middle of a black one. openpi uses Pillow's filter, and rounds sizes down."""
-    shrink = max(frame.shape[:2]) / side
-    height, width = (max(int(length / shrink), 1) for length in frame.shape[:2])
-    top = (side - height) // 2
-    left = (side - width) // 2
-    square = np.zeros((side, side, 3), np.uint8)
-    scaled = PIL.Image.fromarray(frame).resize((width, height), PIL.Image.Resampling.BILINEAR)
-    square[top : top + height, left : left + width] = np.asarray(scaled)
-    return square
 
 
 def _share(values: Floats, ends: tuple[float, float]) -> Floats:

@@ -6,9 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from vla_runtime.common.compatibility import check_robot
+from vla_runtime.common.compatibility import fitting_policy
 from vla_runtime.contracts import Image, PolicySpec, RobotSpec
-from vla_runtime.errors import InputError
 
 Resizing = Literal["stretch", "crop", "pad"]
 
@@ -36,22 +35,11 @@ def resize(image: Image, shape: tuple[int, int], how: Resizing) -> Image:
 
 def choose_policy(robot: RobotSpec, served: Mapping[str, PolicySpec], name: str | None) -> tuple[str, RobotSpec]:
     """The policy that fits the robot once its frames are resized, and the robot as that policy will see it."""
-    if name is not None and name not in served:
-        raise InputError(f"The engine has no policy {name!r}. It has: {', '.join(served)}.")
-    fitting: dict[str, RobotSpec] = {}
-    misfits = []
-    for candidate in served if name is None else [name]:
-        policy = served[candidate]
+
+    def resized_for(policy: PolicySpec) -> RobotSpec:
         # A policy that takes any size says (0, 0), and gets the camera's own.
         sizes = {camera: size for camera, size in policy.cameras.items() if any(size) and camera in robot.cameras}
-        resized = replace(robot, cameras={**robot.cameras, **sizes})
-        try:
-            check_robot(policy, resized)
-            fitting[candidate] = resized
-        except InputError as error:
-            misfits.append(f"{candidate}: {error}" if len(served) > 1 else str(error))
-    if not fitting:
-        raise InputError(" ".join(misfits) or "The engine serves no policy.")
-    if len(fitting) > 1:
-        raise InputError(f"Several policies fit this robot: {', '.join(fitting)}. Name one with --policy.")
-    return fitting.popitem()
+        return replace(robot, cameras={**robot.cameras, **sizes})
+
+    chosen = fitting_policy(served, name, resized_for)
+    return chosen, resized_for(served[chosen])
