@@ -13,7 +13,7 @@ REMEDY = "Mend the file, or run lerobot-calibrate again."
 
 
 def load_calibration(robot: Any, fpath: Path | None = None) -> None:
-    """Stands in for the method `_load_calibration` of LeRobot's `Robot`."""
+    """Stands in for the method `_load_calibration` of LeRobot's `Robot` and `Teleoperator`."""
     file = fpath or robot.calibration_fpath
     text = read_text(file, tables.MAX_FILE_BYTES)
     try:

@@ -1,21 +1,16 @@
 """Any LeRobot robot, plug-ins included, through LeRobot's own classes."""
 
-import contextlib
-import dataclasses
-import importlib
 import logging
 import math
-import pkgutil
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from vla_envs.hardware.calibration import load_calibration
+from vla_envs.hardware.devices import decoded, parts, registered_types
 from vla_runtime.common.overrides import overridden
-from vla_runtime.common.tables import check_keys
 from vla_runtime.contracts import Axis, Floats, Observation, RobotSpec
-from vla_runtime.errors import InputError, one_line
+from vla_runtime.errors import InputError
 
 TORQUE_OPTION = "disable_torque_on_disconnect"
 SPANS = {"range_m100_100": (-100.0, 100.0), "range_0_100": (0.0, 100.0)}  # by LeRobot's normalisation
@@ -44,6 +39,11 @@ class LeRobotDriver:
                 if isinstance(kind, tuple) and kind[2:] == (3,)
             },
         )
+
+    @property
+    def robot(self) -> Any:
+        """LeRobot's own object."""
+        return self._robot
 
     def connect(self) -> None:
         if not self._robot.is_connected:
@@ -79,7 +79,7 @@ class LeRobotDriver:
     def _cut_torque(self, on_disconnect: bool) -> bool:
         """Says whether the robot has that choice."""
         configs = [
-            part.config for _, part in _parts(self._robot) if hasattr(getattr(part, "config", None), TORQUE_OPTION)
+            part.config for _, part in parts(self._robot) if hasattr(getattr(part, "config", None), TORQUE_OPTION)
         ]
         for config in configs:
             setattr(config, TORQUE_OPTION, on_disconnect)
@@ -87,41 +87,21 @@ class LeRobotDriver:
 
 
 def _make_robot(name: str, options: dict[str, Any]) -> Any:
-    import draccus
     import lerobot.cameras
     import lerobot.robots
-    from lerobot.utils.import_utils import register_third_party_plugins
 
-    for package in (lerobot.robots, lerobot.cameras):  # a type is registered when its module is imported
-        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-            with contextlib.suppress(ImportError):
-                importlib.import_module(module.name)
-    register_third_party_plugins()
-    known = lerobot.robots.RobotConfig.get_known_choices()
+    known = registered_types(lerobot.robots.RobotConfig, lerobot.robots, lerobot.cameras)
     if name not in known:
         raise InputError(f"Unknown robot {name!r}. Choose {', '.join(sorted(known))}, or module:factory.")
-    check_keys(options, [field.name for field in dataclasses.fields(known[name])], "options.")
-    try:
-        config = draccus.decode(known[name], options)
-    except Exception as error:  # draccus's errors share no base class with the configurations' own
-        cause = one_line(f"{error} {error.__cause__ or ''}")
-        raise InputError(f"The options do not fit {name}: {cause}.") from error
+    config = decoded(known[name], name, options, "options")
     with overridden(lerobot.robots.Robot, "_load_calibration", load_calibration):
         return lerobot.robots.make_robot_from_config(config)
-
-
-def _parts(robot: Any) -> Iterator[tuple[str, Any]]:
-    """The robot and its arms, each with the prefix of its features."""
-    yield "", robot
-    for side in ("left", "right"):
-        if (arm := getattr(robot, f"{side}_arm", None)) is not None:
-            yield f"{side}_", arm
 
 
 def _ranges(robot: Any) -> dict[str, tuple[float, float]]:
     """What the calibration allows, and LeRobot's own `joint_limits`."""
     ranges = {}
-    for prefix, part in _parts(robot):
+    for prefix, part in parts(robot):
         bus = getattr(part, "bus", None)
         for motor, span in (bus.calibration if hasattr(bus, "resolution") else {}).items():  # type: ignore[union-attr]
             if (own := bus.motors.get(motor)) is not None:  # type: ignore[union-attr]
