@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from vla_runtime.robot.conformance import check_driver
     from vla_runtime.robot.run import run_robot
     from vla_runtime.rollout.compare import compare_runs
+    from vla_runtime.rollout.replay.run import replay_dataset
     from vla_runtime.rollout.run import run_rollout
     from vla_runtime.server.run import serve
     from vla_runtime.text.generator import Completion, TextGenerator
@@ -29,6 +30,7 @@ __all__ = [
     "check_driver",
     "compare_runs",
     "inspect_policy",
+    "replay_dataset",
     "run_robot",
     "run_rollout",
     "serve",
@@ -45,6 +47,7 @@ _HOMES = {
     "check_driver": "robot.conformance",
     "compare_runs": "rollout.compare",
     "inspect_policy": "common.inspection",
+    "replay_dataset": "rollout.replay.run",
     "run_robot": "robot.run",
     "run_rollout": "rollout.run",
     "serve": "server.run",

@@ -6,12 +6,15 @@ import io
 import json
 import logging
 import os
+import re
 import signal
 import sys
 from typing import Any, NoReturn
 
-from vla_runtime.cli import bench, compare, generate, inspect, keys, robot, rollout, serve, train
+from vla_runtime.cli import bench, compare, generate, inspect, keys, replay, robot, rollout, serve, train
 from vla_runtime.errors import DecodeError, EngineError, InputError
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but the tab and the line feed.
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,7 +28,7 @@ class Parser(argparse.ArgumentParser):
 def make_parser() -> Parser:
     parser = Parser(prog="vla", description="Run vision-language-action policies in real time.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (rollout, compare, generate, serve, robot, inspect, keys, train, bench):
+    for command in (rollout, compare, replay, generate, serve, robot, inspect, keys, train, bench):
         command.register(commands)
     return parser
 
@@ -51,7 +54,7 @@ def main(argv: list[str] | None = None) -> int:
         if result is not None and (text := json.dumps(result) if as_json else show(result)):
             print(text, flush=True)
         if result is not None and result.get("failure"):
-            print(f"error: {result['failure']}", file=sys.stderr)
+            _complain(f"error: {result['failure']}")
             return 1
     except (InputError, DecodeError) as error:
         return _fail(f"error: {error}", error, 2)
@@ -66,5 +69,10 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _fail(message: str, error: BaseException, status: int) -> int:
-    print(message, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+    _complain(message, *getattr(error, "__notes__", ()))
     return status
+
+
+def _complain(*lines: str) -> None:
+    """An error may quote a dataset, a checkpoint or a robot, whose text must not steer the terminal."""
+    print(CONTROL_CHARACTERS.sub(" ", "\n".join(lines)), file=sys.stderr)
