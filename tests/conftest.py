@@ -1,4 +1,5 @@
 import os
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +11,10 @@ if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from processes import ANY_PORTS, serving
+
+# Engines and robots keep an event log there by default, and the tests' do not belong among the user's.
+STATE_FOLDER = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+os.environ["XDG_STATE_HOME"] = STATE_FOLDER.name
 
 pytest.register_assert_rewrite(
     "cuda_engine_checks", "cuda_flow_checks", "lerobot_cases", "cuda_operation_checks", "cuda_vision_checks"

@@ -20,6 +20,7 @@ class PilotsLink(VirtualLink):
     """A test gives the verdicts on tasks."""
 
     first_fingerprint = fingerprint = "first"
+    replaced = ()
 
     def check_task(self, task):
         self.verdict = Future()

@@ -52,6 +52,9 @@ PLAIN = [
     wire.Pong(),
     wire.Bye("s"),
     wire.Refusal("full", "no"),
+    wire.View("s", ("top",)),
+    wire.Order(order_id=1, action="task", by="me", expires_ns=5, task="go"),
+    wire.Receipt("s", 1, wire.Report(state="paused", task="go", clock_ns=4, reason="Paused.")),
 ]
 MESSAGES = [*PLAIN, ask(), ActionChunk(request_id=1, first_step=2, actions=np.eye(2))]
 
@@ -59,12 +62,18 @@ MESSAGES = [*PLAIN, ask(), ActionChunk(request_id=1, first_step=2, actions=np.ey
 def test_the_other_messages_round_trip():
     assert [wire.decode(wire.encode(message)) for message in PLAIN] == PLAIN
     assert {name: [field.name for field in fields(kind)] for name, kind in wire.TYPES.items() if name != "chunk"} == {
-        "hello": ["session", "robot", "task", "policy", "follows", "tried"],
+        "hello": ["session", "robot", "task", "policy", "follows", "tried", "name"],
         "referral": ["replica", "port", "host", "key"],
-        "welcome": ["name", "policy", "path", "max_message_bytes", "unchecked", "backend", "fingerprint", "features"],
+        "welcome": [
+            *("name", "policy", "path", "max_message_bytes", "unchecked"),
+            *("backend", "fingerprint", "features", "replaces"),
+        ],
         "ask": ["session", "request", "cameras", "jpeg"],
-        "ping": ["session", "task"],
-        "pong": ["task", "refusal"],
+        "ping": ["session", "task", "report"],
+        "pong": ["task", "refusal", "wants_view"],
+        "view": ["session", "cameras"],
+        "order": ["order_id", "action", "by", "expires_ns", "task"],
+        "receipt": ["session", "order_id", "report", "refusal"],
         "bye": ["session"],
         "refusal": ["code", "reason"],
         "inquiry": [],

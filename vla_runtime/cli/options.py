@@ -104,6 +104,10 @@ def add_server(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--frames", choices=("auto", "raw", "jpeg"), help="auto: raw on loopback, JPEG elsewhere")
 
 
+def add_event_log(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--event-log", metavar="FILE", help="JSON lines (default: in ~/.local/state/vla-runtime)")
+
+
 def add_ray_address(parser: argparse.ArgumentParser) -> None:
     about = "a Ray cluster's head; local starts a private cluster on this machine"
     parser.add_argument("--ray-address", metavar="HOST:PORT|local", help=about)

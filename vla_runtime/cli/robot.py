@@ -17,6 +17,10 @@ def register(commands: Any) -> None:
     about = "how to bring frames to the policy's size, as its training data was (default: they must have it)"
     parser.add_argument("--resize-cameras", choices=("stretch", "crop", "pad"), help=about)
     shared.add_server(parser)
+    parser.add_argument("--name", help="lets `vla fleet` pause, resume and retask it; with keys, its key's name")
+    parser.add_argument("--wait", action="store_true", help="wait for the engine, however long it takes")
+    parser.add_argument("--start-paused", action="store_true", help="hold until resumed, here or by `vla fleet`")
+    shared.add_event_log(parser)
     parser.add_argument("--policy", metavar="NAME", help="default: the server's one that fits this robot")
     parser.add_argument("--rate-hz", type=int, metavar="N", help="for a driver with no rate of its own (default: 30)")
     parser.add_argument("--execution", choices=("async", "sync"), help="sync is stop-and-go (default: async)")

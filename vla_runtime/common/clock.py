@@ -1,5 +1,6 @@
 """The two clocks. Time is integer nanoseconds, and ticks are integers."""
 
+import sys
 import time
 from typing import Protocol
 
@@ -32,6 +33,11 @@ class VirtualClock:
 
     def sleep_until(self, deadline_ns: int) -> None:
         self._now_ns = max(self._now_ns, deadline_ns)
+
+
+def uptime_ns() -> int:
+    """On Linux it also counts the time that the machine slept, so a deadline passes while a laptop's lid is shut."""
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) if sys.platform == "linux" else time.monotonic_ns()
 
 
 def ticks_to_ns(ticks: int, rate_hz: int) -> int:

@@ -23,6 +23,11 @@ def read_text(file: str | Path, most_bytes: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def printable(text: str) -> str:
+    """For a terminal, which would obey the escape sequences and line ends in another's text."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
 def is_utf8(text: str) -> bool:
     """Python keeps the bytes of an argument that it could not decode as lone surrogates."""
     return re.search("[\ud800-\udfff]", text) is None

@@ -134,11 +134,13 @@ class Controller:
             return None
         step = -1
         latency_ns = 0
+        fingerprint = None
         for pending in self._placed:
             record = pending.record
             if record.request_id == tick.request_id and record.first_step_ns is not None:
                 step = now - pending.origin
                 latency_ns = record.first_step_ns - record.observed_ns
+                fingerprint = record.fingerprint
         plan = np.array(self.timeline.ahead(now)).reshape(-1, len(tick.command))
         return Frame(
             episode=self._episode,
@@ -148,6 +150,7 @@ class Controller:
             chunk_step=step,
             latency_ns=latency_ns,
             plan=plan,
+            fingerprint=fingerprint,
         )
 
     def drop_plan(self) -> None:
@@ -236,6 +239,7 @@ class Controller:
     def _accept(self, pending: Pending, arrival: Arrival, now: int) -> None:
         piece = arrival.piece
         record = pending.record
+        record.fingerprint = arrival.fingerprint
         at_ns = arrival.at_ns - self.start_ns
         if (fault := piece.fault or self._flaw(pending, piece)) is not None:
             record.fault = self.fault = fault

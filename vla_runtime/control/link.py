@@ -9,6 +9,7 @@ from vla_runtime.contracts import ActionChunk, ChunkRequest, PolicySpec
 class Arrival(NamedTuple):
     piece: ActionChunk
     at_ns: int  # on the robot's clock
+    fingerprint: str | None = None  # Of the policy that made it.
 
 
 class Link(Protocol):
@@ -36,6 +37,10 @@ class RobotLink(Link, Protocol):
     @property
     def fingerprint(self) -> str | None:
         """Of the policy that the engine has now. An engine of the first release gives none."""
+
+    @property
+    def replaced(self) -> tuple[str, ...]:
+        """The fingerprints that an operator has swapped for that one, and thereby agreed to the change from."""
 
     def check_task(self, task: str) -> Future[str | None]:
         """The policy's reason to refuse the task, or None. It may wait a moment for the answer."""

@@ -18,6 +18,7 @@ class RequestRecord:
     tokens: int = 0
     grammar_tokens: int = 0
     passes: int = 0
+    fingerprint: str | None = None  # Of the policy that answered.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,7 @@ class Frame:
     chunk_step: int  # the command's place in its chunk; -1 when the robot held
     latency_ns: int  # from that chunk's observation to its first step; 0 when the robot held
     plan: Floats  # [steps, axes]: what is planned for the following ticks
+    fingerprint: str | None = None  # Of the policy that the command came from. A hold has none.
 
 
 @dataclass

@@ -91,7 +91,7 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
 
     @classmethod
     def load(cls, options: EngineOptions, fingerprinted: bool = False) -> "PolicyRunner":
-        """A fingerprint reads all the weights again, so only an engine that robots can come back to takes one."""
+        """A fingerprint reads all the weights again, which a benchmark has no need of."""
         policy = load_placed_policy(options)
         taken = fingerprint(options, policy) if fingerprinted else None
         runner = cls(policy, options.speculation, options.wanted_backend, options.max_batch)

@@ -22,6 +22,7 @@ NOBLOCK, MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)  # arithmetic on the enums is
 NUDGE_S = 0.5  # a hello or a ping goes out when nothing else has for this long
 FIRST_SILENCE_S = 120.0  # an engine listens while it loads, and its first chunks may compile
 REFERRAL_S = 1.5  # for a replica to pick up. It may have died before the front door knew
+NAME_PATIENCE_S = 7.0  # A robot that has crashed keeps its name until the engine has missed it for 5 s.
 KEY_CHARACTERS = 40
 BAD_HANDSHAKES = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_DISCONNECTED | BAD_HANDSHAKES
@@ -41,14 +42,21 @@ class Channel:
         hello: tuple[Layout, str, str | None] | None,  # robot, task and policy; None only to inquire
         on_piece: Callable[[ActionChunk], None],
         insecure: bool = False,
+        name: str | None = None,
+        waits: bool = False,
     ) -> None:
+        """If it `waits`, a full engine and a name that is taken are reasons to try again, however long they last."""
+        self.waits = waits
+        self.on_order: Callable[[wire.Order], None] = lambda _: None
+        self.wants_view = False
+        self._name_taken_at: float | None = None
         self._home = self._address = address
         self._keys, self._insecure, self._on_piece = keys, insecure, on_piece
         self._referral: wire.Referral | None = None  # that the socket has followed
         self._tried: tuple[str, ...] = ()
         self.beyond_loopback = not address.is_loopback  # now, or at any time before
         self.session = secrets.token_hex(16)
-        self._hello = None if hello is None else wire.Hello(self.session, *hello, follows=True)
+        self._hello = None if hello is None else wire.Hello(self.session, *hello, follows=True, name=name)
         self.catalogue: wire.Catalogue | None = None
         self.welcome: wire.Welcome | None = None  # the first
         self.last_welcome: wire.Welcome | None = None
@@ -95,6 +103,13 @@ class Channel:
             self.send(wire.Ping(self.session) if self.lost_at is None else self._greeting())
         self._put_question(now)
         return wake_fd in ready
+
+    def report(self, report: wire.Report) -> None:
+        """A later hello names the task that the robot has by then, since the policy may have changed too."""
+        if self._hello is not None and self._hello.task != report.task and self._question is None:
+            self._hello = replace(self._hello, task=report.task)
+        if self.lost_at is None:
+            self.send(wire.Ping(self.session, report=report))
 
     def ask_about(self, task: str, verdict: Future[str | None]) -> None:
         """It replaces the last question."""
@@ -191,7 +206,10 @@ class Channel:
         if isinstance(message, ActionChunk):
             self._on_piece(message)
         elif isinstance(message, wire.Pong):
+            self.wants_view = message.wants_view
             self._answer(message)
+        elif isinstance(message, wire.Order):
+            self.on_order(message)
         elif isinstance(message, wire.Catalogue):
             self.catalogue = message
         elif isinstance(message, wire.Referral):
@@ -211,14 +229,20 @@ class Channel:
         if self._referral is not None and (refusal.code == "full" or (refusal.code == "unfit" and self.welcome)):
             self._lose(refusal.reason)
             return self._start_over()  # another replica may take it
-        if self.welcome is None:
+        if self.welcome is None and not self._may_pass(refusal):
             raise (EngineError if refusal.code == "full" else InputError)(refusal.reason)
         if refusal.code == "session" and self.lost_at is None:
             self._sent_at = 0.0
             self._lose("The engine no longer knows this robot.")
-        elif refusal.code in ("full", "unfit"):
+        elif refusal.code in ("full", "unfit", "name"):
             self._lose(refusal.reason)
             self.trouble, self._tried = refusal.reason, ()
+
+    def _may_pass(self, refusal: wire.Refusal) -> bool:
+        if refusal.code == "name":
+            self._name_taken_at = self._name_taken_at or time.monotonic()
+            return self.waits or time.monotonic() - self._name_taken_at < NAME_PATIENCE_S
+        return self.waits and refusal.code == "full"
 
     def _lose(self, trouble: str) -> None:
         if self.lost_at is None:

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from itertools import cycle
@@ -21,6 +21,8 @@ from typing_extensions import Self
 from vla_runtime.common.addresses import Address
 from vla_runtime.common.clock import SECOND_NS
 from vla_runtime.common.compatibility import Layout, check_robot, check_task
+from vla_runtime.common.encoding import printable
+from vla_runtime.common.events import EventLog
 from vla_runtime.common.resizing import Resizing, choose_policy, resize
 from vla_runtime.contracts import ActionChunk, ChunkRequest, Image, PolicySpec, RobotSpec
 from vla_runtime.control.link import Arrival
@@ -28,13 +30,15 @@ from vla_runtime.errors import EngineError, InputError
 from vla_runtime.protocol import wire
 from vla_runtime.protocol.channel import FIRST_SILENCE_S, Channel
 from vla_runtime.protocol.frames import Frames, from_raw, to_jpeg
-from vla_runtime.protocol.keys import keys_for
+from vla_runtime.protocol.keys import check_name, keys_for
 
 CONNECT_S = 10  # for anything to listen at the address
 RECONNECT_S = 120
 SILENCE_S = 2  # beyond twice the engine's own time for a chunk
 WATCH_EVERY_MS = 50
 VERDICT_S = 0.2  # A caller waits this long to hear whether the policy takes a task.
+REPORT_EVERY_NS = 400_000_000
+VIEW_EVERY_S = 1.0
 Answer = TypeVar("Answer")
 
 
@@ -55,8 +59,15 @@ class RemoteLink:
         reconnect_s: float = RECONNECT_S,
         watch: Callable[[], None] = lambda: None,
         policy_may_change: bool = False,
+        name: str | None = None,
+        wait: bool = False,
+        events: EventLog | None = None,
     ) -> None:
         check_task(task)
+        if name is not None:
+            check_name(name)
+        self.name = name
+        self._events = events or EventLog()
         address = Address.parse(server, "tcp")
         if frames not in get_args(Frames):
             raise InputError(f"frames must be auto, raw or jpeg, not {frames!r}.")
@@ -65,7 +76,7 @@ class RemoteLink:
         self._resizing = resize_cameras
         own_sizes = robot.cameras
         if resize_cameras is not None:
-            served = served_policies(server, keys, insecure)
+            served = served_policies(server, keys, insecure, wait)
             policy, robot = choose_policy(robot, served, policy)
             if not all(map(any, served[policy].cameras.values())):
                 logging.getLogger(__name__).warning("The policy resizes frames itself, so resize_cameras does nothing.")
@@ -81,7 +92,8 @@ class RemoteLink:
         self._sent: tuple[int, int, int] | None = None  # a request's id; when encoding began, and ended
         self.stages_ns: dict[str, int] = {}  # of the newest request's first step
         credentials = keys_for(address, keys, insecure, engine=False)
-        self._channel = Channel(address, credentials, (Layout.of(robot), task, policy), self._on_piece, insecure)
+        hello = Layout.of(robot), task, policy
+        self._channel = Channel(address, credentials, hello, self._on_piece, insecure, name, wait)
         try:
             welcome = _await(self._channel, lambda: self._channel.welcome)
             check_robot(welcome.policy, robot)
@@ -95,6 +107,16 @@ class RemoteLink:
         self.unchecked = welcome.unchecked
         self.backend = welcome.backend
         self.first_fingerprint = welcome.fingerprint
+        self._server = str(address)
+        self._noted: wire.Welcome | None = None  # The last that the event log was told of.
+        self._is_connected = False  # As far as the event log knows.
+        self._reporter: Callable[[], wire.Report] | None = None
+        self._reported: wire.Report | None = None
+        self._receipts: deque[tuple[wire.Order, str | None]] = deque()
+        self._views: deque[dict[str, zmq.Frame]] = deque(maxlen=1)
+        self._shown_at = 0.0  # When the engine last got frames.
+        if name is not None and wire.FLEET not in welcome.features:
+            logging.getLogger(__name__).warning("The engine's release has no `vla fleet`, so the name does nothing.")
         self._bell, self._ear = socket.socketpair()  # wakes the I/O thread; closing it ends the thread
         self._bell.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="vla-io", daemon=True)
@@ -107,6 +129,10 @@ class RemoteLink:
     @property
     def fingerprint(self) -> str | None:
         return self._welcome.fingerprint
+
+    @property
+    def replaced(self) -> tuple[str, ...]:
+        return self._welcome.replaces
 
     @property
     def busy_ns(self) -> int | None:
@@ -145,7 +171,26 @@ class RemoteLink:
         ]
         request = replace(request, observation=rest[0], history=tuple(rest[1:]))
         self._outbox.append((wire.Ask(self._channel.session, request, cameras, self._jpeg), pictures))
+        self._shown_at = time.monotonic()
         self._ring()
+
+    def answer_to(self, reporter: Callable[[], wire.Report], on_order: Callable[[wire.Order], None]) -> None:
+        """Both are called on the I/O thread. Each order gets one call of `send_receipt`, from any thread."""
+        self._channel.on_order = on_order
+        self._reporter = reporter
+        self._ring()
+
+    def send_receipt(self, order: wire.Order, refusal: str | None) -> None:
+        self._receipts.append((order, refusal))
+        self._ring()
+
+    def show(self, images: Mapping[str, Image]) -> None:
+        """An operator must see the scene before resuming, so a robot that asks for nothing sends frames if watched."""
+        if self._channel.wants_view and time.monotonic() - self._shown_at > VIEW_EVERY_S:
+            self._shown_at = time.monotonic()
+            fitting = [name for name, shape in self.cameras.items() if _fits(images.get(name), shape)]
+            self._views.append({name: zmq.Frame(np.ascontiguousarray(images[name]), copy=True) for name in fitting})
+            self._ring()
 
     def check_task(self, task: str) -> Future[str | None]:
         verdict = Future[str | None]()
@@ -182,12 +227,12 @@ class RemoteLink:
                 rung = channel.attend(WATCH_EVERY_MS, self._ear.fileno())
                 if rung and not self._ear.recv(4096):
                     return
-                if not self._policy_may_change and self.fingerprint != self.first_fingerprint:
-                    raise EngineError("The engine came back with other weights or options.")
+                self._note_changes()
                 while self._questions:
                     channel.ask_about(*self._questions.popleft())
                 if self._outbox:
                     self._send(*self._outbox.popleft())
+                self._serve_operator()
                 if channel.lost_at is not None:
                     self._watch()
                     self.longest_outage_s = max(self.longest_outage_s, time.monotonic() - channel.lost_at)
@@ -200,6 +245,41 @@ class RemoteLink:
             self._failure = EngineError(str(error) if known else f"The link failed: {error!r}")
         finally:
             channel.close()
+
+    def _note_changes(self) -> None:
+        welcome = self._welcome
+        before = self._noted or welcome
+        if welcome.fingerprint != before.fingerprint:
+            is_swap = before.fingerprint in welcome.replaces
+            if not is_swap and not self._policy_may_change:
+                raise EngineError("The engine came back with other weights or options.")
+            if is_swap:
+                self._events.write("swap", checkpoint=welcome.fingerprint, replaced=before.fingerprint)
+        self._noted = welcome
+        trouble = self.trouble
+        if trouble is None and not self._is_connected:
+            self._events.write(
+                "connected", robot=self.name, server=self._server, policy=welcome.name, checkpoint=welcome.fingerprint
+            )
+        elif trouble is not None and self._is_connected:
+            self._events.write("disconnected", reason=trouble)
+        self._is_connected = trouble is None
+
+    def _serve_operator(self) -> None:
+        channel = self._channel
+        if self._reporter is None or wire.FLEET not in self._welcome.features:
+            return
+        while self._receipts:
+            order, refusal = self._receipts.popleft()
+            channel.send(wire.Receipt(channel.session, order.order_id, self._reporter(), refusal))
+        report = self._reporter()
+        if self._reported is None or _is_news(report, self._reported):
+            self._reported = report
+            channel.report(report)
+        if self._views and channel.lost_at is None:
+            pictures = self._views.popleft()
+            jpegs = [self._for_sending(picture, camera, as_jpeg=True) for camera, picture in pictures.items()]
+            channel.send(wire.View(channel.session, tuple(pictures)), jpegs)
 
     def _send(self, ask: wire.Ask, pictures: list[zmq.Frame]) -> None:
         began_ns = time.monotonic_ns()
@@ -220,7 +300,7 @@ class RemoteLink:
         now_ns = time.monotonic_ns()
         if piece.final and piece.fault is None:
             self._busy_ns.append(piece.queue_ns + piece.engine_ns)
-        self._inbox.append(Arrival(piece, now_ns + self.added_delay_ns))
+        self._inbox.append(Arrival(piece, now_ns + self.added_delay_ns, self.fingerprint))
         if self._sent is not None and self._sent[0] == piece.request_id:
             (_, began_ns, sent_ns), self._sent = self._sent, None
             self.stages_ns = {
@@ -231,23 +311,36 @@ class RemoteLink:
             }
 
 
-def served_policies(server: str, keys: str | Path | None = None, insecure: bool = False) -> dict[str, PolicySpec]:
+def served_policies(
+    server: str, keys: str | Path | None = None, insecure: bool = False, wait: bool = False
+) -> dict[str, PolicySpec]:
     """For a simulator, or a robot's frames, that are made to suit the policy."""
     address = Address.parse(server, "tcp")
-    channel = Channel(address, keys_for(address, keys, insecure, engine=False), None, lambda _: None)
+    channel = Channel(address, keys_for(address, keys, insecure, engine=False), None, lambda _: None, waits=wait)
     with contextlib.closing(channel):
         return dict(_await(channel, lambda: channel.catalogue).policies)
 
 
 def _await(channel: Channel, answer: Callable[[], Answer | None]) -> Answer:
     began = connected_at = time.monotonic()
+    said = None
     while (given := answer()) is None:
         now = time.monotonic()
         connected_at = now if channel.connected else connected_at  # a referral may come after a long wait
-        if now - began > FIRST_SILENCE_S or now - connected_at > CONNECT_S:
+        if channel.waits:
+            if channel.trouble != said and now - began > 1:
+                said = channel.trouble
+                logging.getLogger(__name__).warning("Waiting for the engine. %s", printable(said))
+        elif now - began > FIRST_SILENCE_S or now - connected_at > CONNECT_S:
             raise EngineError(f"{channel.trouble} Start one with `vla serve`, or check the address.")
         channel.attend(WATCH_EVERY_MS // 5)
     return given
+
+
+def _is_news(report: wire.Report, last: wire.Report) -> bool:
+    if report.clock_ns - last.clock_ns >= REPORT_EVERY_NS:
+        return True
+    return (report.state, report.reason, report.task) != (last.state, last.reason, last.task)
 
 
 def _check_request_size(welcome: wire.Welcome, jpeg: bool) -> None:

@@ -54,14 +54,19 @@ def keys_for(address: Address, folder: str | Path | None, insecure: bool, engine
     return None if folder is None else Keys.read(folder, engine)
 
 
+def check_name(name: str) -> None:
+    """A robot's name is also that of its key files and of its event log."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]{0,63}", name) or name.lower() == ENGINE:
+        raise InputError(
+            f"{str(name)[:100]!r} cannot name a robot. Use up to 64 letters, digits, - and _, and not {ENGINE!r}."
+        )
+
+
 def make_keys(out: str | Path, robots: Sequence[str]) -> dict[str, Path]:
     """Adds robots to the folder's engine, or to a new one. No key is ever replaced. Returns each side's folder."""
     folders = {name: Path(os.path.expanduser(out)) / name for name in (ENGINE, *robots)}
     for name in robots:
-        if not re.fullmatch(r"\w[\w-]{0,63}", name) or name.lower() == ENGINE:
-            raise InputError(
-                f"{name!r} cannot name a robot. Use up to 64 letters, digits, - and _, and not {ENGINE!r}."
-            )
+        check_name(name)
         if folders[name].exists() or (folders[ENGINE] / TRUSTED / f"{name}.pub").exists():
             raise InputError(f"{out} already has keys for {name!r}. Choose another name.")
     if not (engine_secret := folders[ENGINE] / SECRET_FILE).exists():

@@ -19,9 +19,10 @@ MAX_ITEMS = 1024  # in one list or map
 MAX_CONTAINERS = 256  # lists and maps in one message. An empty one is a byte on the wire, and sixty in memory
 MAX_OBSERVATIONS = 48  # in a request. Each takes four of those containers
 MAX_TEXT_BYTES = 16_384
-# An engine names these in its welcome. That of the first release has neither.
+# An engine names these in its welcome. That of the first release has none.
 OVERLAP = "overlap"  # It completes prefixes, so a robot may have several requests in flight.
 TASK_CHECK = "task_check"  # It answers a ping's task.
+FLEET = "fleet"  # It knows names, reads reports and gives orders.
 DTYPES = {"uint8": "u1", "float32": "<f4", "float64": "<f8"}
 
 
@@ -41,6 +42,7 @@ class Hello:
     policy: str | None = None
     follows: bool = False  # referrals
     tried: tuple[str, ...] = ()  # the replicas that have failed or refused this robot since it last had one
+    name: str | None = None  # A robot without one takes no orders.
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Welcome:
     backend: str | None = None  # An engine of the first release names none.
     fingerprint: str | None = None  # Of the policy's weights and options. Likewise.
     features: tuple[str, ...] = ()
+    replaces: tuple[str, ...] = ()  # The fingerprints of the policies that an operator has swapped for this one.
 
 
 @dataclass(frozen=True)
@@ -88,16 +91,60 @@ class Catalogue:
     policies: Mapping[str, PolicySpec]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """How a robot is doing, for the operator."""
+
+    state: str  # starting, running, holding, paused, homing or teleoperated
+    task: str
+    clock_ns: int  # The robot's own clock, in which an order's deadline is given.
+    reason: str | None = None  # Why it holds or is paused.
+    paused_at_robot: bool = False  # No order can lift its pause.
+    ticks: int = 0
+    starved_ticks: int = 0
+
+
 @dataclass(frozen=True)
 class Ping:
     session: str
     task: str | None = None  # Would the policy follow it?
+    report: Report | None = None
 
 
 @dataclass(frozen=True)
 class Pong:
     task: str | None = None  # The ping's.
     refusal: str | None = None  # Why the policy would not follow it.
+    wants_view: bool = False  # An operator is watching.
+
+
+@dataclass(frozen=True)
+class View:
+    """What a robot sees while it asks for no chunks. A JPEG follows for each camera."""
+
+    session: str
+    cameras: tuple[str, ...]
+
+    @property
+    def picture_count(self) -> int:
+        return len(self.cameras)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    order_id: int
+    action: str  # pause, resume or task
+    by: str  # Who gave it.
+    expires_ns: int  # On the robot's clock. From then on it must not be carried out.
+    task: str | None = None
+
+
+@dataclass(frozen=True)
+class Receipt:
+    session: str
+    order_id: int
+    report: Report  # From after the order.
+    refusal: str | None = None  # Why it was not carried out.
 
 
 @dataclass(frozen=True)
@@ -107,11 +154,13 @@ class Bye:
 
 @dataclass(frozen=True)
 class Refusal:
-    code: str  # malformed, version, unfit, full or session
+    code: str  # malformed, version, unfit, full, name or session
     reason: str
 
 
-Message = Hello | Referral | Welcome | Ask | ActionChunk | Ping | Pong | Bye | Refusal | Inquiry | Catalogue
+FromRobot = Inquiry | Hello | Ask | Ping | View | Receipt | Bye
+FromEngine = Catalogue | Referral | Welcome | ActionChunk | Pong | Order | Refusal
+Message = FromRobot | FromEngine
 NAMES = {kind: "chunk" if kind is ActionChunk else kind.__name__.lower() for kind in get_args(Message)}
 TYPES = {name: kind for kind, name in NAMES.items()}
 

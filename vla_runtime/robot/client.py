@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -14,6 +15,7 @@ from numpy.typing import ArrayLike
 from typing_extensions import Self
 
 from vla_runtime.common.clock import MILLISECOND_NS, WallClock
+from vla_runtime.common.events import EventLog
 from vla_runtime.common.resizing import Resizing
 from vla_runtime.contracts import Floats, Image, Observation, RobotSpec
 from vla_runtime.control.controller import Pacing
@@ -24,7 +26,9 @@ from vla_runtime.errors import InputError
 from vla_runtime.protocol.client import RemoteLink
 from vla_runtime.protocol.frames import Frames
 from vla_runtime.robot.limits import check_reading, with_limits
-from vla_runtime.robot.pilot import CONFIRM_AFTER_S, Observe, Pilot, ask_about
+from vla_runtime.robot.pauses import Pause
+from vla_runtime.robot.pilot import AT_ROBOT, CONFIRM_AFTER_S, Observe, Pilot, ask_about
+from vla_runtime.robot.remote import RemoteControl
 
 
 class PolicyClient:
@@ -48,24 +52,41 @@ class PolicyClient:
         resize_cameras: Resizing | None = None,
         confirm_after_s: float = CONFIRM_AFTER_S,
         on_notice: Callable[[str], object] | None = None,
+        name: str | None = None,
+        wait: bool = False,
+        start_paused: bool = False,
+        event_log: str | Path | None = None,
     ) -> None:
+        """With a `name`, the engine's operator may pause, resume and retask the robot."""
         check_execution(execution)
         if not confirm_after_s > 0:
             raise InputError(f"confirm_after_s must be above 0, not {confirm_after_s}.")
         self._names = _camera_names(robot, rename_cameras or {})
         robot = replace(with_limits(robot), cameras={self._names[name]: shape for name, shape in robot.cameras.items()})
-        self._link = RemoteLink(
-            server,
-            robot,
-            task,
-            policy=policy,
-            keys=keys,
-            insecure=insecure,
-            frames=frames,
-            resize_cameras=resize_cameras,
-            reconnect_s=math.inf,
-            policy_may_change=True,
-        )
+        with ExitStack() as stack:
+            self._events = stack.enter_context(self._open_events(event_log, name))
+            link = RemoteLink(
+                server,
+                robot,
+                task,
+                policy=policy,
+                keys=keys,
+                insecure=insecure,
+                frames=frames,
+                resize_cameras=resize_cameras,
+                reconnect_s=math.inf,
+                policy_may_change=True,
+                name=name,
+                wait=wait,
+                events=self._events,
+            )
+            stack.callback(self._events.write, "ended")
+            self._link = stack.enter_context(link)
+            self._closing = stack.pop_all()
+        self._events.write("task", task=task, by=AT_ROBOT)
+        self._remote = RemoteControl(link, task, self._events)
+        link.answer_to(self._remote.report, self._remote.take)
+        self._starts_paused = start_paused
         if self._link.unchecked:
             logging.getLogger(__name__).warning(
                 "The checkpoint does not say its %s. Make sure that this robot's are those of the training data.",
@@ -105,6 +126,7 @@ class PolicyClient:
     def resume(self) -> None:
         """After `pause`, or after a gap that needs confirming."""
         self._pausing = False
+        self._starts_paused = False
         if self._pilot is not None:
             self._pilot.resume()
 
@@ -124,13 +146,16 @@ class PolicyClient:
         return status | {"policy": self._link.policy, "sent_bytes": self._link.sent_bytes}
 
     def close(self) -> None:
-        self._link.__exit__()
+        self._closing.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _open_events(self, file: str | Path | None, name: str | None) -> EventLog:
+        return EventLog(file)
 
     def _renaming(self, observe: Observe) -> Observe:
         def renamed() -> Observation:
@@ -140,6 +165,7 @@ class PolicyClient:
                 for old, new in self._names.items()
                 if old in seen.images and new in self._robot.cameras
             }
+            self._link.show(images)
             return Observation(images=images, state=seen.state, task=self._task)
 
         return renamed
@@ -155,13 +181,18 @@ class PolicyClient:
         if self._pacing.execution == "async":
             check_delay(self._link, first_ns)
         pacing = replace(self._pacing, expected_delay_ns=first_ns if self._pacing.execution == "async" else whole_ns)
-        self._pilot = Pilot(self._robot, self._link, WallClock(), pacing, checked(), *self._pilot_options, driver)
-        self._pilot.note_gap(self._link.longest_outage_s)
+        first = checked()
+        pilot = Pilot(self._robot, self._link, WallClock(), pacing, first, *self._pilot_options, driver, self._events)
+        self._pilot = pilot
+        pilot.note_gap(self._link.longest_outage_s)
         for task, verdict in self._early_tasks:
-            self._pilot.follow(task, verdict)
+            pilot.follow(task, verdict)
+        if self._starts_paused:
+            pilot.pause_now(Pause.START)
         if self._pausing:
-            self._pilot.pause()
-        return self._pilot
+            pilot.pause()
+        self._remote.attach(pilot)
+        return pilot
 
 
 def _camera_names(robot: RobotSpec, renamed: Mapping[str, str]) -> dict[str, str]:

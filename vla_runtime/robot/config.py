@@ -9,6 +9,7 @@ from vla_runtime.common import tables
 from vla_runtime.common.resizing import Resizing
 from vla_runtime.errors import InputError
 from vla_runtime.protocol.frames import Frames
+from vla_runtime.protocol.keys import check_name
 from vla_runtime.robot.limits import AxisConfig
 from vla_runtime.robot.pilot import CONFIRM_AFTER_S
 
@@ -21,7 +22,11 @@ class RobotConfig:
     limits: dict[str, AxisConfig] = field(default_factory=dict)
     rename_cameras: dict[str, str] = field(default_factory=dict)
     resize_cameras: Resizing | None = None
+    name: str | None = None
     server: str = "127.0.0.1:5570"
+    wait: bool = False
+    start_paused: bool = False
+    event_log: str | None = None
     task: str | None = None
     policy: str | None = None
     keys: str | None = None
@@ -38,6 +43,8 @@ class RobotConfig:
     rerun: str | None = None
 
     def __post_init__(self) -> None:
+        if self.name is not None:
+            check_name(self.name)
         if self.duration_s is not None and self.duration_s <= 0:
             raise InputError(f"duration_s must be above 0, not {self.duration_s}.")
 

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from vla_runtime.common.encoding import printable
 from vla_runtime.errors import InputError
 from vla_runtime.robot.pilot import Pilot
 
@@ -100,8 +101,8 @@ class Console:
                 self._heed_alarm()
             if now - history[-1][0] >= REDRAW_S:
                 history.append((now, status()))
-            lines = [_printable(self.notices.popleft()) + "\n" for _ in range(len(self.notices))]
-            line = _printable(_status_line(history[0], (now, status())))
+            lines = [printable(self.notices.popleft()) + "\n" for _ in range(len(self.notices))]
+            line = printable(_status_line(history[0], (now, status())))
             if live:
                 room = max(shutil.get_terminal_size().columns - 1, 20)
                 line = (
@@ -144,10 +145,6 @@ def _status_line(earlier: tuple[float, dict[str, Any]], later: tuple[float, dict
         f"{state} {rate_hz:.0f} Hz | queue {new['queue_ticks']:2} | {bytes_per_s * 8 / 1e6:.1f} Mbit/s | "
         f"ms: {stages} | starved {new['starved_ticks']} | limited {new['limited_ticks']} | {new['task']}"
     )
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 @contextlib.contextmanager

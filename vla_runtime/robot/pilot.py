@@ -12,6 +12,8 @@ import numpy as np
 
 from vla_runtime.common.clock import MILLISECOND_NS, SECOND_NS, Clock, ticks_to_ns
 from vla_runtime.common.compatibility import check_task
+from vla_runtime.common.encoding import printable
+from vla_runtime.common.events import EventLog
 from vla_runtime.contracts import Floats, Observation, RobotSpec
 from vla_runtime.control.controller import DELAYS_REMEMBERED, Controller, Pacing
 from vla_runtime.control.delay import delay_problem
@@ -22,17 +24,19 @@ from vla_runtime.control.trace import Frame, TickRecord
 from vla_runtime.control.tracking import Doubt, Tracker, Unsettled
 from vla_runtime.errors import EngineError, InputError, named
 from vla_runtime.robot.limits import check_reading
+from vla_runtime.robot.pauses import Pause, Pauses
 
 Observe = Callable[[], Observation]
 CONFIRM_AFTER_S = 5.0
 EASING_S = 0.25
 SLOW_READING_NS = 60 * MILLISECOND_NS
 HOMING_SPEED = 0.25  # Of the step limits.
+AT_ROBOT = "the robot"  # In the event log, it stands for whoever is at its keys or wrote its loop.
 OTHER_POLICY = "Paused: the engine now has other weights or options than before. Resume to agree to them."
 
 
 class Pilot:
-    """`pause`, `resume`, `toggle`, `set_task`, `stop_and_go` and `status` may be called from any thread."""
+    """Any thread may call `pause`, `resume`, `toggle`, `set_task`, `stop_and_go`, `between_ticks` and `status`."""
 
     def __init__(
         self,
@@ -44,6 +48,7 @@ class Pilot:
         confirm_after_s: float = CONFIRM_AFTER_S,
         notify: Callable[[str], object] | None = None,
         driver: RobotSpec | None = None,
+        events: EventLog | None = None,
     ) -> None:
         """With `driver`, which is its spec before any config, the caller sends only what is not None, and calls `sent`.
 
@@ -51,13 +56,14 @@ class Pilot:
         """
         self.task = first.task
         self.counts = Counter[str]()
-        self.paused: str | None = None  # Why.
+        self.pauses = Pauses()
+        self.events = events or EventLog()
         self.frame: Frame | None = None  # Of the last command, if recording and the robot can be read.
         self._robot = robot
         self._link = link
         self._clock = clock
         self._confirm_after_s = confirm_after_s
-        self._notify = notify or (lambda notice: logging.getLogger(__name__).warning("%s", notice))
+        self._notify = notify or (lambda notice: logging.getLogger(__name__).warning("%s", printable(notice)))
         self._is_own_loop = driver is None
         limits = Limits(robot, driver or robot)
         self._tracker = Tracker(limits, robot.rate_hz, first.state, can_withhold=driver is not None)
@@ -65,6 +71,7 @@ class Pilot:
         self.gate = Gate(limits, first.state, self._tracker, self._easing_ticks)
         self.controller = Controller(self.gate, link, clock, pacing, 0, 0)
         self._orders: deque[Callable[[], None]] = deque()
+        self._remote_orders: deque[Callable[[], None]] = deque()
         self._fingerprint = link.first_fingerprint
         self._accepted_task = first.task
         self._verdict: Future[str | None] | None = None  # On `task`, while the engine has not given it.
@@ -78,20 +85,51 @@ class Pilot:
         self._was_action = False  # The last command was no hold.
         self._sensor_fault: str | None = None
         self._send_fault: str | None = None
-        self._paused_by_fault = False
+        self._hardware_failed = False  # Since the robot last moved or was resumed.
         self._failure: EngineError | None = None
         self._said: str | None = None
         self._last_fault: str | None = None
         self._delay_pointed_out = delay_problem(link, pacing.expected_delay_ns) is not None
 
     def pause(self) -> None:
-        self._orders.append(self._pause_for_operator)
+        self._orders.append(lambda: self.pause_now(Pause.LOCAL))
 
     def resume(self) -> None:
         self._orders.append(self._resume)
 
     def toggle(self) -> None:
-        (self.pause if self.paused is None else self.resume)()
+        """Whoever presses the key just after an operator's pause meant to stop the robot, so that is what it does."""
+        (self.pause if self.paused is None or self.pauses.is_operators else self.resume)()
+
+    def between_ticks(self, call: Callable[[], None]) -> None:
+        """Runs `call` on the control thread, after whatever was asked for at the robot."""
+        self._remote_orders.append(call)
+
+    def pause_now(self, cause: Pause, by: str | None = None) -> None:
+        """This and the two methods below are for the control thread."""
+        # The user's loop must be given a command at once, and the arm may have been moved since its last call.
+        if self._is_own_loop and self.paused is None:
+            self._tracker.trust_next_reading()
+        self.counts["pauses"] += 1
+        reasons = {Pause.OPERATOR: f"Paused by {by}.", Pause.START: "Started paused."}
+        self._pause(cause, reasons.get(cause, "Paused."))
+        self.events.write("pause", by=by or AT_ROBOT)
+
+    def resume_for_operator(self, by: str) -> None:
+        if self.pauses.is_local:
+            raise InputError(f"It was paused at the robot, and can be resumed only there. {self.paused}")
+        if self.paused is not None and self.robot_fault is not None:
+            raise InputError(f"It stays paused while its hardware is at fault. {self.robot_fault}")
+        self._resume(by)
+
+    def retask_for_operator(self, task: str, by: str) -> None:
+        """The engine has already checked it against the policy."""
+        if self.is_homing:
+            raise InputError("The robot is going home, at the end of its run.")
+        verdict = Future[str | None]()
+        verdict.set_result(None)
+        self._change_task(task, verdict, by)
+        self._notify(f"New task, from {by}: {task}")
 
     def set_task(self, task: str) -> None:
         """Raises InputError if the policy refuses it. If the refusal comes late, the old task returns with a notice."""
@@ -107,6 +145,19 @@ class Pilot:
         """Straight back to where the run began, slowly. Any order and any fault of the robot stops that."""
         self.controller.forget()
         self._homing_to = self.gate.limits.toward(self._home, self.gate.hold())
+
+    @property
+    def paused(self) -> str | None:
+        """Why, if it is."""
+        return self.pauses.reason
+
+    @property
+    def state(self) -> str:
+        if self.paused is not None:
+            return "paused"
+        if self.is_homing:
+            return "homing"
+        return "running" if self._fault is None else "holding"
 
     @property
     def is_homing(self) -> bool:
@@ -135,7 +186,7 @@ class Pilot:
                 return f"No action was played. {self._last_fault}"
             if not was_attended and not self.counts["pauses"]:
                 return "No action was played: no chunk came in time."
-        stands = self._paused_by_fault or self.robot_fault or self._link.trouble or self.controller.faults_in_a_row > 1
+        stands = self.pauses.is_fault or self.robot_fault or self._link.trouble or self.controller.faults_in_a_row > 1
         return f"The run ended in a hold. {self.trouble}" if stands and not was_attended else None
 
     def status(self) -> dict[str, Any]:
@@ -144,6 +195,8 @@ class Pilot:
         }
         return counts | {
             "task": self.task,
+            "state": self.state,
+            "checkpoint": self._fingerprint,
             "paused": self.paused is not None,
             "trouble": self.trouble,
             "execution": self.controller.pacing.execution,
@@ -163,6 +216,8 @@ class Pilot:
         while self._orders:
             self._homing_to = None
             self._orders.popleft()()
+        while self._remote_orders:
+            self._remote_orders.popleft()()
         self._heed_verdict()
         self._plan(now, observe)
         self._check_policy()
@@ -178,6 +233,8 @@ class Pilot:
         self.counts["commands"] += 1
         if self._was_action:
             self._moved_at = now
+            self._hardware_failed = False
+        self._hardware_failed |= self.robot_fault is not None
         self._comment()
         if self._is_own_loop:
             self.gate.sent(record.command, was_taken=True)
@@ -197,8 +254,8 @@ class Pilot:
         if self.paused is None and not self.is_homing and seconds > self._confirm_after_s:
             cause = "" if self.controller.fault is None else f" The last chunk failed: {self.controller.fault}"
             advice = "Check the scene, then resume."
-            self._pause(f"Paused, after holding for over {self._confirm_after_s:g} s. {advice}{cause}")
-            self._paused_by_fault = True
+            reason = f"Paused, after holding for over {self._confirm_after_s:g} s. {advice}{cause}"
+            self._pause(Pause.HARDWARE if self._hardware_failed else Pause.GAP, reason)
 
     def _catch_up(self) -> int:
         """The tick that it is now. Those that were missed are gone, with their actions."""
@@ -305,39 +362,36 @@ class Pilot:
         self._homing_to = None
         self.controller.forget()
 
-    def _pause(self, reason: str) -> None:
-        self.paused = self.paused or reason
+    def _pause(self, cause: Pause, reason: str) -> None:
+        self.pauses.add(cause, reason)
         self.gate.is_closed = True
         self._stop()
 
-    def _pause_for_operator(self) -> None:
-        # The user's loop must be given a command at once, and the arm may have been moved since its last call.
-        if self._is_own_loop and self.paused is None:
-            self._tracker.trust_next_reading()
-        self.counts["pauses"] += 1
-        self._pause("Paused.")
-
-    def _resume(self) -> None:
+    def _resume(self, by: str = AT_ROBOT) -> None:
         if self.paused is not None:
-            self.paused = None
+            self.pauses.clear()
             self.gate.is_closed = False
-            self._paused_by_fault = False
+            self._hardware_failed = False
             self._moved_at = self._next_tick
             self._tracker.note_resume(motors_were_out=self.gate.send_has_failed)
+            self.events.write("resume", by=by)
 
     def _check_policy(self) -> None:
         """It follows the tick's replies, so no chunk of another policy is played first."""
-        if (fingerprint := self._link.fingerprint) != self._fingerprint and not self.is_homing:
-            self._fingerprint = fingerprint
-            self._pause(OTHER_POLICY)
-            self.paused = OTHER_POLICY
-            self._paused_by_fault = True
+        if (fingerprint := self._link.fingerprint) == self._fingerprint or self.is_homing:
+            return
+        if self._fingerprint in self._link.replaced:
+            self._notify(f"An operator has swapped the policy. Its checkpoint is now {str(fingerprint)[:12]}.")
+        else:
+            self._pause(Pause.POLICY, OTHER_POLICY)
+        self._fingerprint = fingerprint
 
-    def _change_task(self, task: str, verdict: Future[str | None]) -> None:
+    def _change_task(self, task: str, verdict: Future[str | None], by: str = AT_ROBOT) -> None:
         self._heed_verdict()
         self.task = task
         self._verdict = verdict
         self.controller.forget()
+        self.events.write("task", task=task, by=by)
 
     def _heed_verdict(self) -> None:
         if self._verdict is None or not self._verdict.done():
@@ -349,6 +403,7 @@ class Pilot:
         else:
             self._notify(f"The policy refuses the new task, so the old one stands. {refusal}")
             self.task = self._accepted_task
+            self.events.write("task", task=self.task, reason=f"The policy refused the new task. {refusal}")
             self.controller.forget()
 
     def _change_to_sync(self) -> None:
@@ -367,6 +422,10 @@ class Pilot:
         """Stop-and-go is offered once and never chosen for the user, so the robot cannot flip between the two."""
         if (trouble := self.trouble) != self._said:
             self._notify(f"Holding. {trouble}" if trouble else "Running again.")
+            if trouble is None:
+                self.events.write("running")
+            else:
+                self.events.write("hold" if self._fault is None else "fault", reason=trouble)
             self._said = trouble
             self._last_fault = self._fault or self._last_fault
         delays = self.controller.delays_ticks

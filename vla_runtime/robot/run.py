@@ -11,6 +11,7 @@ from typing import Any
 
 from vla_runtime.common.clock import WallClock
 from vla_runtime.common.collector import frozen_heap
+from vla_runtime.common.events import EventLog
 from vla_runtime.contracts import Driver, RobotSpec
 from vla_runtime.errors import InputError
 from vla_runtime.recording.recorder import Recorder
@@ -33,6 +34,9 @@ class DriverClient(PolicyClient):
         """It gets the cameras that the policy reads, under the policy's names."""
         self._pacing = replace(self._pacing, recording=recorder.wanted)
         return recorder.start(self._robot, robot_type, may_wait=False, hardware=True)
+
+    def _open_events(self, file: str | Path | None, name: str | None) -> EventLog:
+        return EventLog.chosen_or_default(file, "robot" if name is None else f"robot-{name}")
 
     def start(self, driver: Driver) -> tuple[Pilot, Observe]:
         observe = self._renaming(driver.observe)
@@ -68,6 +72,10 @@ def run(settings: RobotConfig, may_exit: bool) -> dict[str, Any]:
         "rename_cameras",
         "resize_cameras",
         "confirm_after_s",
+        "name",
+        "wait",
+        "start_paused",
+        "event_log",
     )
     chosen = {name: getattr(settings, name) for name in shared}
     send = (lambda _: None) if settings.dry_run else watched.send_action

@@ -45,7 +45,7 @@ def in_process(options: EngineOptions, fit: Fit, latency_ns: int) -> Iterator[Co
     from vla_runtime.engine.policy import PolicyRunner
     from vla_runtime.rollout.virtual_link import VirtualLink
 
-    runner = PolicyRunner.load(options)
+    runner = PolicyRunner.load(options, fingerprinted=True)
     clock = VirtualClock()
     simulator = fit(runner.spec)
     link = VirtualLink(runner, simulator.observe().task, clock, latency_ns, Layout.of(simulator.spec))

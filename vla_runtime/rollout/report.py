@@ -53,6 +53,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
         "faults": len(faults),
         "first_fault": faults[0] if faults else None,
         "failure": _failure(faults, has_whole_chunk=bool(whole), is_idle=bool(ticks) and not running),
+        "fingerprints": list(dict.fromkeys(r.fingerprint for r in requests if r.fingerprint is not None)),
         "actions_sha256": hashlib.sha256(np.array([tick.command for tick in ticks], dtype="<f4").tobytes()).hexdigest(),
     }
 
@@ -66,7 +67,7 @@ def _failure(faults: Sequence[str], has_whole_chunk: bool, is_idle: bool) -> str
 
 def describe(episode: Episode) -> dict[str, Any]:
     figures = summarise([episode])
-    kept = ("ticks", "starved_ticks", "faults", "tokens_per_pass", "actions_sha256")
+    kept = ("ticks", "starved_ticks", "faults", "tokens_per_pass", "fingerprints", "actions_sha256")
     told = {"seed": episode.seed, "task": episode.task, "outcome": episode.outcome, "return": figures["mean_return"]}
     return told | {key: figures[key] for key in kept}
 

@@ -21,7 +21,7 @@ def main() -> None:
 
         torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # leaves the control loop a core
         options = EngineOptions(**parent.orders)
-        fleet = Fleet({options.policy: PolicyRunner.load(options)}, max_robots=1)
+        fleet = Fleet({options.policy: PolicyRunner.load(options, fingerprinted=True)}, max_robots=1)
     except (InputError, DecodeError) as error:
         parent.answer(refusal=str(error))
         return

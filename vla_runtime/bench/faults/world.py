@@ -123,6 +123,7 @@ class FaultyLink:
     """Its policy moves each joint at a steady speed, from the measured pose or from the end of the prefix."""
 
     first_fingerprint: str | None = "0"
+    replaced: tuple[str, ...] = ()
     busy_ns: int | None = 0
 
     def __init__(self, world: World) -> None:
