@@ -62,6 +62,9 @@ def register(commands: Any) -> None:
     parser.add_argument("--text-share", type=float, metavar="X", help="of the time, kept from robots (default: 0.1)")
     parser.add_argument("--http", metavar="HOST:PORT", help="default: 127.0.0.1:8000")
     parser.add_argument("--api-key", metavar="KEY", help="for HTTP and gateways (default: $VLA_API_KEY, or none)")
+    about = "for the page and `vla fleet`, beyond loopback (default: $VLA_OPERATOR_KEY, or none)"
+    parser.add_argument("--operator-key", metavar="KEY", help=about)
+    shared.add_event_log(parser)
     parser.add_argument("--insecure", action="store_true", help="listen beyond loopback with no keys")
     parser.add_argument("--max-queue", type=int, metavar="N", help="unfinished choices before a 429 (default: 256)")
     parser.add_argument("--max-batch", type=int, metavar="N", help="sequences in one pass (default: 64)")
@@ -84,6 +87,7 @@ def run(options: Options, stream: TextIO | None) -> None:
         places = [f"{', '.join(ready['policies'])} at {ready['bind']}"] if ready["policies"] else []
         places += [f"{name} at {ready[name]}" for name in ("openpi", "groot") if name in ready]
         places += [f"{', '.join(ready['models'])} at {ready['http']}/v1"] if ready["models"] else []
+        places += [f"the fleet's page at {ready['http']}"] if ready["policies"] and ready["http"] else []
         print(f"Ready: {'; '.join(places)}", file=sys.stderr, flush=True)
 
     _report_overridden(options.pop("overridden", {}), options)

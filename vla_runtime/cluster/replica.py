@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import ray
 import zmq
@@ -22,8 +22,20 @@ if TYPE_CHECKING:
     from vla_runtime.engine.fleet import Fleet
 
 LOOPBACK = "127.0.0.1"
-OnReady = Callable[[dict[str, Any], "Fleet | None"], object]
-RunEngine = Callable[[Address, Keys | None, Address, str, OnReady], None]  # bind, keys, http, API key
+
+
+class Robots(Protocol):
+    """A replica's server, as far as its status needs it."""
+
+    @property
+    def fleet(self) -> "Fleet": ...
+
+    def named_sessions(self) -> dict[str, str]: ...
+
+
+OnReady = Callable[[dict[str, Any], Robots | None], object]
+# It takes the replica's number, the swaps so far, and then bind, keys, http and the API key.
+RunEngine = Callable[[int, Mapping[str, str], Address, Keys | None, Address, str, OnReady], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +58,7 @@ class Status:
     referral: wire.Referral | None = None  # this and the rest: if it serves robots
     policies: Mapping[str, PolicySpec] = field(default_factory=dict)
     robots: int = 0
+    names: Mapping[str, str] = field(default_factory=dict)  # For each named robot, a digest of its session.
     capacity: float = 1.0
     stalled_s: float = 0.0  # how long the engine's answer on its own socket is overdue
 
@@ -61,18 +74,24 @@ class Replica:
         if orders.robots_keys is not None:
             public, secret = zmq.curve_keypair()
             self._keys = Keys(public, secret, orders.robots_keys | {ENGINE: public})  # so that it can call itself
-        self._ready: tuple[dict[str, Any], Fleet | None] | None = None
+        self._ready: tuple[dict[str, Any], Robots | None] | None = None
         self._failure: BaseException | None = None
         self._probe: Channel | None = None
-        threading.Thread(target=self._run, name="vla-engine", daemon=True).start()
+        self._thread: threading.Thread | None = None
 
-    def report(self) -> tuple[Status | None, list[str]]:
-        """The status is None while it loads. Raises what ended the engine."""
+    def report(self, swaps: Mapping[str, str]) -> tuple[Status | None, list[str]]:
+        """The status is None while it loads. Raises what ended the engine.
+
+        The first call starts the engine, since only the front door knows what the policies have been swapped for.
+        """
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, args=(swaps,), name="vla-engine", daemon=True)
+            self._thread.start()
         if self._failure is not None:
             raise self._failure
         return None if self._ready is None else self._status(*self._ready), self._warnings.take()
 
-    def _run(self) -> None:
+    def _run(self, swaps: Mapping[str, str]) -> None:
         door, host = self._orders.door, LOOPBACK if self._beside_door else self._node
         try:
             if door is not None and door.is_loopback and not self._beside_door:
@@ -82,15 +101,17 @@ class Replica:
                 )
             self._orders.files.find()
             bind = Address(door.host if door is not None and self._beside_door else host, 0)
-            self._orders.run_engine(bind, self._keys, Address(host, 0), self._api_key, self._on_ready)
+            self._orders.run_engine(
+                self._number, swaps, bind, self._keys, Address(host, 0), self._api_key, self._on_ready
+            )
         except BaseException as error:
             self._failure = error
 
-    def _on_ready(self, ready: dict[str, Any], fleet: "Fleet | None") -> None:
-        self._ready = ready, fleet
+    def _on_ready(self, ready: dict[str, Any], robots: Robots | None) -> None:
+        self._ready = ready, robots
 
-    def _status(self, ready: dict[str, Any], fleet: "Fleet | None") -> Status | None:
-        if fleet is None:
+    def _status(self, ready: dict[str, Any], robots: Robots | None) -> Status | None:
+        if robots is None:
             return Status(http=ready["http"], api_key=self._api_key)
         bound = Address.parse(ready["bind"], "tcp")
         if self._probe is None:  # asks as a robot would, since this thread lives on when the engine's is stuck
@@ -106,7 +127,8 @@ class Replica:
             api_key=self._api_key,
             referral=wire.Referral(f"{self._number}:{bound.port}", bound.port, host, key),
             policies=self._probe.catalogue.policies,
-            robots=fleet.robots,
-            capacity=fleet.capacity,
+            robots=robots.fleet.robots,
+            names=robots.named_sessions(),
+            capacity=robots.fleet.capacity,
             stalled_s=max(time.monotonic() - self._probe.heard_at - 2 * NUDGE_S, 0.0),
         )

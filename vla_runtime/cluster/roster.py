@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,7 @@ class Member:
     asked_at: float = 0.0
     alive: bool = False
     deaths: int = 0
+    has_missed_swap: bool = False
 
     @property
     def silence_s(self) -> float:
@@ -40,7 +41,7 @@ class Member:
 
     @property
     def serving(self) -> Status | None:
-        return self.status if self.silence_s < DOWN_S else None
+        return self.status if self.silence_s < DOWN_S and not self.has_missed_swap else None
 
 
 class Roster:
@@ -48,6 +49,7 @@ class Roster:
         self.members: list[Member] = []
         self.policies: Mapping[str, PolicySpec] | None = None  # the first to be ready sets them for all
         self.open = False  # from when all have been ready. Until then, a replica's failure is the command's
+        self._swaps: dict[str, str] = {}  # The reference that each swapped policy has now.
         self._updated_at = self._awake_since = time.monotonic()
         self._log = logging.getLogger(__name__)
 
@@ -67,6 +69,12 @@ class Roster:
                 self._log.warning("Waiting for Ray to find room for a replica. `ray status` shows what is in use.")
         self.open = True
 
+    def note_swap(self, policy: str, ref: str, changed: Collection[Member]) -> None:
+        """Any thread may call it."""
+        self._swaps = self._swaps | {policy: ref}
+        for member in self.members:
+            member.has_missed_swap |= member not in changed
+
     def update(self) -> None:
         calls = {member.call: member for member in self.members if member.call is not None}
         for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0] if calls else []:
@@ -76,12 +84,17 @@ class Roster:
             self._awake_since = now
         self._updated_at = now
         for member in self.members:
+            if member.has_missed_swap:
+                self._log.warning("Replica %d missed a swap, so it is restarted.", member.number)
+                member.status = member.restart_at = member.call = None
+                member.has_missed_swap = False
+                ray.kill(member.actor, no_restart=False)
             if member.restart_at is not None and now > max(member.restart_at, self._awake_since + DOWN_S):
                 self._log.warning("Replica %d does not serve, so it is restarted.", member.number)
                 member.status = member.restart_at = None
                 ray.kill(member.actor, no_restart=False)
             if member.call is None and now - member.asked_at > ASK_EVERY_S:
-                member.call, member.asked_at = member.actor.report.remote(), now
+                member.call, member.asked_at = member.actor.report.remote(self._swaps), now
 
     def _hear(self, member: Member) -> None:
         call, member.call = member.call, None

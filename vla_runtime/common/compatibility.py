@@ -109,6 +109,12 @@ def fitting_policy(
     return fitting[0]
 
 
+def changes_between(old: PolicySpec, new: PolicySpec) -> str:
+    """In words, and empty if there are none."""
+    before = vars(old)
+    return ", ".join(f"{name} from {before[name]} to {own}" for name, own in vars(new).items() if own != before[name])
+
+
 def left_open(policy: PolicySpec) -> tuple[str, ...]:
     """What cannot be checked against a robot."""
     known = {"rate": policy.rate_hz, "axes' order": all(policy.action_names), "state's order": all(policy.state_names)}

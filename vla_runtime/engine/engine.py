@@ -21,6 +21,9 @@ class Engine:
         self._scheduler = Scheduler(text_share, has_robots=bool(policies))
         self._clock = clock
 
+    def replace(self, old: Runner[Any], new: Runner[Any]) -> None:
+        self._runners[self._runners.index(old)] = new
+
     def step(self, while_device_works: Callable[[], object] | None = None) -> Runner[Any] | None:
         """Runs one work item, and returns the runner whose it was. With None, there was nothing to do."""
         now_ns = self._clock()

@@ -11,6 +11,8 @@ from vla_runtime.engine.warm_up import warm_up
 from vla_runtime.errors import InputError
 
 SAFE_LOAD = 0.85  # of the robots' share of the time. Nearer to all of it, chance bursts starve them
+SWAP_MARGIN = 1.15
+SWAPS_REMEMBERED = 16
 
 
 class EngineFull(InputError):
@@ -22,6 +24,7 @@ class Served:
     name: str
     runner: PolicyRunner
     chunks_per_second: float = 0.0  # What its robots ask for together.
+    replaced: tuple[str, ...] = ()  # The fingerprints that it had before its swaps, the latest last.
 
     @property
     def load(self) -> float:
@@ -76,6 +79,30 @@ class Fleet:
         served.runner.meter.robots += 1
         served.chunks_per_second += session.chunks_per_second
         return served, session
+
+    def check_load(self, served: Served, runner: PolicyRunner) -> None:
+        """Whether the robots that it has would fit, on the terms of admission, with this runner in place of theirs."""
+        load = self.load - served.load + served.chunks_per_second * runner.meter.chunk_s
+        # The times are noisy, and a full engine must still be able to take a checkpoint of the same size.
+        limit = max(SAFE_LOAD * self._share, min(SWAP_MARGIN * self.load, self._share))
+        if self._max_robots is None and self.robots > 1 and load > limit:
+            raise EngineFull(
+                f"It is too slow: the {self.robots} robots would take {load:.0%} of the engine's time, "
+                f"where they now take {self.load:.0%}. Stop some of them first."
+            )
+
+    def replace(self, served: Served, runner: PolicyRunner, sessions: Mapping[Session, Session]) -> None:
+        """`sessions` has a new one for each of its robots. The old runner must be idle."""
+        old = served.runner
+        for before, after in sessions.items():
+            self._homes[after] = self._homes.pop(before)
+            if old.spec.action_names == runner.spec.action_names:  # A plan is in its policy's order of axes.
+                after.inherited_plan = before.plan
+            before.last_job = None
+        runner.meter.robots = old.meter.robots
+        runner.meter.outcomes = old.meter.outcomes
+        served.replaced = (*served.replaced, str(old.fingerprint))[-SWAPS_REMEMBERED:]
+        served.runner = runner
 
     def leave(self, session: Session) -> None:
         served = self._homes.pop(session)

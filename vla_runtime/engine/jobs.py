@@ -1,7 +1,7 @@
 """The work for one chunk request. Whatever goes wrong in it becomes a fault: its robot holds, the others carry on."""
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,6 +12,28 @@ from vla_runtime.contracts import ActionChunk, AnyPolicy, ChunkRequest, Floats, 
 MAX_BUDGET_NS = 60 * SECOND_NS
 LEAD_TICKS = 2  # A step is sent so long before its tick. A message for each pass would cost more than a small policy.
 NEXT_CHUNK_TICKS = 4  # So many of a chunk's ticks are kept for the engine to begin the next.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a robot has been sent for one request. It holds nothing of the policy, so it can outlast a swap."""
+
+    request: ChunkRequest
+    actions: Floats  # [steps, axes], with the rows that the prefix covers.
+    chunk_steps: int
+
+    def completed(self, following: ChunkRequest) -> ChunkRequest:
+        """The robot's next request, with its prefix extended by this chunk's steps as far as they go."""
+        request = self.request
+        known = following.prefix
+        first = following.tick - request.tick + len(known)
+        fits = known.shape[1:] == request.prefix.shape[1:] == self.actions.shape[1:]
+        if following.episode != request.episode or first < 0 or not fits or not len(self.actions):
+            return following
+        # A policy may return anything in the rows that its prefix covers.
+        plan = np.concatenate([request.prefix, self.actions[len(request.prefix) :]])
+        missing = max(min(following.prefix_steps, self.chunk_steps - 1) - len(known), 0)
+        return replace(following, prefix=np.concatenate([known, plan[first : first + missing]]))
 
 
 class Job(ABC):
@@ -57,18 +79,9 @@ class Job(ABC):
         fault = f"{type(self._error).__name__}: {self._error}"[:500]
         return self._chunk(now_ns, 0, self.actions, True, fault)
 
-    def completed(self, following: ChunkRequest) -> ChunkRequest:
-        """The robot's next request, with its prefix extended by this chunk's steps as far as they go."""
-        request = self.request
-        known = following.prefix
-        first = following.tick - request.tick + len(known)
-        fits = known.shape[1:] == request.prefix.shape[1:] == self.actions.shape[1:]
-        if following.episode != request.episode or first < 0 or not fits or not len(self.actions):
-            return following
-        # A policy may return anything in the rows that its prefix covers.
-        plan = np.concatenate([request.prefix, self.actions[len(request.prefix) :]])
-        missing = max(min(following.prefix_steps, self.shape[0] - 1) - len(known), 0)
-        return replace(following, prefix=np.concatenate([known, plan[first : first + missing]]))
+    @property
+    def plan(self) -> "Plan":
+        return Plan(self.request, self.actions, self.shape[0])
 
     def weigh(self, weight: float) -> None:
         """Sets what its work is worth beside the other jobs'."""

@@ -14,6 +14,9 @@ class LoadMeter:
         self._busy_s = 0.0  # This and the count of chunks fade together.
         self._chunks = 0.0
         self._unfinished_s = 0.0
+        self.tokens = 0.0  # This and the two below fade too, but start from nothing after the warm-up.
+        self.passes = 0.0
+        self.counted_chunks = 0.0
 
     @property
     def chunk_s(self) -> float:
@@ -22,6 +25,7 @@ class LoadMeter:
     def start_from(self, chunk_s: float | None) -> None:
         """Forgets the warm-up's own chunks, and takes its estimate if it made one."""
         self.outcomes.clear()
+        self.tokens = self.passes = self.counted_chunks = 0.0
         self._chunks = 0.0 if chunk_s is None else CHUNKS_REMEMBERED / 2
         self._busy_s = self._chunks * (chunk_s or 0.0)
         self._unfinished_s = 0.0
@@ -37,4 +41,7 @@ class LoadMeter:
             kept = 1 - 1 / CHUNKS_REMEMBERED
             self._busy_s = self._busy_s * kept + seconds
             self._chunks = self._chunks * kept + 1
+            self.tokens = self.tokens * kept + last.tokens
+            self.passes = self.passes * kept + last.passes
+            self.counted_chunks = self.counted_chunks * kept + 1
         self._unfinished_s = 0.0

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import cast
 
 from vla_runtime.common.clock import SECOND_NS
-from vla_runtime.common.compatibility import Layout, check_robot, replan_ticks, with_stand_ins
+from vla_runtime.common.compatibility import Layout, changes_between, check_robot, replan_ticks, with_stand_ins
 from vla_runtime.config import Batching, EngineOptions, resolve_depth
 from vla_runtime.contracts import ActionChunk, AnyPolicy, ChunkRequest, Policy, PolicySpec, TokenPolicy
 from vla_runtime.engine.call_job import CallJob
 from vla_runtime.engine.fingerprint import fingerprint
-from vla_runtime.engine.jobs import Job
+from vla_runtime.engine.jobs import Job, Plan
 from vla_runtime.engine.load_meter import LoadMeter
 from vla_runtime.engine.loading import load_placed_policy, model_for
 from vla_runtime.engine.reordering import Reordering
 from vla_runtime.engine.token_job import TokenJob
+from vla_runtime.errors import InputError
 from vla_runtime.models.costs import CostModel
 from vla_runtime.models.denoiser import DenoisingPolicy
 from vla_runtime.models.model import FIXED_COSTS
@@ -42,8 +43,13 @@ class Session:
     depth: int | None
     order: Reordering | None = None  # If the robot lists its joints in another order than the policy.
     last_job: Job | None = None
+    inherited_plan: Plan | None = None  # The last from before a swap.
     waiting: tuple[ChunkRequest, int] | None = None  # A request that continues the unfinished one, and when it came.
     paid_until_ns: int = 0  # Each request moves this on. It runs ahead of the clock while the robot asks too often.
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.inherited_plan if self.last_job is None else self.last_job.plan
 
     @property
     def chunks_per_second(self) -> float:
@@ -135,6 +141,13 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         self.policy.check_task(task)
         return Session(spec, self._depth, Reordering.between(self.spec, spec))
 
+    def session_like(self, other: Session, task: str, robot: Layout) -> Session:
+        """For a robot that has `other` on another policy. Its control loop is built on that spec, which must stay."""
+        session = self.open_session(task, robot)
+        if changes := changes_between(other.spec, session.spec):
+            raise InputError(f"A running robot cannot follow a change of {changes}. Stop it first.")
+        return session
+
     def submit(self, session: Session, request: ChunkRequest) -> None:
         """Replaces the session's unfinished request, unless it needs that one's chunk for its prefix."""
         if session.order is not None:
@@ -149,8 +162,8 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         period_ns = SECOND_NS / session.chunks_per_second
         if request.prefix_steps > len(request.prefix):
             period_ns /= OVERLAP_RATE
-            if session.last_job is not None:
-                request = session.last_job.completed(request)
+            if (plan := session.plan) is not None:
+                request = plan.completed(request)
         job: Job
         if isinstance(self._inner, TokenRunner):
             drafters = None if session.depth == 0 else self._drafters

@@ -1,11 +1,15 @@
 """Runs a policy on blank observations, so that no robot meets a cold one, and times it."""
 
 import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import numpy as np
 
 from vla_runtime.common.clock import SECOND_NS
-from vla_runtime.common.compatibility import blank_observation
+from vla_runtime.common.compatibility import Layout, blank_observation
+from vla_runtime.common.exclusive import engine_held
 from vla_runtime.contracts import ChunkRequest, Floats
 from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.errors import InputError
@@ -17,31 +21,49 @@ SLOW_NS = 2 * SECOND_NS  # a policy that takes longer for its first chunk is tim
 
 def warm_up(runner: PolicyRunner) -> float | None:
     """The seconds that one chunk takes among others; None if the policy makes nothing of a blank observation."""
-    task, seconds = getattr(runner.policy, "example_task", TASK), []
     try:
-        began_ns = runner.clock()
-        actions = _chunks(runner, task, np.empty((0, len(runner.spec.action_names))), 1)
-        together = TOGETHER if runner.clock() - began_ns < SLOW_NS else 1
-        for _ in range(2):
-            count, began_ns = min(runner.max_batch, together), runner.clock()
-            _chunks(runner, task, actions[: len(actions) // 4], count)
-            seconds.append((runner.clock() - began_ns) / SECOND_NS / count)
+        return time_chunks(runner, blank_request(runner))
     except InputError as error:
         logging.getLogger(__name__).warning(
             "The policy could not be warmed up, so its first chunk may be slow. %s", error
         )
         return None
-    return min(seconds)
 
 
-def _chunks(runner: PolicyRunner, task: str, prefix: Floats, count: int) -> Floats:
-    observation, pieces = blank_observation(runner.spec, task), []
+def blank_request(runner: PolicyRunner) -> ChunkRequest:
+    observation = blank_observation(runner.spec, getattr(runner.policy, "example_task", TASK))
     history = (observation,) * runner.spec.history_ticks
-    request = ChunkRequest(request_id=0, episode=0, tick=0, observation=observation, prefix=prefix, history=history)
-    for session in [runner.open_session(task) for _ in range(count)]:
+    prefix = np.empty((0, len(runner.spec.action_names)))
+    return ChunkRequest(request_id=0, episode=0, tick=0, observation=observation, prefix=prefix, history=history)
+
+
+def time_chunks(runner: PolicyRunner, request: ChunkRequest, robot: Layout | None = None) -> float:
+    """The seconds that one such chunk takes among others. It raises InputError if the chunk fails."""
+    # The first chunk may compile, so a serving engine is not held for it.
+    actions, first_ns = run_chunks(runner, request, robot, 1)
+    count = min(runner.max_batch, TOGETHER if first_ns < SLOW_NS else 1)
+    continuing = replace(request, prefix=actions[: len(actions) // 4])
+    times_ns = [run_chunks(runner, continuing, robot, count, engine_held)[1] for _ in range(2)]
+    return min(times_ns) / SECOND_NS / count
+
+
+def run_chunks(
+    runner: PolicyRunner,
+    request: ChunkRequest,
+    robot: Layout | None,
+    count: int,
+    each_step: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> tuple[Floats, int]:
+    """Gives all their steps, and the nanoseconds of work that they took."""
+    for session in [runner.open_session(request.observation.task, robot) for _ in range(count)]:
         runner.submit(session, request)
+    pieces = []
+    busy_ns = 0
     while runner.busy:
-        pieces += [piece for _, piece in runner.step()]
+        with each_step():
+            began_ns = runner.clock()
+            pieces += [piece for _, piece in runner.step()]
+            busy_ns += runner.clock() - began_ns
     if faults := [piece.fault for piece in pieces if piece.fault is not None]:
         raise InputError(faults[0])
-    return np.concatenate([piece.actions for piece in pieces])
+    return np.concatenate([piece.actions for piece in pieces]), busy_ns

@@ -29,7 +29,7 @@ from vla_runtime.control.link import Arrival
 from vla_runtime.errors import EngineError, InputError
 from vla_runtime.protocol import wire
 from vla_runtime.protocol.channel import FIRST_SILENCE_S, Channel
-from vla_runtime.protocol.frames import Frames, from_raw, to_jpeg
+from vla_runtime.protocol.frames import Frames, from_raw, to_jpeg, to_thumbnail
 from vla_runtime.protocol.keys import check_name, keys_for
 
 CONNECT_S = 10  # for anything to listen at the address
@@ -278,7 +278,7 @@ class RemoteLink:
             channel.report(report)
         if self._views and channel.lost_at is None:
             pictures = self._views.popleft()
-            jpegs = [self._for_sending(picture, camera, as_jpeg=True) for camera, picture in pictures.items()]
+            jpegs = [zmq.Frame(to_thumbnail(self._resized(picture, camera))) for camera, picture in pictures.items()]
             channel.send(wire.View(channel.session, tuple(pictures)), jpegs)
 
     def _send(self, ask: wire.Ask, pictures: list[zmq.Frame]) -> None:
@@ -291,10 +291,12 @@ class RemoteLink:
 
     def _for_sending(self, picture: zmq.Frame, camera: str, as_jpeg: bool) -> zmq.Frame:
         """This runs on the I/O thread, so resizing and compressing take no time from a tick."""
-        image = from_raw(picture.buffer, camera, self.cameras[camera])
-        if self._resizing is not None:
-            image = resize(image, self.spec.cameras[camera], self._resizing)
+        image = self._resized(picture, camera)
         return zmq.Frame(to_jpeg(image) if as_jpeg else image, copy=True)
+
+    def _resized(self, picture: zmq.Frame, camera: str) -> Image:
+        image = from_raw(picture.buffer, camera, self.cameras[camera])
+        return image if self._resizing is None else resize(image, self.spec.cameras[camera], self._resizing)
 
     def _on_piece(self, piece: ActionChunk) -> None:
         now_ns = time.monotonic_ns()

@@ -11,12 +11,26 @@ from vla_runtime.errors import InputError
 Frames = Literal["auto", "raw", "jpeg"]  # auto: raw on loopback, JPEG elsewhere
 JPEG_QUALITY = 90
 MAX_FRAME_PIXELS = 4096 * 4096
+THUMBNAIL_SIDE = 320
+THUMBNAIL_QUALITY = 70
+MAX_THUMBNAIL_BYTES = 128 * 1024
 
 
 def to_jpeg(image: Image) -> bytes:
     import PIL.Image  # a robot that sends raw frames need not wait for it
 
     PIL.Image.fromarray(image).save(buffer := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
+    return buffer.getvalue()
+
+
+def to_thumbnail(image: Image) -> bytes:
+    """A small JPEG for the operator. Pixels are skipped, since averaging them would cost more than the rest."""
+    import PIL.Image
+
+    stride = -(-max(image.shape[:2]) // THUMBNAIL_SIDE)
+    rows = PIL.Image.fromarray(image[::stride])
+    small = rows.resize((max(rows.width // stride, 1), rows.height), PIL.Image.Resampling.NEAREST)
+    small.save(buffer := io.BytesIO(), "JPEG", quality=THUMBNAIL_QUALITY)
     return buffer.getvalue()
 
 

@@ -2,19 +2,19 @@
 
 import logging
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from vla_runtime.common import tables
-from vla_runtime.config import MAX_ROBOTS, Batching, ModelOptions
+from vla_runtime.config import MAX_ROBOTS, Batching, EngineOptions, ModelOptions
 from vla_runtime.errors import InputError
 from vla_runtime.server.gateways.config import GatewayConfig, GrootConfig, OpenpiConfig
 
 PATH_OPTIONS = {"dataset", "backbone", "tokenizer", "action_tokenizer", "statistics"}  # of policies
 GATEWAYS = OpenpiConfig.name, GrootConfig.name
-ROBOT_OPTIONS = {"bind", "keys", "max_robots", "policy_options", *GATEWAYS}
+ROBOT_OPTIONS = {"bind", "keys", "max_robots", "policy_options", "operator_key", "event_log", *GATEWAYS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,11 @@ class ServedConfig(ModelOptions):
 @dataclass(frozen=True, kw_only=True)
 class PolicyConfig(ServedConfig):
     policy_options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def engine_options(self) -> EngineOptions:
+        options = asdict(self)
+        return EngineOptions(policy=options.pop("ref"), **options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +51,8 @@ class ServeConfig:
     keys: str | None = None
     http: str | None = None
     api_key: str | None = None
+    operator_key: str | None = None
+    event_log: str | None = None
     insecure: bool = False
     max_robots: int | None = None
     max_queue: int = 256

@@ -1,18 +1,23 @@
 """Loads and warms up what a server is configured to serve."""
 
 import sys
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from vla_runtime.config import Batching, EngineOptions
+from vla_runtime.config import Batching
 from vla_runtime.engine.fleet import Fleet
 from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.server.api.app import Api
 from vla_runtime.server.api.service import TextService
 from vla_runtime.server.config import ServeConfig
 from vla_runtime.server.fleet_metrics import FleetMetrics
+from vla_runtime.server.gateways.gateway import Gateway
+from vla_runtime.server.loop import Loop
+from vla_runtime.server.operator.desk import EngineDesk
+from vla_runtime.server.operator.swapper import Swapper
+from vla_runtime.server.zeromq import Server
 from vla_runtime.text.model import TextModel
 from vla_runtime.text.runner import TextRunner
 
@@ -25,14 +30,22 @@ def set_threads(settings: ServeConfig) -> None:
 
 
 def load_fleet(settings: ServeConfig, api: Api) -> Fleet:
-    runners = {}
-    for name, policy in settings.policies.items():
-        options = asdict(policy)
-        runners[name] = PolicyRunner.load(EngineOptions(policy=options.pop("ref"), **options), fingerprinted=True)
+    runners = {
+        name: PolicyRunner.load(own.engine_options, fingerprinted=True) for name, own in settings.policies.items()
+    }
     fleet = Fleet(runners, settings.max_robots, 1 - settings.text_share if settings.models else 1)
     fleet.warm_up()
     api.registry.register(FleetMetrics(fleet))
     return fleet
+
+
+def open_desk(
+    settings: ServeConfig, server: Server, loop: Loop, wake: Callable[[], None], gateways: Sequence[Gateway[Any]]
+) -> EngineDesk:
+    options = {name: policy.engine_options for name, policy in settings.policies.items()}
+    for name, served in server.fleet.policies.items():
+        server.events.write("serving", policy=name, ref=options[name].policy, checkpoint=served.runner.fingerprint)
+    return EngineDesk(server, Swapper(server, loop, wake, options, gateways), loop.heartbeat, wake)
 
 
 def load_texts(settings: ServeConfig, wake: Callable[[], None], sharers: int) -> dict[str, TextService]:

@@ -1,8 +1,10 @@
 """Serves a fleet over ZeroMQ, from the loop's thread: it reads robots' messages, and sends them their chunks."""
 
 import contextlib
+import threading
 import time
-from dataclasses import dataclass, replace
+from collections import deque
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -10,23 +12,27 @@ import zmq
 from typing_extensions import Self
 
 from vla_runtime.common.addresses import Address
-from vla_runtime.common.compatibility import check_task, left_open
+from vla_runtime.common.events import EventLog
 from vla_runtime.contracts import ActionChunk
 from vla_runtime.errors import InputError
 from vla_runtime.protocol import wire
 from vla_runtime.protocol.channel import MORE, NOBLOCK
-from vla_runtime.protocol.frames import from_jpeg, from_raw
+from vla_runtime.protocol.frames import MAX_THUMBNAIL_BYTES, from_jpeg, from_raw
 from vla_runtime.protocol.keys import Keys
+from vla_runtime.server.clients import Client, Sight
+from vla_runtime.server.orders import OrderBook
+from vla_runtime.server.reception import Caller, Reception, session_digest
 
 if TYPE_CHECKING:  # the port is taken before torch is imported, so that a mistake shows at once
     from vla_runtime.engine.fleet import Fleet
-    from vla_runtime.engine.policy import Session
+    from vla_runtime.engine.policy import PolicyRunner, Session
 
 POLLIN = int(zmq.POLLIN)  # arithmetic on the enum is slow
 READING_S = 0.02  # in one step. ZeroMQ takes the peers in turn, so one that floods delays no other
 SILENCE_S = 5  # after this a robot loses its place
-MIN_SESSION_CHARACTERS = 32
 IN_PROCESS = "inproc://server"  # for gateways, in the context of the server's socket
+MAX_SET_ASIDE = 2048  # So many messages, and so many bytes, may be passed over in the search for a receipt.
+MAX_SET_ASIDE_BYTES = 256 * 2**20
 
 
 def listen(router: zmq.Socket[Any], address: Address, option: str) -> str:
@@ -44,23 +50,27 @@ def listen(router: zmq.Socket[Any], address: Address, option: str) -> str:
     return router.getsockopt_string(zmq.LAST_ENDPOINT)
 
 
-@dataclass(eq=False)
-class Client:
-    hello: wire.Hello
-    welcome: wire.Welcome
-    session: "Session"
-    peer: bytes  # a routing id; it changes when the robot reconnects
-    heard_at: float
-    newest_id: int | None = None
+def caller_of(peer: bytes, frame: zmq.Frame) -> Caller:
+    """ZeroMQ notes on each frame where it came from, and under CURVE the public key that was checked."""
+
+    def noted(name: str) -> str | None:
+        try:
+            return cast(str, frame.get(name))
+        except zmq.ZMQError:  # A gateway's frames come from this process.
+            return None
+
+    key = noted("User-Id")
+    return Caller(peer, noted("Peer-Address"), key.encode() if key else None)
 
 
 class Server:
     """Set `fleet` before the first `receive`. Until then, robots' hellos wait."""
 
-    fleet: "Fleet"
+    reception: Reception
 
-    def __init__(self, address: Address, keys: Keys | None = None) -> None:
+    def __init__(self, address: Address, keys: Keys | None = None, events: EventLog | None = None) -> None:
         self._context, self._authenticator = zmq.Context(), None
+        self.socket_lock = threading.RLock()  # A ZeroMQ socket is for one thread at a time.
         self.socket = socket = self._context.socket(zmq.ROUTER)
         if keys is not None:
             from zmq.auth.thread import ThreadAuthenticator
@@ -75,9 +85,32 @@ class Server:
             self.__exit__()
             raise
         socket.bind(IN_PROCESS)
-        self._clients: dict[str, Client] = {}  # by secret
-        self._by_session: dict[Session, Client] = {}
+        self.events = events or EventLog()
+        self.orders = OrderBook()
+        self.read_at = 0.0
+        self.watched_until = 0.0  # Until then an operator wants frames.
+        self._keys = keys
+        self._set_aside: deque[list[zmq.Frame]] = deque()
         self._swept_at = 0.0
+
+    @property
+    def fleet(self) -> "Fleet":
+        return self._fleet
+
+    @fleet.setter
+    def fleet(self, fleet: "Fleet") -> None:
+        self._fleet = fleet
+        self.reception = Reception(fleet, self._keys, self.events)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether it has messages to handle that the socket no longer shows."""
+        return bool(self._set_aside)
+
+    def named_sessions(self) -> dict[str, str]:
+        """For the front door, which keeps names unique among replicas. Any thread may ask."""
+        hellos = [client.hello for client in list(self.reception.clients.values())]
+        return {hello.name: session_digest(hello) for hello in hellos if hello.name is not None}
 
     def __enter__(self) -> Self:
         return self
@@ -91,91 +124,110 @@ class Server:
         """Handles what has come. It never waits, and with nothing to do it takes a few microseconds."""
         asks: dict[Client, tuple[wire.Ask, list[zmq.Frame]]] = {}
         began = time.monotonic()
-        while cast(int, self.socket.get(zmq.EVENTS)) & POLLIN and (now := time.monotonic()) < began + READING_S:
-            peer, *frames = self.socket.recv_multipart(copy=False)
-            try:
-                wire.check_size(sum(map(len, frames)))
-                message = wire.decode(frames[0].buffer)
-                if len(frames) != 1 + (message.picture_count if isinstance(message, wire.Ask) else 0):
-                    raise wire.WireError("A message is one frame, and one more for each picture that an ask names.")
-                if (client := self._handle(peer.bytes, message, now)) is not None:
-                    asks[client] = cast(wire.Ask, message), frames[1:]
-            except wire.WireError as error:
-                code = "version" if isinstance(error, wire.OtherVersion) else "malformed"
-                self._send(peer.bytes, wire.Refusal(code, str(error)))
-        for client, ask in asks.items():
-            if client.session in self._by_session:
-                self._submit(client, *ask)
-        self._sweep(began)
+        with self.socket_lock:
+            while (self._set_aside or self._has_message()) and (now := time.monotonic()) < began + READING_S:
+                peer, *frames = self._set_aside.popleft() if self._set_aside else self.socket.recv_multipart(copy=False)
+                try:
+                    message = _decode(frames)
+                    if (client := self._handle(peer.bytes, message, frames, now)) is not None:
+                        asks[client] = cast(wire.Ask, message), frames[1:]
+                except wire.WireError as error:
+                    code = "version" if isinstance(error, wire.OtherVersion) else "malformed"
+                    self._send(peer.bytes, wire.Refusal(code, str(error)))
+            if self.orders.pending:
+                for client, order in self.orders.due(self.reception.judge_task):
+                    self._send(client.peer, order)
+            for client, ask in asks.items():
+                if client.session in self.reception.by_session:
+                    self._submit(client, *ask)
+            self._sweep(began)
+        self.read_at = began
 
     def send_chunks(self, chunks: list[tuple["Session", ActionChunk]]) -> None:
-        for session, chunk in chunks:
-            self._send(self._by_session[session].peer, chunk)
+        with self.socket_lock:
+            for session, chunk in chunks:
+                client = self.reception.by_session[session]
+                self._send(client.peer, chunk)
+                client.note_chunk(chunk)
 
-    def _handle(self, peer: bytes, message: wire.Message, now: float) -> Client | None:
+    def attend_to_orders(self) -> None:
+        """For the operator's thread, so that a pause does not wait for a slow policy. Wake the loop afterwards."""
+        if not self.socket_lock.acquire(blocking=False):
+            return
+        try:
+            if self.socket.closed:
+                return
+            for client, order in self.orders.due(judge_task=None):
+                self._send(client.peer, order)
+            room = MAX_SET_ASIDE_BYTES - sum(len(frame) for frames in self._set_aside for frame in frames)
+            while room > 0 and len(self._set_aside) < MAX_SET_ASIDE and self._has_message():
+                frames = self.socket.recv_multipart(copy=False)
+                if not self._take_if_receipt(frames):
+                    self._set_aside.append(frames)
+                    room -= sum(map(len, frames))
+        finally:
+            self.socket_lock.release()
+
+    def change_over(self, name: str, runner: "PolicyRunner") -> None:
+        """Each chunk comes whole from one policy. If a robot does not fit the new one, nothing changes."""
+        sessions = self.reception.sessions_on(name, runner)
+        served = self.fleet.policies[name]
+        while served.runner.busy:  # New requests wait in the socket meanwhile.
+            self.send_chunks(served.runner.step())
+        with self.socket_lock:
+            self.fleet.replace(served, runner, {client.session: session for client, session in sessions.items()})
+            self.reception.move(served, sessions)
+            for client in sessions:
+                self._send(client.peer, client.welcome)
+
+    def _has_message(self) -> bool:
+        return bool(cast(int, self.socket.get(zmq.EVENTS)) & POLLIN)
+
+    def _take_if_receipt(self, frames: list[zmq.Frame]) -> bool:
+        with contextlib.suppress(wire.WireError):  # The loop will refuse it.
+            if len(frames) == 2 and isinstance(message := _decode(frames[1:]), wire.Receipt):
+                self._handle(frames[0].bytes, message, frames[1:], time.monotonic())
+                return True
+        return False
+
+    def _handle(self, peer: bytes, message: wire.Message, frames: list[zmq.Frame], now: float) -> Client | None:
         """Gives the client, if this is its newest ask."""
         if isinstance(message, wire.Hello):
-            self._send(peer, self._greet(peer, message, now))
+            self._send(peer, self.reception.greet(caller_of(peer, frames[0]), message, now))
         elif isinstance(message, wire.Inquiry):
             self._send(peer, wire.Catalogue({name: own.runner.spec for name, own in self.fleet.policies.items()}))
-        elif not isinstance(message, wire.Ask | wire.Ping | wire.Bye):
-            raise wire.WireError("A robot sends inquiry, hello, ask, ping and bye.")
-        elif (client := self._clients.get(message.session)) is None or client.peer != peer:
+        elif not isinstance(message, wire.FromRobot):
+            raise wire.WireError("A robot sends inquiry, hello, ask, ping, view, receipt and bye.")
+        elif (client := self.reception.clients.get(message.session)) is None or client.peer != peer:
             self._send(peer, wire.Refusal("session", "This connection has no such session. Say hello."))
         elif isinstance(message, wire.Bye):
-            self._dismiss(client)
+            self.reception.dismiss(client, "It said goodbye.")
         else:
             client.heard_at = now
-            if isinstance(message, wire.Ping):
-                self._send(peer, self._pong(client, message.task))
+            if not isinstance(message, wire.Ask):
+                self._hear(client, message, frames[1:], now)
             elif client.newest_id is None or message.request.request_id > client.newest_id:
                 client.newest_id = message.request.request_id
                 return client
         return None
 
-    def _pong(self, client: Client, task: str | None) -> wire.Pong:
-        try:
-            if task is not None:
-                check_task(task)
-                self.fleet.policies[client.welcome.name].runner.policy.check_task(task)
-        except Exception as error:  # a policy's own check may raise anything
-            return wire.Pong(task, str(error)[:4000] or type(error).__name__)
-        return wire.Pong(task)
-
-    def _greet(self, peer: bytes, hello: wire.Hello, now: float) -> wire.Message:
-        from vla_runtime.engine.fleet import EngineFull
-
-        if len(hello.session) < MIN_SESSION_CHARACTERS:
-            raise wire.WireError(f"A session is a secret of at least {MIN_SESSION_CHARACTERS} characters.")
-        client = self._clients.get(hello.session)
-        if client is not None and (
-            client.hello.robot != hello.robot or hello.policy not in (None, client.welcome.name)
-        ):
-            self._dismiss(client)
-            client = None
-        for other in [other for other in self._clients.values() if other.peer == peer and other is not client]:
-            self._dismiss(other)  # one session for each connection, so that none can take all the places
-        if client is None:
-            try:
-                check_task(hello.task)
-                served, session = self.fleet.admit(hello.policy, hello.robot, hello.task)
-            except Exception as error:  # a policy's own check may raise anything
-                return wire.Refusal("full" if isinstance(error, EngineFull) else "unfit", str(error)[:4000])
-            runner = served.runner
-            welcome = wire.Welcome(
-                served.name,
-                session.spec,
-                runner.path,
-                unchecked=left_open(runner.spec),
-                backend=runner.backend,
-                fingerprint=runner.fingerprint,
-                features=(wire.OVERLAP, wire.TASK_CHECK),
-            )
-            client = self._clients[hello.session] = self._by_session[session] = Client(
-                hello, welcome, session, peer, now
-            )
-        client.peer, client.heard_at = peer, now
-        return client.welcome
+    def _hear(
+        self, client: Client, message: wire.Ping | wire.View | wire.Receipt, pictures: list[zmq.Frame], now: float
+    ) -> None:
+        if isinstance(message, wire.View):
+            named = zip(message.cameras, pictures, strict=True)
+            jpegs = {camera: jpeg.bytes for camera, jpeg in named if camera in client.welcome.policy.cameras}
+            if any(len(jpeg) > MAX_THUMBNAIL_BYTES for jpeg in jpegs.values()):
+                raise wire.WireError(f"A view's picture may have {MAX_THUMBNAIL_BYTES} bytes at most.")
+            client.sight = Sight(now, jpegs)
+            return
+        if message.report is not None:
+            client.note_report(message.report, now)
+        if isinstance(message, wire.Receipt):
+            self.orders.take_receipt(client, message)
+        else:
+            refusal = None if message.task is None else self.reception.judge_task(client, message.task)
+            self._send(client.peer, wire.Pong(message.task, refusal, wants_view=now < self.watched_until))
 
     def _submit(self, client: Client, ask: wire.Ask, pictures: list[zmq.Frame]) -> None:
         request, cameras, began = ask.request, client.welcome.policy.cameras, time.monotonic()
@@ -191,25 +243,31 @@ class Server:
         except InputError as error:
             fault = ActionChunk(request_id=request.request_id, first_step=0, actions=np.empty((0, 0)), fault=str(error))
             self._send(client.peer, fault)
+            client.note_chunk(fault)
         else:
             request = replace(request, observation=seen[0], history=tuple(seen[1:]))
+            client.note_request(request, began)
             self.fleet.submit(client.session, request, time.monotonic() - began)
 
     def _sweep(self, read_at: float) -> None:
         """Silence counts only while we listen: a long step or a freeze here is no robot's fault."""
         if (since := read_at - self._swept_at) > 0.5:
             self._swept_at = read_at
-            for client in list(self._clients.values()):
+            for client in list(self.reception.clients.values()):
                 client.heard_at = min(client.heard_at + max(since - 1.5, 0), read_at)
                 if read_at - client.heard_at > SILENCE_S:
-                    self._dismiss(client)
-
-    def _dismiss(self, client: Client) -> None:
-        del self._clients[client.hello.session], self._by_session[client.session]
-        self.fleet.leave(client.session)
+                    self.reception.dismiss(client, f"It was silent for {SILENCE_S} s.")
 
     def _send(self, peer: bytes, message: wire.Message) -> None:
         frame = wire.encode(message)
         with contextlib.suppress(zmq.Again):  # a client that does not read must not stall the others
             self.socket.send(peer, NOBLOCK | MORE)
             self.socket.send(frame, NOBLOCK)
+
+
+def _decode(frames: list[zmq.Frame]) -> wire.Message:
+    wire.check_size(sum(map(len, frames)))
+    message = wire.decode(frames[0].buffer)
+    if len(frames) != 1 + (message.picture_count if isinstance(message, wire.Ask | wire.View) else 0):
+        raise wire.WireError("A message is one frame, and one more for each picture that an ask or a view names.")
+    return message

@@ -9,6 +9,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from vla_runtime.common.exclusive import engine_held
+
 Work = Callable[[], object]
 
 
@@ -58,7 +60,8 @@ class Gpu:
         pinned.copy_(source, non_blocking=True)
 
     def record(self, work: Work) -> Work:
-        with self.current():
+        # A recording makes any thread's wait for the device an error, so a serving engine must not step meanwhile.
+        with engine_held(), self.current():
             with self._on_side_stream():
                 graph = self._capture(work)
             # The driver copies a graph to the device at its first replay, and no request should wait for that.

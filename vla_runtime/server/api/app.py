@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -38,7 +38,7 @@ from vla_runtime.text.job import Delta, TextJob
 class Api:
     """It answers from the start, and is ready once `services` is set."""
 
-    def __init__(self, api_key: str | None, max_queue: int) -> None:
+    def __init__(self, api_key: str | None, max_queue: int, more_routes: Sequence[Route] = ()) -> None:
         self.services: Mapping[str, TextService] | None = None  # by the model's name
         self.heartbeat: Heartbeat | None = None
         self._api_key, self._max_queue = api_key, max_queue
@@ -54,7 +54,7 @@ class Api:
             Route("/v1/chat/completions", Endpoint(partial(self._generate, ChatRequest)), methods=["POST"]),
             Route("/v1/completions", Endpoint(partial(self._generate, CompletionRequest)), methods=["POST"]),
         ]
-        self.app = make_app(routes)
+        self.app = make_app([*routes, *more_routes])
 
     async def _health(self, request: Request) -> Response:
         self._ready()

@@ -43,16 +43,17 @@ def authorise(request: Request, api_key: str | None) -> None:
         raise ApiError(401, "Send the server's API key, as Authorization: Bearer KEY.", code="invalid_api_key")
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body may have {MAX_BODY_BYTES // 2**20} MiB at most.", code="request_too_large")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def read_body(request: Request, most_bytes: int = MAX_BODY_BYTES) -> bytes:
+    size = f"{most_bytes // 2**20} MiB" if most_bytes >= 2**20 else f"{most_bytes // 2**10} KiB"
+    too_large = ApiError(413, f"The body may have {size} at most.", code="request_too_large")
+    if int(request.headers.get("content-length", 0)) > most_bytes:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
             async for piece in request.stream():
                 body += piece
-                if len(body) > MAX_BODY_BYTES:
+                if len(body) > most_bytes:
                     raise too_large
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {BODY_TIMEOUT_S} s.") from None

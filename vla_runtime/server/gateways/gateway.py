@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from typing import Generic, Self, TypeVar
 
+from vla_runtime.common.compatibility import changes_between
 from vla_runtime.contracts import AnyPolicy
 from vla_runtime.errors import EngineError, InputError
 from vla_runtime.protocol.wire import WireError
@@ -24,6 +25,7 @@ Config = TypeVar("Config", bound=GatewayConfig)
 class Gateway(ABC, Generic[Config]):
     """It listens once entered, and its clients wait until `open`. Leave it before the server."""
 
+    POLICY_TRAITS: tuple[str, ...] = ()  # The policy's attributes that `_adopt` reads.
     endpoint: str
 
     def __init__(self, config: Config, api_key: str | None) -> None:
@@ -53,6 +55,16 @@ class Gateway(ABC, Generic[Config]):
         self.config.check(self._policy)
         self._keys = KeyMap(self.config, self._policy)
         self._sessions = Sessions(server.socket.context, self._name, self._policy, self.config)
+
+    def check_replacement(self, name: str, old: AnyPolicy, new: AnyPolicy) -> None:
+        """Its clients have been told of the old policy, and these protocols cannot tell them of another."""
+        if name != self._name:
+            return
+        changes = [changes_between(old.spec, new.spec)]
+        changes += [trait for trait in self.POLICY_TRAITS if getattr(old, trait, None) != getattr(new, trait, None)]
+        if any(changes):
+            listed = ", ".join(filter(None, changes))
+            raise InputError(f"The {self.config.name} gateway cannot follow a change of {listed}. Restart the engine.")
 
     def open(self, heartbeat: Heartbeat | None = None) -> None:
         """Once the server is about to step: a client let in sooner would get a chunk for an old observation."""

@@ -25,6 +25,8 @@ from vla_runtime.server.gateways.mapping import Reading
 
 
 class OpenpiGateway(Gateway[OpenpiConfig]):
+    POLICY_TRAITS = ("openpi_defaults", "masked_cameras")
+
     @contextlib.asynccontextmanager
     async def _listening(self) -> AsyncIterator[str]:
         address = self.config.address

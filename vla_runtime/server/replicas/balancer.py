@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import quote
@@ -42,7 +42,14 @@ class Errand:
 
 
 class Balancer:
-    def __init__(self, roster: Roster, health: HealthWatch, api_key: str | None, max_queue: int) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        health: HealthWatch,
+        api_key: str | None,
+        max_queue: int,
+        more_routes: Sequence[Route] = (),
+    ) -> None:
         """`max_queue` is for all replicas together."""
         self._roster, self._api_key, self._max_queue = roster, api_key, max_queue
         self._watch = health
@@ -56,6 +63,7 @@ class Balancer:
                 Route("/health", self._health),
                 Route("/metrics", self._metrics),
                 Route("/v1/{path:path}", exchange.Endpoint(self._pass_on), methods=["GET", "POST"]),
+                *more_routes,
             ]
         )
 

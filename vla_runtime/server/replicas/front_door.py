@@ -10,14 +10,18 @@ import zmq
 from vla_runtime.cluster.replica import Status
 from vla_runtime.cluster.roster import DOUBT_S, Member, Roster
 from vla_runtime.protocol import wire
-from vla_runtime.server.zeromq import READING_S
+from vla_runtime.protocol.keys import Keys
+from vla_runtime.server.reception import name_is_taken, refusal_of_name, session_digest
+from vla_runtime.server.zeromq import READING_S, caller_of
 
 ARRIVAL_S = 2  # from a referral until the replica's own count surely has that robot
 
 
 class Door:
-    def __init__(self, socket: zmq.Socket[Any], roster: Roster) -> None:
+    def __init__(self, socket: zmq.Socket[Any], roster: Roster, keys: Keys | None = None) -> None:
         self._socket, self._roster = socket, roster
+        self._keys = keys
+        self._arriving: dict[str, tuple[str, float]] = {}  # By name: the session's digest, and when it was referred.
         # By replica and session: when it was referred, and how many robots the replica had then.
         self._referred: dict[Member, dict[str, tuple[float, int]]] = defaultdict(dict)
 
@@ -25,15 +29,15 @@ class Door:
         self._socket.poll(timeout_ms)
         began = time.monotonic()
         while self._socket.poll(0) and time.monotonic() < began + READING_S:
-            peer, frame, *_ = self._socket.recv_multipart()
+            peer, frame, *_ = self._socket.recv_multipart(copy=False)
             try:
-                answer = self.answer(wire.decode(frame))
+                answer = self.answer(wire.decode(frame.buffer), caller_of(peer.bytes, frame).key)
             except wire.WireError as error:
                 answer = wire.Refusal("version" if isinstance(error, wire.OtherVersion) else "malformed", str(error))
             with contextlib.suppress(zmq.Again):
                 self._socket.send_multipart([peer, wire.encode(answer)], zmq.NOBLOCK)
 
-    def answer(self, message: wire.Message) -> wire.Message:
+    def answer(self, message: wire.Message, key: bytes | None = None) -> wire.Message:
         if isinstance(message, wire.Inquiry):
             return wire.Catalogue(self._roster.policies or {})
         if not isinstance(message, wire.Hello):
@@ -42,7 +46,21 @@ class Door:
             return wire.Refusal(
                 "unfit", "This server has replicas, and this robot cannot be referred to one. Update its vla-runtime."
             )
-        return self._refer(message)
+        return refusal_of_name(message.name, key, self._keys) or self._claim_name(message) or self._refer(message)
+
+    def _claim_name(self, hello: wire.Hello) -> wire.Refusal | None:
+        """A robot that fails over keeps its session, and so its name."""
+        if hello.name is None:
+            return None
+        now = time.monotonic()
+        self._arriving = {name: claim for name, claim in self._arriving.items() if now - claim[1] <= ARRIVAL_S}
+        holders = {status.names[hello.name] for _, status in self._roster.serving() if hello.name in status.names}
+        if hello.name in self._arriving:
+            holders.add(self._arriving[hello.name][0])
+        if holders - {session_digest(hello)}:
+            return name_is_taken(hello.name)
+        self._arriving[hello.name] = session_digest(hello), now
+        return None
 
     def _refer(self, hello: wire.Hello) -> wire.Message:
         """Whether there is room is for the replica to say. If it refuses, the robot comes back with it in `tried`."""

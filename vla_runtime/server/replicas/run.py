@@ -1,7 +1,7 @@
 """`vla serve --replicas`: this process is the front door, and Ray runs the engines."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -11,7 +11,7 @@ from vla_runtime.common import extras
 from vla_runtime.common.addresses import Address
 from vla_runtime.protocol.keys import Keys
 from vla_runtime.server.config import ServeConfig
-from vla_runtime.server.run import listen_http
+from vla_runtime.server.run import listen_http, operator_api
 from vla_runtime.server.zeromq import Server
 
 STEP_MS = 50
@@ -33,6 +33,7 @@ def serve_replicas(
     from vla_runtime.cluster.replica import Orders
     from vla_runtime.cluster.roster import Roster
     from vla_runtime.server.replicas.balancer import Balancer
+    from vla_runtime.server.replicas.desk import DoorDesk
     from vla_runtime.server.replicas.front_door import Door
     from vla_runtime.server.replicas.health import HealthWatch
 
@@ -41,25 +42,47 @@ def serve_replicas(
     with ExitStack() as stack:
         server = stack.enter_context(Server(bind, keys)) if settings.policies else None
         health = stack.enter_context(HealthWatch(roster))
-        url = listen_http(stack, Balancer(roster, health, api_key, count * settings.max_queue).app, http, settings)
+        operator = operator_api(settings, http, api_key)
+        routes = operator.routes if settings.policies else ()
+        balancer = Balancer(roster, health, api_key, count * settings.max_queue, routes)
+        url = listen_http(stack, balancer.app, http, settings)
         nodes = stack.enter_context(driver.joined(settings.ray_address or driver.LOCAL))
         share = replica_share(nodes, [own.device for own in served], count, settings.threads)
         sharers = 1 if share.gpus else min(count, max(share.places([node]) for node in nodes))
         orders = Orders(
-            run_engine=partial(run_engine, replace(settings, api_key=None), sharers=sharers),
+            run_engine=partial(_run_replica, run_engine, replace(settings, api_key=None, operator_key=None), sharers),
             files=Files.named_in(*map(asdict, served)),
             door_node=driver.own_node(),
             door=None if server is None else bind,
             robots_keys=None if keys is None else keys.trusted,
         )
         roster.start(orders, count, share)
+        operator.desk = DoorDesk(roster)
         if on_ready is not None:
             robots = {"bind": server and server.endpoint, "policies": list(settings.policies)}
             on_ready(robots | {"http": url, "models": list(settings.models), "replicas": count})
-        door = None if server is None else Door(server.socket, roster)
+        door = None if server is None else Door(server.socket, roster, keys)
         while True:
             roster.update()
             if door is None:
                 time.sleep(STEP_MS / 1000)
             else:
                 door.step(STEP_MS)
+
+
+def _run_replica(
+    run_engine: Callable[..., None],
+    settings: ServeConfig,
+    sharers: int,
+    number: int,
+    swaps: Mapping[str, str],
+    *arguments: Any,
+) -> None:
+    """A replica that restarts after a swap loads what the others now serve, on the terms of that swap."""
+    policies = dict(settings.policies)
+    for name, ref in swaps.items():
+        from vla_runtime.engine.replacement import without_code
+
+        options = without_code(replace(policies[name].engine_options, policy=ref))
+        policies[name] = replace(policies[name], ref=options.policy, policy_options=options.policy_options)
+    run_engine(replace(settings, policies=policies), *arguments, sharers=sharers, replica=number)
