@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,10 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_SMALL_VALUES = 2**22
 FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+BLOCK_VALUES = 2**20
+BF16_INFINITY = 0x7F80  # Without its sign, any larger pattern is a NaN.
+# No policy runs its action expert's head. The statistics among older weights have a check of their own.
+UNREAD = re.compile(r"expert\.lm_head\.|normalize_(inputs|targets|outputs)\.")
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 AGAIN = "Copy or download the checkpoint again."
 ONE_RUN = "Its files must all come from one training run."
@@ -62,6 +67,30 @@ def read_small(file: Path, wanted: Callable[[str], Any] = bool) -> dict[str, Flo
                 values = (values.astype("<u4") << 16).view("<f4")
             tensors[name] = values.astype(np.float32).reshape(entry["shape"])
     return tensors
+
+
+def check_values(folder: Path) -> None:
+    """Refuses weights that hold NaN. It reads all of them, a few megabytes at a time."""
+    for file in weight_files(folder):
+        entries, start = _header(file)
+        for name, entry in entries.items():
+            if entry["dtype"] in FLOATS and not UNREAD.search(name) and _holds_nan(file, entry, start):
+                raise InputError(
+                    f"The weights in {folder} are unusable: {name} holds NaN. "
+                    "If its training diverged, take an earlier checkpoint. If not, copy or download it again."
+                )
+
+
+def _holds_nan(file: Path, entry: dict[str, Any], start: int) -> bool:
+    count = math.prod(entry["shape"])
+    with file.open("rb") as opened:
+        opened.seek(start + entry["data_offsets"][0])
+        for done in range(0, count, BLOCK_VALUES):
+            values = np.fromfile(opened, FLOATS[entry["dtype"]], min(BLOCK_VALUES, count - done))
+            is_nan = (values & 0x7FFF) > BF16_INFINITY if entry["dtype"] == "BF16" else np.isnan(values)
+            if is_nan.any():
+                return True
+    return False
 
 
 def _header(file: Path) -> tuple[dict[str, Any], int]:

@@ -7,13 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vla_policies.tensors import AGAIN, ONE_RUN, weight_files
+from vla_policies.tensors import AGAIN, ONE_RUN, check_values, weight_files
 from vla_runtime.errors import InputError
-from vla_runtime.models.weights import read_safetensors
+from vla_runtime.models.weights import WeightFiles, read_safetensors
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    return read_safetensors(weight_files(folder))
+def read_weights(folder: Path, device: str) -> dict[str, Tensor]:
+    """For the device "meta" only the files' headers are read, so a load can be rehearsed without the memory."""
+    files = weight_files(folder)
+    if device == "meta":
+        # transformers refuses meta tensors, so each is a view of one zero. They must stay in float32 to stay views.
+        return {name: torch.zeros(()).expand(shape) for name, shape in WeightFiles(files).shapes.items()}
+    check_values(folder)
+    return read_safetensors(files)
+
+
+def check_unquantised(config: Any, folder: Path) -> None:
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{folder} is quantised, which is not supported. Use its unquantised original.")
 
 
 def take(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
@@ -23,8 +34,6 @@ def take(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
 
 def build(kind: Any, config: Any, weights: Mapping[str, Tensor], folder: Path, device: str, dtype: torch.dtype) -> Any:
     """transformers alone would fill what is missing with random numbers."""
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"{folder} is quantised, which is not supported. Use its unquantised original.")
     model, report = kind.from_pretrained(
         None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
     )

@@ -27,6 +27,9 @@ from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.loading import guarded, load_config
 from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.shapes import empty_network
+from vla_policies.reference import family as reference
+from vla_policies.reference_flow import family as reference_flow
+from vla_policies.tensors import BLOCK_VALUES, check_values
 
 from vla_runtime import InputError
 from vla_runtime.common import extras
@@ -153,13 +156,34 @@ def test_weights_that_lack_a_tensor_are_refused(copy_of, name, tensor):
             "model.action_head.bias has shape [7], and config.json asks for [3]",
         ),
         ("act", {"model.action_head.bias": torch.full((3,), torch.nan)}, "holds NaN"),
+        ("pi0", {"model.action_out_proj.bias": torch.full((8,), -torch.nan, dtype=torch.bfloat16)}, "holds NaN"),
         ("act", {"model.encoder.layers.1.linear1.bias": torch.ones(64)}, "has no place for"),
     ],
 )
 def test_weights_that_do_not_fit_the_config_are_refused(copy_of, name, change, message):
     edit_tensors((folder := copy_of(name)) / WEIGHTS, lambda tensors: tensors | change)
     assert message in refusal(folder)
-    assert verdict(folder) == ("" if message == "holds NaN" else refusal(folder))  # It reads no values.
+    assert verdict(folder) == refusal(folder)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+def test_a_nan_is_found_at_the_end_of_a_long_tensor_and_infinity_is_none(tmp_path, dtype):
+    long = torch.full((BLOCK_VALUES + 3,), -torch.inf, dtype=dtype)
+    unread = {"gemma_expert.lm_head.weight": torch.full((2,), torch.nan, dtype=dtype)}
+    save_file({"long": long} | unread, tmp_path / WEIGHTS)
+    check_values(tmp_path)
+    long[-1] = torch.nan
+    save_file({"long": long} | unread, tmp_path / WEIGHTS)
+    with pytest.raises(InputError, match="long holds NaN"):
+        check_values(tmp_path)
+
+
+@pytest.mark.parametrize("shipped", [reference.SHIPPED_CHECKPOINT, reference_flow.SHIPPED_CHECKPOINT])
+@pytest.mark.parametrize("damage", [lambda tensor: tensor * torch.nan, lambda tensor: tensor[:1].clone()])
+def test_our_own_policies_damaged_weights_get_one_verdict_too(tmp_path, shipped, damage):
+    folder = shutil.copytree(shipped, tmp_path / "copy")
+    edit_tensors(folder / WEIGHTS, lambda tensors: {name: damage(tensor) for name, tensor in tensors.items()})
+    assert verdict(folder) == refusal(folder)
 
 
 def test_a_git_lfs_pointer_is_named(copy_of):

@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("lerobot")
 
 import tiny_lerobot as tiny
+import tiny_types
 import torch
 from lerobot.configs import PreTrainedConfig
 from lerobot.policies import PreTrainedPolicy
@@ -17,6 +18,7 @@ from lerobot.policies.flux3.modeling_flux3 import Flux3Policy
 from lerobot.policies.flux3.processor_flux3 import ActionHistoryUnnormalizerProcessorStep
 from tiny_groot import HORIZON, save_groot
 from tiny_lerobot import Original, random_request
+from verdicts import verdict
 from vla_policies.denoising import noise_seed
 from vla_policies.lerobot import family, loading, types
 
@@ -47,11 +49,61 @@ def test_groot_gives_lerobots_chunk_at_its_embodiments_length(tmp_path, settings
     ours = chunk_of(policy, request)
     np.testing.assert_allclose(ours, Original(folder).chunk(request, noise_seed(0, request)), atol=1e-4)
     if "embodiment" in settings:
-        assert load_policy(str(folder), {"replan_steps": 12}).spec.replan_steps == 12
+        moved = str((tmp_path / "base").rename(tmp_path / "moved"))
+        assert "--policy-option backbone=" in verdict(folder)
+        again = load_policy(str(folder), {"replan_steps": 12, "backbone": moved})
+        assert again.spec.replan_steps == 12
+        assert np.array_equal(chunk_of(again, request), ours)
+        (tmp_path / "moved").rename(tmp_path / "base")
     (statistics := tmp_path / "stats.json").write_text("{}")
     assert "steps of its own" in inspect_policy(str(folder), statistics=str(statistics))["problems"][0]
     if "relative" in settings:
         assert np.abs(ours - request.observation.state)[:, :2].max() <= 0.5 + 1e-5
+
+
+def assert_runs_as_its_loop(folder, options=None, **changes):
+    policy = load_policy(str(folder), options)
+    request = random_request(policy.spec, 1)
+    original = Original(folder, **changes)
+    torch.manual_seed(noise_seed(0, request))
+    theirs = [original.step(request.observation) for _ in range(policy.spec.replan_steps)]
+    assert np.ptp(theirs, axis=0).min() > 1e-3
+    np.testing.assert_allclose(chunk_of(policy, request)[: len(theirs)], theirs, atol=1e-4)
+    return policy.spec
+
+
+def test_nat_vla_runs_as_in_lerobots_loop(tmp_path):
+    folder = tiny_types.save_nat_vla(tmp_path / "checkpoint")
+    assert verdict(folder) == ""
+    assert assert_runs_as_its_loop(folder).chunk_steps == 8
+
+
+def test_xvla_is_given_neither_its_empty_camera_nor_one_that_is_left_out(tmp_path):
+    cameras = {"top": (64, 64), "wrist": (64, 64)}
+    folder = tiny_types.save_xvla(tmp_path / "checkpoint", cameras=cameras, empty_cameras=1)
+    assert family.describe(folder).spec.cameras == cameras
+    assert list(assert_runs_as_its_loop(folder, {"cameras": "top"}).cameras) == ["top"]
+
+
+def test_evo1_has_the_axes_that_its_postprocessor_leaves(tmp_path):
+    folder = tiny_types.save_evo1(tmp_path / "checkpoint", postprocess_action_dim=2, empty_cameras=1)
+    spec = assert_runs_as_its_loop(folder)
+    assert (len(spec.action_names), list(spec.cameras)) == (2, ["top"])
+
+
+def test_a_type_whose_own_precision_fails_on_a_cpu_runs_in_float32(tmp_path):
+    folder = tiny_types.save_lingbot_vla(tmp_path / "checkpoint")
+    assert_runs_as_its_loop(folder, dtype=torch.float32)
+    with pytest.raises(InputError, match=r"in LeRobot's own loop too .* another --device or --dtype"):
+        load_policy(str(folder), dtype=torch.bfloat16)
+
+
+def test_a_further_model_on_the_trainers_computer_is_named(tmp_path):
+    folder = tiny.save_act(tmp_path, cameras={}, scene=2)
+    tiny.edit_json(folder / "config.json", {"type": "vla_jepa", "jepa_encoder_name": "/home/user/vjepa"})
+    assert "jepa_encoder_name in" in str(family.describe(folder).problems[0])
+    tiny.edit_json(folder / "config.json", {"jepa_encoder_name": str(tmp_path)})
+    assert family.describe(folder).problems == ()
 
 
 class SmallFlux(PreTrainedPolicy):

@@ -242,6 +242,7 @@ def verdict(folder, **options):
         (in_weights({EXPERT_NORM: torch.ones(96, dtype=torch.int8)}), DROID, "of the type I8"),
         (in_weights({"lora_a": torch.ones(3)}), DROID, "no place for lora_a"),
         (written("model.safetensors", lambda: b"version https"), DROID, "Git LFS pointer"),
+        (in_weights({EXPERT_NORM: torch.full((96,), torch.nan)}), DROID, "norm.dense.bias holds NaN"),
         (written("paligemma_tokenizer.model", lambda: b"{}"), DROID, "as a SentencePiece model"),
         (written("paligemma_tokenizer.model", lambda: tiny_openpi.tokenizer_bytes(99)), DROID, "has 99 tokens"),
         (lambda folder: (folder / "paligemma_tokenizer.model").unlink(), DROID, "tokenizer=FOLDER_OR_HUB_ID"),
@@ -253,12 +254,6 @@ def test_inspect_and_the_load_refuse_in_the_same_words(droid, damage, options, m
         load(droid, **options)
     assert message in str(refusal.value)
     assert verdict(droid, **options) == str(refusal.value)
-
-
-def test_weights_with_nan_are_refused_at_load(droid):
-    in_weights({EXPERT_NORM: torch.full((96,), torch.nan)})(droid)
-    with pytest.raises(InputError, match=r"norm\.dense\.bias holds NaN"):
-        load(droid, **DROID)
 
 
 def test_the_remedies_for_a_bare_converted_folder_work(droid, tmp_path):

@@ -307,6 +307,7 @@ def test_vla0_smol_gives_its_own_tokens(tmp_path, monkeypatch):
     smol.save(tmp_path)
     with pytest.raises(InputError, match="--policy-option backbone="):
         engine_for(tmp_path)
+    assert verdict(tmp_path, backbone=str(tmp_path / "backbone")) == ""
     engine = engine_for(tmp_path, backbone=str(tmp_path / "backbone"))
     case = Case(tmp_path, seen, [smol.answer(own, lambda _: words.encode("0123456789 <end>")) for own in seen])
     tiny.check_exact(engine, case)

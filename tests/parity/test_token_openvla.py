@@ -10,6 +10,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from tiny_vlas import Answer, Case, engine_for, open_session, request
+from verdicts import verdict
 from vla_policies.openvla import family
 from vla_policies.openvla.eyes import _cropped
 
@@ -185,8 +186,13 @@ def without_a_scale(file):
 )
 def test_a_bad_checkpoint_is_refused(copy, name, spoil, message):
     spoil(copy / name)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=message) as refusal:
         engine_for(copy, dataset="bridge")
+    assert verdict(copy, dataset="bridge") == str(refusal.value)
+
+
+def test_inspect_finds_nothing_wrong_with_a_whole_checkpoint(openvla):
+    assert verdict(openvla.folder, dataset="bridge") == ""
 
 
 def test_the_crop_keeps_a_share_of_the_area():

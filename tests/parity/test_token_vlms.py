@@ -14,6 +14,7 @@ import yaml
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from tiny_vlas import AXES, HIGH, LOW, STEPS, Answer, Case, actions_of, engine_for, open_session, request
+from verdicts import verdict
 from vla_policies.codecs.fast import FastTokenizer
 from vla_policies.vlm import family
 from vla_policies.vlm.recipe import MODEL_TYPES
@@ -138,8 +139,9 @@ def test_pickled_statistics_are_refused_with_a_conversion_that_works(run, monkey
 )
 def test_a_bad_vla0_file_is_refused(run, file, old, new, message):
     (run / file).write_text((run / file).read_text().replace(old, new))
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=message) as refusal:
         engine_for(run)
+    assert verdict(run) == str(refusal.value)
 
 
 def test_bad_weights_are_refused(run):
@@ -150,6 +152,11 @@ def test_bad_weights_are_refused(run):
     save_file({name: tensor for name, tensor in weights.items() if "merger.mlp.0.bias" not in name}, file)
     with pytest.raises(InputError, match="lacks 1 of its weights"):
         engine_for(run)
+    assert "lacks 1 of its weights" in verdict(run)
+    save_file({name: tensor * np.nan if "merger" in name else tensor for name, tensor in weights.items()}, file)
+    with pytest.raises(InputError, match="holds NaN") as refusal:
+        engine_for(run)
+    assert verdict(run) == str(refusal.value)
     file.rename(file.with_name("pytorch_model.bin"))
     with pytest.raises(InputError, match="a pickle"):
         engine_for(run)
@@ -188,6 +195,7 @@ def test_ones_own_model_gives_the_tokens_of_generate(kind, tmp_path):
         levels = np.array(words.decode(tokens[:-1]).split(" "), int).reshape(STEPS, AXES)
         answers.append(Answer(tokens, logits, LOW + levels / 99 * (HIGH - LOW)))
     tiny.check_exact(engine, Case(tmp_path, seen, answers))
+    assert verdict(tmp_path) == ""
 
 
 def test_a_forced_prefix_is_continued_and_relative_actions_follow_each_robots_state(tmp_path):
@@ -254,6 +262,7 @@ def test_a_mistake_in_ones_own_file_is_named(own_folder, changes, message):
     with pytest.raises(InputError, match=message) as refusal:
         engine_for(own_folder)
     assert "\n" not in str(refusal.value)
+    assert verdict(own_folder) == str(refusal.value)
 
 
 def test_code_in_ones_own_folder_is_never_run(tmp_path):

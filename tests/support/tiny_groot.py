@@ -18,12 +18,17 @@ TEMPLATE = (
 )
 
 
-def save_backbone(folder):
+def byte_tokenizer(marks, **special):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     bytewise = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, pad_token="<pad>")
-    tokenizer.add_tokens(MARKS, special_tokens=True)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, pad_token="<pad>", **special)
+    tokenizer.add_tokens(marks, special_tokens=True)
+    return tokenizer
+
+
+def save_backbone(folder):
+    tokenizer = byte_tokenizer(MARKS)
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     transformers.Qwen2VLImageProcessor(patch_size=16, min_pixels=32 * 32).save_pretrained(folder)

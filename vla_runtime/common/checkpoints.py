@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -67,7 +68,8 @@ class Description:
 class Family(Protocol):
     """A module, registered under FAMILIES. Users' options are keyword parameters.
 
-    Only `load` may import torch, and `rehearse`, which a family may have too: it is `load` without the weights.
+    A family may also have `rehearse(folder, **options)`, which is `load` without the weights, and
+    `check_weights(folder)`, which raises what `load` would raise about their values. `describe` imports no torch.
     """
 
     def recognises(self, folder: Path) -> bool: ...
@@ -157,7 +159,7 @@ def family_of(folder: Path) -> Family:
 
 
 def describe_before_weights(location: Location, options: Mapping[str, Any] | None) -> Description:
-    """Its problems are the one verdict that `vla inspect` prints, and that the loader heeds before a large download."""
+    """`vla inspect` prints its problems, and the loader heeds them before a large download."""
     family = family_of(location.folder)
     arguments = f"policy {location.ref!r}", [location.folder], options, dict[str, Any]()
     description: Description = plugins.call(family.describe, *arguments)
@@ -170,6 +172,20 @@ def describe_before_weights(location: Location, options: Mapping[str, Any] | Non
         except InputError as error:
             problems.append(error)
     return replace(description, problems=tuple(problems))
+
+
+def describe_with_weights(location: Location, options: Mapping[str, Any] | None) -> Description:
+    """The same verdict, and one on the weights too if they are on this machine."""
+    description = describe_before_weights(location, options)
+    family = family_of(location.folder)
+    if description.problems or not hasattr(family, "check_weights"):
+        return description
+    try:
+        with suppress(MissingWeights):
+            family.check_weights(location.folder)
+    except InputError as error:
+        return replace(description, problems=(error,))
+    return description
 
 
 def _checkpoint_in(folder: Path, ref: str) -> Path:

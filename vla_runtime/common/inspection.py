@@ -1,4 +1,4 @@
-"""Says what a checkpoint expects, without loading its weights."""
+"""Says what a checkpoint expects, and what would stop it from loading."""
 
 import sys
 from dataclasses import asdict, replace
@@ -17,7 +17,7 @@ def inspect_policy(policy: str, **policy_options: Any) -> dict[str, Any]:
         raise InputError(f"{policy} is code, not a checkpoint, so there is nothing to inspect.")
     description: Any
     if location:
-        description = checkpoints.describe_before_weights(location, policy_options)
+        description = checkpoints.describe_with_weights(location, policy_options)
     else:
         description = plugins.call(family.describe, f"policy {policy!r}", [], policy_options, {})
     described = asdict(replace(description, problems=tuple(map(str, description.problems))))

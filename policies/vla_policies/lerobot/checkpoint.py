@@ -46,7 +46,7 @@ class Checkpoint:
         wiring = read_wiring(saved, (by_step or {}).get(NORMALISERS[0], {}), options)
         spec = read_spec(saved, wiring, options)
         widths = {key: part.stop - part.start for key, part in wiring.vectors.items()}
-        widths = {ACTION: len(spec.action_names)} | widths | dict.fromkeys(wiring.cameras, 3)
+        widths = {ACTION: saved.features[ACTION].shape[0]} | widths | dict.fromkeys(wiring.cameras, 3)
         if by_step is not None:
             with noting(problems):
                 check_statistics(saved, by_step, widths)

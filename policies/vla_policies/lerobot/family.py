@@ -9,10 +9,11 @@ from vla_policies.denoising import SPECULATION_ADVICE
 from vla_policies.lerobot import coverage, releases
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.options import Options
-from vla_policies.lerobot.references import BACKBONE_KEYS
+from vla_policies.lerobot.references import backbone_keys
 from vla_policies.lerobot.saved import ACTION, FLOW_TYPES, read_config
 from vla_policies.lerobot.tuning import DENOISING_KEYS, MAX_BATCH, Tuning
 from vla_policies.lerobot.types import BATCHED_TYPES, STEPPED_TYPES, TOKEN_TYPES, refusal
+from vla_policies.tensors import check_values
 from vla_runtime.common import extras, tables
 from vla_runtime.common.checkpoints import MANIFEST, Description, read_json
 from vla_runtime.contracts import BatchPolicy
@@ -53,6 +54,10 @@ def rehearse(folder: Path, **options: Any) -> None:
     from vla_policies.lerobot.loading import rehearse_loading
 
     rehearse_loading(checkpoint, tuning.changes)
+
+
+def check_weights(folder: Path) -> None:
+    check_values(folder)
 
 
 def load(
@@ -134,7 +139,7 @@ def _facts(checkpoint: Checkpoint, tuning: Tuning) -> dict[str, str]:
         ),
         "listed, but not given": ", ".join(key for key in saved.features if key not in read),
         "backbone": next(
-            (str(saved.config[key]) for key in (*BACKBONE_KEYS, "vision_backbone") if key in saved.config), ""
+            (str(saved.config[key]) for key in (*backbone_keys(saved), "vision_backbone") if key in saved.config), ""
         ),
         "format": "" if saved.pipelines else "older, without processor files; it is migrated in memory",
         "real-time chunking": "" if saved.type not in FLOW_TYPES else rtc,

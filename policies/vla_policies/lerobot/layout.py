@@ -1,13 +1,14 @@
 """What a checkpoint expects of a robot. What it does not say is left open, for the robot to fill."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from vla_policies.lerobot.options import Reading
-from vla_policies.lerobot.saved import ACTION, MAX_SIZE, PADDING_TYPES, SCENE, STATE, Saved
+from vla_policies.lerobot.saved import ACTION, MASKING_TYPES, MAX_SIZE, PADDING_TYPES, SCENE, STATE, Saved
 from vla_policies.lerobot.statistics import Statistics, trained_state_width
 from vla_runtime.common.checkpoints import read_json
 from vla_runtime.common.compatibility import MAX_RATE_HZ, names_of_scene
@@ -15,6 +16,9 @@ from vla_runtime.contracts import PolicySpec
 from vla_runtime.errors import InputError
 
 BLIND_TO_SCENE = (*PADDING_TYPES, "vqbet", "multi_task_dit", "vla0")  # even where their config lists it
+# These list a camera for each slot that they fill by themselves. A frame in such a slot would change their actions.
+SLOTTED_TYPES = (*MASKING_TYPES, "evo1", "g05")
+EMPTY_SLOT = re.compile(r"empty_(camera_)?\d+")
 HORIZON_TYPES = ("diffusion", "multi_task_dit")  # they predict from their oldest observation's tick on
 
 
@@ -51,6 +55,7 @@ def read_spec(saved: Saved, wiring: Wiring, options: Reading) -> PolicySpec:
     action_names = value_names(saved.config.get("action_feature_names"), width) or _named_by(
         dataset, saved, ACTION, width
     )
+    width = min(width, saved.count("postprocess_action_dim", default=width))  # EVO1 and WALL-OSS cut their padding off.
     state_width = wiring.vectors.get(STATE, slice(0, 0)).stop
     state_names = _named_by(dataset, saved, STATE, state_width)
     if not options.check_names:
@@ -65,7 +70,7 @@ def read_spec(saved: Saved, wiring: Wiring, options: Reading) -> PolicySpec:
         raise InputError(f"rate_hz must be from 1 to {MAX_RATE_HZ}, or 0 for the robot's, not {options.rate_hz}.")
     return PolicySpec(
         rate_hz=_rate(dataset.get("fps", saved.config.get("fps"))) if options.rate_hz is None else options.rate_hz,
-        action_names=action_names or ("",) * width,
+        action_names=action_names[:width] or ("",) * width,
         state_names=(state_names or ("",) * state_width) + names_of_scene(scene.stop - scene.start),
         cameras={name: (0, 0) if resizes else (shape[1], shape[2]) for name, shape in sizes.items()},
         chunk_steps=chunk_steps,
@@ -107,15 +112,15 @@ def _cameras(saved: Saved, statistics: Statistics, options: Reading) -> dict[str
     names = {
         key: camera_name(saved.source_key(key)) for key, feature in saved.features.items() if feature.kind == "VISUAL"
     }
-    if saved.type in PADDING_TYPES:
-        names = {key: name for key, name in names.items() if not name.startswith("empty_camera_")}
+    if saved.type in SLOTTED_TYPES:
+        names = {key: name for key, name in names.items() if not EMPTY_SLOT.fullmatch(name)}
     if options.cameras is not None:
         wanted = {name.strip() for name in options.cameras.split(",")}
-        if not wanted <= set(names.values()) or (saved.type not in PADDING_TYPES and len(wanted) < len(names)):
-            some = "some" if saved.type in PADDING_TYPES else "all"
+        if not wanted <= set(names.values()) or (saved.type not in MASKING_TYPES and len(wanted) < len(names)):
+            some = "some" if saved.type in MASKING_TYPES else "all"
             raise InputError(f"cameras must name {some} of {', '.join(names.values())}; not {options.cameras!r}.")
         names = {key: name for key, name in names.items() if name in wanted}
-    elif saved.type in PADDING_TYPES:
+    elif saved.type in MASKING_TYPES:
         # A fine-tune's config keeps its base model's cameras. Only those in its own data have statistics.
         trained = {key for key in statistics if key.startswith("observation.image")}
         kept = {key: name for key, name in names.items() if trained & {key, saved.source_key(key)}}

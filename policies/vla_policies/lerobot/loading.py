@@ -18,7 +18,7 @@ from lerobot.utils.import_utils import register_third_party_plugins
 from transformers import dynamic_module_utils
 
 from vla_policies.lerobot.checkpoint import Checkpoint
-from vla_policies.lerobot.references import CONSENT
+from vla_policies.lerobot.references import CONSENT, replacing_options
 from vla_policies.lerobot.saved import FLOW_TYPES, KNOWN_TYPES, PIPELINES, name_of
 from vla_policies.lerobot.shapes import COMPARED_TYPES, check_shapes, empty_network
 from vla_policies.lerobot.weights import check_weights, copy_weights, load_compiled_parts, read_weights
@@ -41,6 +41,8 @@ FOR_TRAINING = ("optimizer_", "scheduler_")  # such settings may come and go bet
 RETIRED = {"vqbet": ("mlp_hidden_dim",)}  # Older checkpoints have these, and no network reads them.
 PLAINLY_STORED_TYPES = ("act", "diffusion")  # LeRobot renames and converts none of their weights.
 PI_TYPES = ("pi0", "pi05", "pi0_fast")
+# In LeRobot's own mix of precisions these run only on a GPU, so in float32 they are built and converted whole.
+MIXED_TYPES = ("fastwam", "lawam", "lingbot_vla_v2")
 
 
 def load_config(checkpoint: Checkpoint, device: str, dtype: torch.dtype, **changes: Any) -> Any:
@@ -66,6 +68,8 @@ def load_config(checkpoint: Checkpoint, device: str, dtype: torch.dtype, **chang
         settings |= {key: value for key, value in FOR_INFERENCE.items() if key in known}
         if saved.type in PI_TYPES:
             settings["dtype"] = "float32" if dtype == torch.float32 else "bfloat16"
+        elif saved.type in MIXED_TYPES and dtype == torch.float32 and "dtype" in known:
+            settings["dtype"] = "float32"
         device = device if device.startswith("cuda") else device.partition(":")[0]  # LeRobot knows no mps:0
         settings |= {"device": device, "pretrained_path": str(saved.folder), "pretrained_revision": None}
         settings["trust_remote_code"] = checkpoint.options.trust_remote_code
@@ -116,7 +120,8 @@ def load_network(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any
             for name in ("from_pretrained", "_load_checkpoint")
         )
         check_weights(network, weights, folder, may_drop=own_loader)
-        if dtype == torch.float32 and config.type in KNOWN_TYPES:  # another type may cast its inputs to its own
+        # Another type may cast its inputs to its own precision.
+        if dtype == torch.float32 and config.type in (*KNOWN_TYPES, *MIXED_TYPES):
             network.float()
         elif config.type == "smolvla":  # loading the backbone's weights is what would have made it bfloat16
             for name, parameter in network.named_parameters():
@@ -183,7 +188,9 @@ def _explained(error: BaseException, checkpoint: Checkpoint) -> str:
     if isinstance(telling, ImportError):
         return cause + ("." if "pip install" in cause else f'. Try: pip install "lerobot[{checkpoint.saved.type}]"')
     if isinstance(telling, OSError):
-        return f"{cause}. The policy options backbone and tokenizer name others; a gated one needs `hf auth login`."
+        options = " or ".join(replacing_options(checkpoint.saved))
+        remedy = f"The policy option {options} names another" if options else "Check what its config.json names"
+        return f"{cause}. {remedy}; a gated one needs `hf auth login`."
     return f"{cause}. Check its config.json, and that its files all come from one training run."
 
 

@@ -46,6 +46,22 @@ def flaw(route: Route, new_parts: Callable[[], Parts], blank: ChunkRequest) -> s
     return f"at tick {tick} its chunks give {ours[tick, axis]:.4g}, where LeRobot's loop gives {theirs[tick, axis]:.4g}"
 
 
+def own_failure(route: Route, new_parts: Callable[[], Parts], blank: ChunkRequest) -> str | None:
+    """How LeRobot's own loop fails on its first tick, if it does."""
+    network, pre, post = new_parts()
+    try:
+        with torch.no_grad(), _own_randomness():
+            bind_relative_anchor(network, pre)
+            post(actions_of(network.select_action(pre(route.inputs([random_observation(blank.observation, 0)])))))
+    except NotImplementedError:  # It has no such loop.
+        return None
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # A network of an unknown type may raise anything.
+        return named(error)
+    return None
+
+
 def random_observation(blank: Observation, seed: int) -> Observation:
     generator = np.random.default_rng(seed)
     images = {name: generator.integers(0, 256, frame.shape, np.uint8) for name, frame in blank.images.items()}

@@ -18,6 +18,7 @@ TOKENIZER = "tokenizer_processor"
 PIPELINES = ("policy_preprocessor.json", "policy_postprocessor.json")
 FLOW_TYPES = ("smolvla", "pi0", "pi05")
 PADDING_TYPES = (*FLOW_TYPES, "pi0_fast")  # they pad the state, resize frames, and mask a camera that is missing
+MASKING_TYPES = (*PADDING_TYPES, "fineart_vla", "xvla")  # They can do without any of their cameras.
 KNOWN_TYPES = ("act", "diffusion", *PADDING_TYPES)  # we know just how they use their processors
 USUAL_STEPS = (
     "rename_observations_processor",

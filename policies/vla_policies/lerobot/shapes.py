@@ -29,7 +29,7 @@ def empty_network(config: Any) -> Any:
 
 
 def check_shapes(network: Any, files: Sequence[Path], folder: Path) -> None:
-    """It raises only what the load would raise too. Values are not read, so NaN is left for the load to find."""
+    """It raises only what the load would raise too. Values are not read."""
     kind = network.config.type
     plain = _naming(kind)
     weights = read_weights(files)

@@ -98,6 +98,11 @@ class SteppedPolicy:
                 if (flaw := proof.flaw(route, self.new_memory, blank)) is None:
                     return route
                 flaws.append(flaw)
+            if (failure := proof.own_failure(stepped, self.new_memory, blank)) is not None:
+                raise InputError(
+                    f"This {checkpoint.saved.type} policy fails on a made-up observation, in LeRobot's own loop too "
+                    f"({failure}). Check its config.json, and whether it needs another --device or --dtype."
+                )
         raise InputError(f"This {checkpoint.saved.type} policy cannot be run a chunk at a time: {flaws[0]}. {OWN_LOOP}")
 
     def _record(self, blank: ChunkRequest, recorder: Device) -> str | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vla_policies.lerobot.statistics import OLD_BUFFER
-from vla_policies.tensors import AGAIN, ONE_RUN
+from vla_policies.tensors import AGAIN, ONE_RUN, check_values
 from vla_runtime.errors import InputError
 from vla_runtime.models.weights import WeightFiles
 
@@ -54,6 +54,7 @@ def check_weights(network: nn.Module, weights: Mapping[str, Tensor], folder: Pat
         if not found:
             wrong.append(name)
     if wrong:
+        check_values(folder)  # A NaN equals nothing, so it may be the cause.
         first = wrong[0]
         if first not in weights:
             cause = "is missing"

@@ -7,6 +7,7 @@ from typing import Any
 from vla_policies.denoising import SPECULATION_ADVICE
 from vla_policies.openpi.checkpoint import MODEL_NAMES, Checkpoint
 from vla_policies.openpi.options import Options
+from vla_policies.tensors import check_values
 from vla_runtime.common import tables
 from vla_runtime.common.checkpoints import MANIFEST, Description, is_openpi_run, read_json
 from vla_runtime.contracts import BatchPolicy
@@ -48,6 +49,10 @@ def describe(folder: Path, **options: Any) -> Description:
         options=tuple(field.name for field in fields(Options)),
         problems=tuple(checkpoint.problems),
     )
+
+
+def check_weights(folder: Path) -> None:
+    check_values(folder)
 
 
 def load(

@@ -14,7 +14,7 @@ from vla_policies.openpi.setups import Setup
 from vla_policies.openpi.transforms import Transforms
 from vla_policies.pi.layout import plain_name
 from vla_policies.pi.network import read_parts
-from vla_policies.tensors import AGAIN, weight_files
+from vla_policies.tensors import AGAIN, check_values, weight_files
 from vla_runtime.common.resizing import resize
 from vla_runtime.contracts import ChunkRequest, Floats, Observation
 from vla_runtime.errors import InputError
@@ -98,6 +98,7 @@ def _read_weights(checkpoint: Checkpoint, device: str, dtype: torch.dtype, backe
             periods=TIME_PERIODS,
         )
     except Mismatch as error:
+        check_values(checkpoint.folder)
         raise InputError(f"The weights in {checkpoint.folder} are damaged: {error}. {AGAIN}") from error
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -10,8 +11,9 @@ import numpy as np
 
 from vla_policies.codecs.bins import OpenVlaCodec
 from vla_policies.reading import MAX_BINS, bounds, count, reading, weight_problems
+from vla_policies.tensors import check_values
 from vla_runtime.common import extras, tables
-from vla_runtime.common.checkpoints import Description, read_json
+from vla_runtime.common.checkpoints import Description, MissingWeights, read_json
 from vla_runtime.contracts import Floats, PolicySpec, TokenPolicy
 from vla_runtime.errors import InputError
 
@@ -80,9 +82,23 @@ def describe(folder: Path, **given: Any) -> Description:
 
 
 def load(folder: Path, *, device: str = "cpu", dtype: Any = None, **given: Any) -> TokenPolicy:
-    description, options = describe(folder, **given), _options(folder, given)
+    description = describe(folder, **given)
     if description.problems:
         raise description.problems[0]
+    return _build(folder, description.spec, _options(folder, given), device, dtype)
+
+
+def rehearse(folder: Path, **given: Any) -> None:
+    """Raises what `load` would raise before it reads the weights' values. They need not be there yet."""
+    with suppress(MissingWeights):
+        _build(folder, describe(folder, **given).spec, _options(folder, given), "meta", None)
+
+
+def check_weights(folder: Path) -> None:
+    check_values(folder)
+
+
+def _build(folder: Path, spec: PolicySpec, options: Options, device: str, dtype: Any) -> TokenPolicy:
     extras.require("engine")
     import torch
 
@@ -90,7 +106,7 @@ def load(folder: Path, *, device: str = "cpu", dtype: Any = None, **given: Any) 
 
     with reading(folder):
         codec, crop_area = _codec(folder, options), options.crop_area or 1.0
-        return OpenVlaPolicy(folder, description.spec, codec, crop_area, device, dtype or torch.float)
+        return OpenVlaPolicy(folder, spec, codec, crop_area, device, dtype or torch.float)
 
 
 def _options(folder: Path, given: dict[str, Any]) -> Options:

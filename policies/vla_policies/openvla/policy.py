@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from vla_policies.openvla.eyes import Eyes
 from vla_policies.reading import reading
 from vla_policies.tasks import check_plain
-from vla_policies.weights import build, read_weights, take
+from vla_policies.weights import build, check_unquantised, read_weights, take
 from vla_runtime.common.checkpoints import read_json
 from vla_runtime.common.compatibility import blank_observation
 from vla_runtime.contracts import ActionCodec, Observation, PolicySpec, Prompt
@@ -34,7 +34,8 @@ class OpenVlaPolicy:
         config = transformers.LlamaConfig(
             **saved["text_config"] | {"quantization_config": saved.get("quantization_config")}
         )
-        weights = read_weights(folder)
+        check_unquantised(config, folder)
+        weights = read_weights(folder, device)
         kind = transformers.LlamaForCausalLM
         self.decoder = build(kind, config, take(weights, "language_model."), folder, device, dtype)
         self._eyes = Eyes({name: t.to(device, dtype) for name, t in weights.items()}, read_json(file), crop_area)

@@ -11,7 +11,7 @@ from vla_policies.lerobot.options import Reading
 from vla_policies.lerobot.saved import Saved, name_of, read_config
 from vla_policies.lerobot.scale import check_pipelines
 from vla_policies.reading import reading
-from vla_policies.tensors import inside
+from vla_policies.tensors import check_values, inside
 from vla_policies.vlm.recipe import SPECULATION
 from vla_runtime.common import extras, tables
 from vla_runtime.common.checkpoints import Description, MissingWeights
@@ -62,6 +62,10 @@ def rehearse(folder: Path, **options: Any) -> None:
     with reading(folder), suppress(MissingWeights):
         text = Pi0FastText(checkpoint, action_tokenizer)
         text.check_vocabulary(check_shapes(folder))
+
+
+def check_weights(folder: Path) -> None:
+    check_values(folder)
 
 
 def load(folder: Path, *, device: str = "cpu", dtype: Any = None, **options: Any) -> TokenPolicy:

@@ -21,7 +21,7 @@ VISION_HEADS = 16  # the other sizes are read from the weights
 
 class Network:
     def __init__(self, folder: Path, device: str, dtype: torch.dtype) -> None:
-        text, vision, projector = _split(read_weights(folder), folder)
+        text, vision, projector = _split(read_weights(folder, device), folder)
         self.decoder = build(transformers.GemmaForCausalLM, _text_config(text), text, folder, device, dtype)
         # LeRobot keeps the eyes in float32, whatever the rest is.
         self._tower = build(transformers.SiglipVisionModel, _vision_config(vision), vision, folder, device, torch.float)

@@ -1,10 +1,12 @@
 """Recognises and describes the checkpoints that `vla train` writes."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from vla_policies.reading import weight_problems
 from vla_policies.reference.config import ReferenceConfig
+from vla_policies.tensors import check_values
 from vla_runtime.common.checkpoints import MANIFEST, Description, read_json
 from vla_runtime.contracts import TokenPolicy
 
@@ -27,6 +29,13 @@ def describe(folder: Path = SHIPPED_CHECKPOINT) -> Description:
         speed=("Speculation, which is on by default: its tokens are drafted, and verified exactly.",),
         problems=weight_problems(folder),
     )
+
+
+def check_weights(folder: Path) -> None:
+    """The network is small, so where the engine is installed it is simply loaded."""
+    check_values(folder)
+    if find_spec("torch") and find_spec("transformers"):
+        load(folder)
 
 
 def load(folder: Path = SHIPPED_CHECKPOINT, *, device: str = "cpu", dtype: Any = None) -> TokenPolicy:

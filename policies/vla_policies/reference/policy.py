@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from vla_policies.reference.config import ReferenceConfig
 from vla_policies.reference.family import SHIPPED_CHECKPOINT
 from vla_policies.reference.network import ReferenceNetwork, shrink
-from vla_policies.tensors import WEIGHTS
+from vla_policies.tensors import check_values, weight_files
 from vla_runtime.common import checkpoints
 from vla_runtime.common.compatibility import blank_observation
 from vla_runtime.contracts import Observation
@@ -80,9 +80,11 @@ def load(
     config = ReferenceConfig.load(folder)
     network = ReferenceNetwork(config)
     try:
-        network.load_state_dict(load_file(folder / WEIGHTS))
-    except (OSError, SafetensorError, RuntimeError) as error:
-        raise InputError(f"Cannot load the weights in {folder / WEIGHTS}: {one_line(error)}.") from error
+        files = weight_files(folder)
+        network.load_state_dict({name: tensor for file in files for name, tensor in load_file(file).items()})
+    except (InputError, OSError, SafetensorError, RuntimeError) as error:
+        raise InputError(f"Cannot load the weights in {folder}: {one_line(error)}.") from error
+    check_values(folder)
     # Only the decoder's weights take the dtype: in 16 bits the keypoint and the rotary frequencies are too coarse.
     for parameter in network.decoder.parameters():
         parameter.data = parameter.data.to(dtype)

@@ -1,11 +1,13 @@
 """Recognises, describes and loads a reference-flow checkpoint."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from vla_policies.denoising import SPECULATION_ADVICE, checked_tolerance
 from vla_policies.reading import weight_problems
 from vla_policies.reference_flow.config import FAMILY, FlowConfig
+from vla_policies.tensors import check_values
 from vla_runtime.common.checkpoints import MANIFEST, Description, read_json
 from vla_runtime.contracts import BatchPolicy
 
@@ -32,6 +34,13 @@ def describe(folder: Path = SHIPPED_CHECKPOINT, *, seed: int = 0, tolerance: flo
         options=("seed", "tolerance"),
         problems=weight_problems(folder),
     )
+
+
+def check_weights(folder: Path) -> None:
+    """The network is small, so where the engine is installed it is simply loaded."""
+    check_values(folder)
+    if find_spec("torch") and find_spec("transformers"):
+        load(folder)
 
 
 def load(

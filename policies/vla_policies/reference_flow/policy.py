@@ -12,7 +12,7 @@ from torch import Tensor
 from vla_policies.denoising import noise_seed
 from vla_policies.reference_flow.config import FlowConfig
 from vla_policies.reference_flow.network import EPS, PERIODS, SENSED_ROWS, Sensing
-from vla_policies.tensors import AGAIN, weight_files
+from vla_policies.tensors import AGAIN, check_values, weight_files
 from vla_runtime.common import checkpoints
 from vla_runtime.contracts import ChunkRequest, Floats
 from vla_runtime.errors import InputError
@@ -122,6 +122,7 @@ def load(
         senses = ConveyorSenses(reader.within("sensing"), config)
         parts = _read_parts(reader, config, senses)
     except Mismatch as error:
+        check_values(folder)
         raise InputError(f"The weights in {folder} do not fit its vla_policy.json: {error}. {AGAIN}") from error
     if tolerance is None:
         tolerance = default_tolerance(torch.device(device), dtype)

@@ -1,13 +1,15 @@
 """Recognises and describes VLA-0, VLA-0-Smol and one's own. Each is read into a recipe for the same policy class."""
 
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from vla_policies.tensors import check_values
 from vla_policies.vlm import manifest, smol, vla0
 from vla_policies.vlm.recipe import SPECULATION, Recipe
 from vla_runtime.common import extras
-from vla_runtime.common.checkpoints import Description
+from vla_runtime.common.checkpoints import Description, MissingWeights
 from vla_runtime.contracts import TokenPolicy
 
 FORMATS = (manifest, smol, vla0)  # a manifest has the last word on its folder, so it is asked first
@@ -37,6 +39,20 @@ def load(folder: Path, *, device: str = "cpu", dtype: Any = None, **options: Any
     recipe = _read(folder, options)
     if recipe.problems:
         raise recipe.problems[0]
+    return _build(recipe, device, dtype)
+
+
+def rehearse(folder: Path, **options: Any) -> None:
+    """Raises what `load` would raise before it reads the weights' values. They need not be there yet."""
+    with suppress(MissingWeights):
+        _build(_read(folder, options), "meta", None)
+
+
+def check_weights(folder: Path) -> None:
+    check_values(folder)
+
+
+def _build(recipe: Recipe, device: str, dtype: Any) -> TokenPolicy:
     extras.require("engine")
     import torch
 

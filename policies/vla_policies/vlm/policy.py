@@ -13,7 +13,7 @@ from vla_policies.reading import reading, small_files
 from vla_policies.tasks import check_plain
 from vla_policies.vlm.recipe import Framing, Recipe, check_model_type
 from vla_policies.vlm.vision import VisionPass
-from vla_policies.weights import build, read_weights, take
+from vla_policies.weights import build, check_unquantised, read_weights, take
 from vla_runtime.common.checkpoints import read_json
 from vla_runtime.common.compatibility import blank_observation
 from vla_runtime.contracts import Floats, Image, Observation, Prompt
@@ -32,7 +32,8 @@ class VlmPolicy:
             self._penalty = float(read_json(backbone / "generation_config.json").get("repetition_penalty") or 1)
             self.codec = recipe.codec(self._processor.tokenizer)
             self._try_out(config)
-            weights = take(read_weights(recipe.folder), recipe.weights_prefix)
+            check_unquantised(config, recipe.folder)
+            weights = take(read_weights(recipe.folder, device), recipe.weights_prefix)
             if recipe.weights_prefix:  # it is saved apart from its backbone's configuration, and may have added tokens
                 config.get_text_config().vocab_size = len(weights["lm_head.weight"])
             kind = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
