@@ -1,11 +1,16 @@
-"""LeRobot's own robots, over a fake motor bus, and a stand-in for the LeKiwi host."""
+"""LeRobot's own robots and leaders, over a fake motor bus, and a stand-in for the LeKiwi host."""
 
 import gc
 import json
+import os
+import pty
+import sys
 import threading
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import forks
 import numpy as np
 import pytest
 import zmq
@@ -13,6 +18,7 @@ from processes import eventually
 from toys import LeKiwi, So101
 
 from vla_runtime import DriverError, InputError, check_driver, run_robot
+from vla_runtime.cli.main import main
 from vla_runtime.robot import config as robot_config
 from vla_runtime.robot.drivers import make_driver
 
@@ -181,6 +187,125 @@ def test_motors_with_another_calibration_do_not_move(endpoint, buses, options):
     with pytest.raises(InputError, match="lerobot-calibrate"):
         drive(endpoint, "so101_follower", options)
     assert buses[0].goals == []
+
+
+@pytest.fixture
+def leader_options(options):
+    return {"port": options["port"] + "-leader", "id": "arm", "calibration_dir": options["calibration_dir"]}
+
+
+@pytest.mark.parametrize(
+    ("teleop", "changes", "message"),
+    [
+        ("so101_leeder", {}, "Unknown teleoperator 'so101_leeder'. Choose .*so101_leader"),
+        ("so101_leader", {"prot": "x"}, "'teleop_options.prot'. Did you mean 'port'"),
+        ("so101_leader", {"use_degrees": False}, "gives shoulder_pan in range_m100_100, and the robot takes it in deg"),
+        ("so101_leader", {"port": "port"}, "both have the port"),
+        ("so101_leader", {"id": "never_calibrated"}, "teleoperator's motors do not hold the calibration"),
+        ("gamepad", None, "It gives delta_x, .* and the robot takes shoulder_pan.pos"),
+        (None, {}, "teleop_options need a teleoperator"),
+    ],
+)
+def test_a_teleoperator_is_refused_before_the_robots_bus_is_opened(
+    endpoint, buses, options, leader_options, scratch_folder, teleop, changes, message
+):
+    given = {"calibration_dir": options["calibration_dir"]} if changes is None else leader_options | changes
+    with pytest.raises(InputError, match=message):
+        drive(endpoint, "so101_follower", options, teleop=teleop, teleop_options=given)
+    assert len(buses) == ("calibration" in message)  # That one is the leader's.
+
+
+TINY_ACT = """
+--policy.type=act --policy.device=cpu --policy.push_to_hub=false --policy.pretrained_backbone_weights=null
+--policy.chunk_size=4 --policy.n_action_steps=4 --policy.use_vae=false --policy.dim_model=16 --policy.n_heads=1
+--policy.dim_feedforward=16 --policy.n_encoder_layers=1 --trackio.enable=false --steps=2 --batch_size=2 --num_workers=0
+--dataset.repo_id=local/any --dataset.root=demos --output_dir=trained
+"""
+
+
+def test_a_person_corrects_the_arm_by_keys_and_lerobot_trains_on_that(
+    endpoint, buses, options, leader_options, scratch_folder, forked_children, monkeypatch, capsys
+):
+    datasets = pytest.importorskip("lerobot.datasets")
+    keyboard, terminal = pty.openpty()
+    for module in ("console", "run"):  # The terminal is not this process's controlling one.
+        monkeypatch.setattr(f"vla_runtime.robot.{module}.has_keyboard", lambda: True)
+    monkeypatch.setattr("vla_runtime.robot.episodes.REPEAT_NS", 0)
+    monkeypatch.setattr("vla_runtime.robot.leader.FRESH_NS", 10**12)  # A busy computer is no failing leader.
+    log = Path("events.jsonl")
+
+    def events(*kinds):
+        lines = log.read_text().split("\n")[:-1]
+        return [event for event in map(json.loads, lines) if event["event"] in kinds]
+
+    def press(key, kind):
+        before = len(events(kind))
+        os.write(keyboard, key.encode())
+        eventually(lambda: len(events(kind)) > before)
+
+    def ticks(count):
+        since = len(buses[1].goals)
+        eventually(lambda: len(buses[1].goals) >= since + count)
+
+    def operate():
+        try:
+            eventually(lambda: len(buses) == 2 and buses[1].goals and buses[1].goals[-1][0] > 2200)
+            leader, follower = buses
+            leader.registers[1, "present_position"] = 2000
+            press("\t", "takeover")
+            ticks(2)
+            held = follower.goals[-1]
+            ticks(5)
+            assert follower.goals[-1] == held
+            while follower.goals[-1][0] > held[0] - 150:
+                leader.registers[1, "present_position"] -= 20
+                assert leader.registers[1, "present_position"] > LOW
+                ticks(1)
+            press("\t", "handback")
+            eventually(lambda: follower.goals[-1][0] > held[0] - 100)
+            for key in "gx":
+                press(key, "episode_marked")
+                ticks(3)
+            press(" ", "pause")
+            press("f", "episode_marked")
+        finally:
+            os.write(keyboard, b"q")
+
+    arguments = ["robot", "--server", endpoint, "--task", "go", "--record", "demos", "--event-log", str(log), "--json"]
+    arguments += ["--robot", "so101_follower", "--teleop", "so101_leader", "--rename-camera", "front=top", "--release"]
+    arguments += [f"--option={key}={json.dumps(value)}" for key, value in options.items()]
+    arguments += [f"--teleop-option={key}={value}" for key, value in leader_options.items()]
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # The command would take over this process's signals.
+    with os.fdopen(terminal) as stdin, ThreadPoolExecutor() as pool:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        operator = pool.submit(operate)
+        assert main(arguments) == 0
+        operator.result()
+    os.close(keyboard)
+    status = json.loads(capsys.readouterr().out)
+    leader, follower = buses
+    assert (leader.goals, leader.torque) == ([], False)
+    assert abs(np.diff([[2048] * 6, *follower.goals], axis=0))[:, :5].max() <= (HIGH - LOW) / 30 + 1
+
+    marks = events("episode_marked")
+    assert [event["mark"] for event in marks] == ["success", "dropped", "failure"]
+    dataset = datasets.LeRobotDataset("local/any", root="demos")
+    lengths = list(dataset.meta.episodes["length"])
+    assert lengths == [marks[0]["frames"], marks[2]["frames"]]
+    from lerobot.rollout.configs import DAggerStrategyConfig
+
+    assert DAggerStrategyConfig().extra_dataset_features().items() <= dataset.features.items()
+    rows = dataset.hf_dataset.with_format("numpy")
+    driven = np.flatnonzero(rows["intervention"][:])
+    assert 0 < driven[0] < driven[-1] < lengths[0] - 1
+    assert len(driven) == driven[-1] - driven[0] + 1 >= status["teleoperated_ticks"] > 5
+    assert np.flatnonzero(rows["next.success"][:]).tolist() == [lengths[0] - 1]
+    notes = [json.loads(path.read_text()) for path in sorted(Path("demos/meta/vla_episodes").iterdir())]
+    assert [note["outcome"] for note in notes] == ["success", "failure"]
+    assert [one["fingerprint"] for one in notes[0]["checkpoints"]] == [status["checkpoint"]]
+
+    assert forks.exit_status(Path(sys.executable).parent / "lerobot-train", *TINY_ACT.split()) == 0
+    assert Path("trained/checkpoints/last/pretrained_model/model.safetensors").is_file()
 
 
 def test_the_example_config_makes_an_so101(tmp_path):

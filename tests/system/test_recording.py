@@ -33,6 +33,10 @@ def column(dataset, name):
     return np.array(dataset.hf_dataset.with_format("numpy")[name][:])
 
 
+def notes(folder):
+    return [json.loads(path.read_text()) for path in sorted(Path(folder, "meta/vla_episodes").iterdir())]
+
+
 def shown_seconds(file, entity):
     chunks = pytest.importorskip("rerun.chunk").RrdReader(file).stream()
     batches = [chunk.to_record_batch() for chunk in chunks if chunk.entity_path == entity]
@@ -69,6 +73,7 @@ def test_a_rollout_is_recorded_tick_for_tick(forked_children):
     assert set(latency[index >= 0]) == {50}
     ends = (np.cumsum(lengths) - 1).tolist()
     assert [np.flatnonzero(column(dataset, f"next.{name}")).tolist() for name in ("done", "success")] == [ends, ends]
+    assert [note["outcome"] for note in notes("demos")] == ["success", "success"]
 
     stats = subprocess.run([sys.executable, "-m", "rerun", "rrd", "print", "run.rrd"], capture_output=True, text=True)
     assert all(path in stats.stdout for path in ("/cameras/front", "/plan", "/timing/chunk_latency_ms", "/command"))
@@ -94,6 +99,24 @@ def test_a_robot_is_recorded_up_to_its_last_tick(endpoint, forked_children):
     moves = column(dataset, "action")[column(dataset, "chunk.index") >= 0]
     np.testing.assert_allclose(moves, np.array(probe.moves())[:, 1:], rtol=1e-6)
     assert json.loads(Path("demos/meta/vla_recording.json").read_text()) == {"format_version": 1}
+    checkpoint = next(one for note in notes("demos") for one in note["checkpoints"])
+    assert checkpoint["fingerprint"]
+    assert checkpoint["first_frame"] == column(dataset, "frame_index")[column(dataset, "chunk.index") >= 0][0]
+
+
+def test_each_episode_lists_the_weights_that_moved_the_robot_and_where_they_began(forked_children):
+    episodes = [["hold", "old", "missed", "old", "new", "hold", "new", "old"], ["old", None], ["hold"]]
+    with recorders.Recorder("demos", None).start(SPEC, "probe", may_wait=False, hardware=True) as recorder:
+        for episode, sources in enumerate(episodes):
+            for number, source in enumerate(sources):
+                played = frame(number, episode)
+                if source == "hold":
+                    recorder.add(replace(played, tick=replace(played.tick, request_id=None)))
+                elif source != "missed":
+                    recorder.add(replace(played, fingerprint=source))
+    listed = [[(one["fingerprint"], one["first_frame"]) for one in note["checkpoints"]] for note in notes("demos")]
+    assert listed == [[("old", 1), ("new", 4), ("old", 7)], [("old", 0), (None, 1)], []]
+    assert [note["episode_index"] for note in notes("demos")] == [0, 1, 2]
 
 
 def test_on_hardware_each_episode_is_safe_at_once_and_missed_ticks_are_holds(forked_children):

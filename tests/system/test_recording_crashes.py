@@ -15,6 +15,7 @@ import psutil
 import pytest
 from probes import SPEC
 from processes import eventually
+from pyarrow import parquet
 
 from vla_runtime import InputError, run_rollout
 from vla_runtime.contracts import Axis, Observation, RobotSpec
@@ -116,7 +117,7 @@ def test_a_cut_before_any_write_leaves_every_finished_episode_and_can_be_continu
 
     with before_each_write(cut):
         record("demos", range(2), on_saved=lambda: saved.append(True))
-    assert len(cuts) > 12  # Each episode brings six files.
+    assert len(cuts) > 12  # Each episode brings seven files.
     for (_, finished), folder in cuts.items():
         if counted(folder) or finished:
             assert whole_episodes(folder) in (finished, finished + 1)
@@ -126,6 +127,7 @@ def test_a_cut_before_any_write_leaves_every_finished_episode_and_can_be_continu
         record(folder, [kept])
         assert whole_episodes(folder, exact=True) == kept + 1
         assert not Path(folder, STAGING).exists()
+        assert len(list(Path(folder, "meta/vla_episodes").iterdir())) == kept + 1
 
 
 def test_a_full_disk_at_any_write_leaves_every_finished_episode():
@@ -225,6 +227,20 @@ def test_a_robot_whose_writer_is_killed_gets_another_and_loses_nothing(writers, 
     assert caplog.text.count("another takes over. Nothing is lost.") == 2
 
 
+def test_a_dropped_episode_leaves_no_trace_even_if_its_writer_is_killed(writers):
+    with Recorder("demos", None).start(ROBOT, "probe", may_wait=False, hardware=True) as recorder:
+        for episode in (7, 0, 8, 1, 9):
+            for frame in ticks(episode):
+                recorder.add(frame)
+            if episode == 8:
+                eventually(lambda: counted("demos") == 1 and any(Path("demos", STAGING).iterdir()))
+                writers[0].kill()
+            recorder.end_episode(is_dropped=episode > 1)
+    assert whole_episodes("demos", exact=True) == 2
+    assert list(opened("demos").meta.tasks.index) == ["task 0", "task 1"]
+    assert len(list(Path("demos").rglob("*.mp4"))) == 2
+
+
 @pytest.mark.parametrize(("found", "again"), [(7, ["a2", "end", "b1"]), (8, ["b1"])])
 def test_a_new_writer_gets_the_newest_ticks_that_the_dataset_lacks(monkeypatch, found, again):
     monkeypatch.setattr("vla_runtime.recording.unsaved.KEPT_BYTES", 2)
@@ -282,6 +298,48 @@ def test_a_released_recording_is_continued(crashed):
     assert [new[index]["task"] for index in (0, len(old))] == [old[0]["task"], "task 2"]
     assert new[len(old) - 1]["observation.images.top"].equal(old[len(old) - 1]["observation.images.top"])
     assert new[len(old)]["action"][0] == 60
+
+
+def correct(folder, episodes, robot):
+    """A person drives on each episode's second tick."""
+    opening = Opening("dataset", str(folder), robot, "probe", hardware=True, append=True, interventions=True)
+    with closing(DatasetSink(opening)) as sink:
+        for episode in episodes:
+            for frame in ticks(episode, robot):
+                sink.add(replace(frame, tick=replace(frame.tick, intervention=frame.number == 1)))
+            sink.end_episode(None)
+
+
+def interventions(dataset):
+    return [index for index in range(len(dataset)) if dataset[index]["intervention"].item()]
+
+
+def test_a_released_recording_takes_corrections_and_then_episodes_without_any():
+    folder = shutil.copytree(RELEASED, Path("demos"))
+    correct(folder, [2], released_robot())
+    record(folder, [3], released_robot())
+    old = parquet.read_table(RELEASED / "data")
+    assert parquet.read_table(folder / "data").select(old.column_names).slice(0, len(old)).equals(old)
+    new = opened(folder)
+    assert (new.num_episodes, len(new), interventions(new)) == (4, len(old) + 2 * TICKS, [len(old) + 1])
+    assert {stats["count"].item() for key, stats in new.meta.stats.items() if "images" not in key} == {len(new)}
+
+
+def test_a_cut_while_the_column_for_interventions_is_added_loses_nothing():
+    record("demos", range(2), SPEC)
+    cuts = {}
+
+    def cut():
+        if (state := files("demos")) not in cuts:
+            cuts[state] = shutil.copytree("demos", f"cut-{len(cuts)}")
+
+    with before_each_write(cut):
+        correct("demos", [], SPEC)
+    assert len(cuts) == 4  # Before anything, and after info.json and each of the two files of rows.
+    for folder in list(cuts.values())[1:]:
+        assert whole_episodes(folder) == 2
+        record(folder, [2], SPEC)
+        assert (whole_episodes(folder, exact=True), interventions(opened(folder))) == (3, [])
 
 
 @pytest.mark.parametrize("name", ["data/chunk-000/file-000.parquet", "meta/episodes/chunk-000/file-000.parquet"])

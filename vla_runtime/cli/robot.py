@@ -13,6 +13,8 @@ def register(commands: Any) -> None:
     parser.add_argument("--task", metavar="TEXT", help="the instruction")
     parser.add_argument("--config", metavar="FILE", help="TOML, with any of these options, and limits")
     shared.add_table(parser, "--option", "options", "for the driver, as in port=/dev/ttyACM0")
+    parser.add_argument("--teleop", metavar="TYPE", help="a LeRobot teleoperator, with which Tab takes over")
+    shared.add_table(parser, "--teleop-option", "teleop_options", "for the teleoperator, as in port=/dev/ttyACM1")
     shared.add_table(parser, "--rename-camera", "rename_cameras", None, "ROBOT'S=POLICY'S", plain=True)
     about = "how to bring frames to the policy's size, as its training data was (default: they must have it)"
     parser.add_argument("--resize-cameras", choices=("stretch", "crop", "pad"), help=about)
@@ -44,7 +46,10 @@ def run(options: Options, stream: TextIO | None) -> Result:
 def show(result: Result) -> str:
     if "conforms" in result:
         return "The driver conforms."
-    counts = ", ".join(f"{result[f'{name}_ticks']} {name}" for name in ("moving", "starved", "limited"))
+    names = ["moving", "starved", "limited"]
+    if result["teleoperated_ticks"]:
+        names.append("teleoperated")
+    counts = ", ".join(f"{result[f'{name}_ticks']} {name}" for name in names)
     return f"{result['ticks']} ticks: {counts}." + (" A dry run: nothing was sent." if result["dry_run"] else "")
 
 

@@ -63,7 +63,8 @@ class Controller:
         self.faults_in_a_row = 0
         self._link = link
         self._clock = clock
-        self._episode = episode
+        self._episode = episode  # The engine carries nothing over from one to the next.
+        self._recorded_episode = episode
         self._next_request_id = first_request_id
         self._rate_hz = link.spec.rate_hz
         self._chunk_steps = link.spec.chunk_steps
@@ -82,6 +83,9 @@ class Controller:
 
     def deadline_ns(self, tick: int) -> int:
         return self.start_ns + ticks_to_ns(tick, self._rate_hz)
+
+    def lateness_ns(self, tick: int) -> int:
+        return max(self._clock.now_ns() - self.deadline_ns(tick), 0)
 
     def is_over(self, tick: int) -> bool:
         return self._clock.now_ns() >= self.deadline_ns(tick + 1)
@@ -125,7 +129,7 @@ class Controller:
             command=command,
             request_id=request_id,
             limited=action is not None and not np.array_equal(command, action),
-            lateness_ns=max(self._clock.now_ns() - self.deadline_ns(now), 0),
+            lateness_ns=self.lateness_ns(now),
         )
 
     def frame(self, now: int, tick: TickRecord) -> Frame | None:
@@ -143,7 +147,7 @@ class Controller:
                 fingerprint = record.fingerprint
         plan = np.array(self.timeline.ahead(now)).reshape(-1, len(tick.command))
         return Frame(
-            episode=self._episode,
+            episode=self._recorded_episode,
             number=now,
             observation=seen,
             tick=tick,
@@ -163,6 +167,11 @@ class Controller:
         self._in_flight = [pending for pending in self._in_flight if pending.record.first_step_ns is None]
 
     def forget(self) -> None:
+        """Starts afresh, and so does the recording."""
+        self.start_afresh()
+        self._recorded_episode += 1
+
+    def start_afresh(self) -> None:
         """Nothing that was planned, asked for or seen so far will be used."""
         self.drop_plan()
         self.history.clear()

@@ -1,4 +1,4 @@
-"""The gate before the motors. Every command comes from here: playing, holding, resuming, homing and the watchdog's.
+"""The gate before the motors. Every command comes from here: the policy's, a person's, holds, homing, the watchdog's.
 
 1. No command is outside its range, or further than `max_step` from the last one. An arm that is found outside its
    range comes back at the step limit. A velocity may always drop to zero at once.

@@ -43,6 +43,7 @@ class Limits:
         is_known = np.isfinite(own_low) & np.isfinite(own_high)
         self._reach = np.where(is_known, own_low, self._low), np.where(is_known, own_high, self._high)
         width = np.where(self._reach[1] > self._reach[0], self._reach[1] - self._reach[0], np.inf)
+        self.width = width
         is_joint = is_known & self._is_position & (driver is not None)
         self._action_margin = width * np.where(is_joint, OVERSHOOT, LOOSE_OVERSHOOT)
         if driver is None:  # Simulators clip their efforts, and policies count on that.
@@ -97,12 +98,16 @@ class Limits:
         """What is wrong with these steps, if anything. A slight overshoot is not, since it is clipped."""
         if actions.shape[1:] != self._low.shape or not np.isfinite(actions).all():
             return "the chunk has the wrong width, or holds NaN or infinity"
-        is_wild = np.abs(actions - actions.clip(*self._reach)) > self._action_margin
+        is_wild = self.is_wild(actions)
         if not is_wild.any():
             return None
         step, axis = np.argwhere(is_wild)[0]
         limits = f"{self._low[axis]:g} to {self._high[axis]:g}"
         return f"the chunk sends {self.names[axis]} to {actions[step, axis]:g}, far outside its range of {limits}"
+
+    def is_wild(self, actions: Floats) -> np.ndarray:
+        wild: np.ndarray = np.abs(actions - actions.clip(*self._reach)) > self._action_margin
+        return wild
 
     def is_outside(self, pose: Floats) -> np.ndarray:
         outside: np.ndarray = self.measured & (np.abs(pose - pose.clip(*self._reach)) > self.jitter)

@@ -24,9 +24,10 @@ class RequestRecord:
 @dataclass(frozen=True, kw_only=True)
 class TickRecord:
     command: Floats  # as sent
-    request_id: int | None  # the chunk that it came from; None when the robot held
+    request_id: int | None  # the chunk that it came from; None when the robot held or a person drove
     limited: bool  # the limits changed the action
     lateness_ns: int  # from the tick's deadline to the command
+    intervention: bool = False  # The command came from a person's teleoperator.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,9 +16,11 @@ from lerobot.utils.constants import DEFAULT_FEATURES
 
 from vla_runtime.errors import InputError, named
 from vla_runtime.recording.episode import Features, Stats
+from vla_runtime.recording.messages import INTERVENTION
 
 FORMAT_VERSION = 1  # This is the version of the columns that we add to LeRobot's.
 MARKER = "meta/vla_recording.json"
+NOTES = "meta/vla_episodes/episode-{:06d}.json"  # An episode's outcome and checkpoints, by its index.
 Place = tuple[int, int]  # LeRobot numbers a file by its chunk, and within that chunk.
 
 
@@ -75,12 +77,13 @@ def _version_problems(root: Path, info: Any) -> list[str]:
 
 def _differences(info: Any, ours: Features, rate_hz: int) -> list[str]:
     theirs = {key: feature for key, feature in info.features.items() if key not in DEFAULT_FEATURES}
+    optional = {INTERVENTION}  # The store adds this column to a dataset, and any run can fill it.
     found = []
     if info.fps != rate_hz:
         found.append(f"its rate is {info.fps} Hz, and this run's is {rate_hz} Hz")
-    if missing := [key for key in ours if key not in theirs]:
+    if missing := [key for key in ours if key not in theirs and key not in optional]:
         found.append(f"it lacks {', '.join(missing)}")
-    if extra := [key for key in theirs if key not in ours]:
+    if extra := [key for key in theirs if key not in ours and key not in optional]:
         found.append(f"this run lacks {', '.join(extra)}")
     for key in (key for key in ours if key in theirs):
         for aspect in ("names", "shape", "dtype"):
@@ -103,6 +106,8 @@ def _read_episodes(root: Path, contents: Contents) -> None:
     frames = sum(row["length"] for row in rows)
     for kind in (DATA_DIR, *(f"videos/{key}" for key in contents.video_keys)):
         _check_files(root, contents, kind, rows, frames)
+    if (notes := root / NOTES.format(len(rows))).exists():
+        contents.leftovers.append(notes)
     if rows:
         contents.index_schema = tables[0].schema
         contents.tasks = {task: int(index) for task, index in load_tasks(root)["task_index"].items()}

@@ -8,7 +8,7 @@ import numpy as np
 from vla_runtime.common.clock import MILLISECOND_NS
 from vla_runtime.common.compatibility import ENVIRONMENT_STATE
 from vla_runtime.control.trace import Frame
-from vla_runtime.recording.messages import Opening
+from vla_runtime.recording.messages import INTERVENTION, Opening
 
 LOSSLESS_PIXELS = 160 * 160  # up to this, PNG. Video would blur what little such a camera sees
 COLUMNS = {
@@ -35,8 +35,12 @@ class DatasetSink:
         features |= {key: _vector([robot.state_names[i] for i in columns]) for key, columns in self._states.items()}
         features |= {key: _camera(robot.cameras[name]) for key, name in self._cameras.items()}
         features |= {key: {"dtype": dtype, "shape": (1,), "names": None} for key, dtype in COLUMNS.items()}
+        if opening.interventions:
+            features[INTERVENTION] = {"dtype": "bool", "shape": (1,), "names": None}
         self._store = DatasetStore(Path(opening.target), features, robot.rate_hz, opening.robot_type, opening.append)
         self._held: Frame | None = None  # The newest frame waits until we know whether it is its episode's last.
+        self._length = 0
+        self._checkpoints: list[dict[str, Any]] = []  # The weights that moved the robot in this episode, in order.
 
     @property
     def episodes(self) -> int:
@@ -46,15 +50,28 @@ class DatasetSink:
         if self._held is not None:
             self._write(self._held, done=False, success=False)
         self._held = frame
+        is_listed = bool(self._checkpoints) and self._checkpoints[-1]["fingerprint"] == frame.fingerprint
+        if frame.tick.request_id is not None and not is_listed:
+            self._checkpoints.append({"fingerprint": frame.fingerprint, "first_frame": self._length})
+        self._length += 1
 
     def end_episode(self, outcome: str | None) -> None:
         if self._held is not None:
             self._write(self._held, done=True, success=outcome == "success")
-            self._held = None
-            self._store.save_episode()
+            self._store.save_episode({"outcome": outcome, "checkpoints": self._checkpoints})
+            self._begin_episode()
+
+    def drop_episode(self) -> None:
+        self._store.drop_episode()
+        self._begin_episode()
 
     def close(self) -> None:
         self._store.close()
+
+    def _begin_episode(self) -> None:
+        self._held = None
+        self._length = 0
+        self._checkpoints = []
 
     def _write(self, frame: Frame, done: bool, success: bool) -> None:
         seen = frame.observation
@@ -68,6 +85,7 @@ class DatasetSink:
             "tick.limited": tick.limited,
             "next.done": done,
             "next.success": success,
+            INTERVENTION: tick.intervention,  # The store leaves it out of a dataset that has no such column.
         }
         row |= {key: seen.state[columns] for key, columns in self._states.items()}
         row |= {key: seen.images[name] for key, name in self._cameras.items()}

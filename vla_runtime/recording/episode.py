@@ -3,7 +3,7 @@
 import contextlib
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,11 @@ Features = dict[str, dict[str, Any]]
 Stats = dict[str, dict[str, np.ndarray]]
 
 
+def rows_writer(file: BinaryIO, schema: pa.Schema) -> pq.ParquetWriter:
+    # LeRobot's streaming reader finds an episode's row groups by the statistics of `episode_index`.
+    return pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=False, write_statistics=["episode_index"])
+
+
 class EpisodeFiles:
     def __init__(self, features: Features, rate_hz: int, rows: Path, videos: dict[str, Path]) -> None:
         self.length = 0
@@ -30,10 +35,7 @@ class EpisodeFiles:
         self._group: dict[str, list[Any]] = defaultdict(list)
         self._group_bytes = 0
         self._file = rows.open("wb")
-        # LeRobot's streaming reader finds an episode's row groups by the statistics of `episode_index`.
-        self._parquet = pq.ParquetWriter(
-            self._file, self._schema, compression="zstd", use_dictionary=False, write_statistics=["episode_index"]
-        )
+        self._parquet = rows_writer(self._file, self._schema)
 
     def add(self, row: dict[str, Any]) -> None:
         """The row has a value for each feature."""

@@ -10,6 +10,7 @@ from vla_runtime.control.trace import Frame
 
 LIVE = "live"  # in place of a file for Rerun
 STAGING = ".saving"  # Files are written in this folder of a dataset, until they are whole.
+INTERVENTION = "intervention"  # LeRobot's column for the ticks on which a person drove.
 BACKLOG_BYTES = 2**29  # This much may wait in a writer's process, and as much again in the run's.
 TICK_BYTES = 1024  # A tick takes about this much, besides its pictures.
 
@@ -22,6 +23,7 @@ class Opening:
     robot_type: str
     hardware: bool  # Its episodes cannot be run again, so an unfinished one is kept.
     append: bool = False
+    interventions: bool = False  # A person can take over, so the dataset needs the column for that.
 
     @property
     def confirms(self) -> bool:
@@ -45,6 +47,7 @@ class Opening:
 @dataclass(frozen=True)
 class EpisodeEnd:
     outcome: str | None = None
+    is_dropped: bool = False
 
 
 class Sink(Protocol):
@@ -55,6 +58,8 @@ class Sink(Protocol):
     def add(self, frame: Frame) -> None: ...
 
     def end_episode(self, outcome: str | None) -> None: ...
+
+    def drop_episode(self) -> None: ...
 
     def close(self) -> None:
         """Drops an episode that has not been ended."""

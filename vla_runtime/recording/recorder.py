@@ -20,6 +20,7 @@ class Recorder:
     """Making one checks the targets, and starts nothing. With neither target it does nothing."""
 
     def __init__(self, record: str | Path | None, rerun: str | Path | None, append: bool = False) -> None:
+        self.episode_ticks = 0  # The length of the episode that has not been ended yet.
         self._append = append
         self._record = None if record is None else os.path.expanduser(record)
         self._rerun = None if rerun is None else os.path.expanduser(rerun)
@@ -39,13 +40,19 @@ class Recorder:
     def wanted(self) -> bool:
         return self._record is not None or self._rerun is not None
 
-    def start(self, robot: RobotSpec, robot_type: str, *, may_wait: bool, hardware: bool) -> Self:
+    @property
+    def has_dataset(self) -> bool:
+        return self._record is not None
+
+    def start(
+        self, robot: RobotSpec, robot_type: str, *, may_wait: bool, hardware: bool, interventions: bool = False
+    ) -> Self:
         """Returns once the writers are ready. `may_wait` is for a clock that stands still meanwhile."""
         openings = []
         if self._record is not None:
-            openings.append(Opening("dataset", self._record, robot, robot_type, hardware, self._append))
+            openings.append(Opening("dataset", self._record, robot, robot_type, hardware, self._append, interventions))
         if self._rerun is not None:
-            openings.append(Opening("rerun", self._rerun, robot, robot_type, hardware))
+            openings.append(Opening("rerun", self._rerun, robot, robot_type, hardware, interventions=interventions))
         self._writers = [Writer(opening, may_wait) for opening in openings]
         try:
             for writer in self._writers:
@@ -58,29 +65,36 @@ class Recorder:
     def add(self, frame: Frame) -> None:
         """A tick that the robot missed repeats the one before as a hold, so that the timestamps stay true."""
         missed: list[Frame] = []
-        if (last := self._last) is not None and last.episode != frame.episode:
+        if (last := self._last) is None or last.episode != frame.episode:
             self.end_episode()
-        elif last is not None and frame.number > last.number + 1:
-            hold = replace(last, tick=replace(last.tick, request_id=None, limited=False), chunk_step=-1, latency_ns=0)
+        elif frame.number > last.number + 1:
+            held = replace(last.tick, request_id=None, limited=False)
+            hold = replace(last, tick=held, chunk_step=-1, latency_ns=0, fingerprint=None)
             missed = [replace(hold, number=number) for number in range(last.number + 1, frame.number)]
+        self.episode_ticks += len(missed) + 1
         self._last = frame
         for writer in self._writers:
             for tick in (*missed, frame):
                 writer.add(tick)
 
     def show(self, frame: Frame) -> None:
-        """Takes a tick that is not to be recorded. It ends the episode, and only Rerun gets it."""
-        self.end_episode()
+        """Takes a tick that is not to be recorded, and that only Rerun gets. It interrupts the episode."""
+        self.interrupt()
         for writer in self._writers:
             if writer.opening.sink == "rerun":
                 writer.add(frame)
 
-    def end_episode(self, outcome: str | None = None) -> None:
+    def interrupt(self) -> None:
+        """The episode takes no more ticks. Until it is ended or the next begins, it can be given an outcome."""
+        self._last = None
+
+    def end_episode(self, outcome: str | None = None, is_dropped: bool = False) -> None:
         """In a simulator this waits until the episode is on the disk, and raises OSError if it cannot be saved."""
-        if self._last is not None:
+        if self.episode_ticks:
+            self.episode_ticks = 0
             self._last = None
             for writer in self._writers:
-                writer.end_episode(outcome)
+                writer.end_episode(outcome, is_dropped)
 
     def __enter__(self) -> Self:
         return self

@@ -2,7 +2,7 @@
 
 LeRobot's own writer keeps files open across episodes and rewrites its metadata in place, so a crash loses them all.
 Here an episode's files are written aside, and then renamed into the dataset in an order in which nothing refers to
-what is not there yet: videos, tasks, rows, the index of episodes, statistics, and last the totals in info.json.
+what is not there yet: videos, tasks, notes, rows, the index of episodes, statistics, and last info.json's totals.
 """
 
 import contextlib
@@ -27,9 +27,10 @@ from lerobot.datasets.utils import (
 )
 
 from vla_runtime.errors import InputError
-from vla_runtime.recording.contents import FORMAT_VERSION, MARKER, Contents, read_contents
+from vla_runtime.recording.contents import FORMAT_VERSION, MARKER, NOTES, Contents, read_contents
 from vla_runtime.recording.episode import EpisodeFiles, Features, Stats
-from vla_runtime.recording.messages import STAGING
+from vla_runtime.recording.messages import INTERVENTION, STAGING
+from vla_runtime.recording.migration import add_interventions
 from vla_runtime.recording.staging import Staging, sync
 
 # The index's newest file is rewritten for each episode, so its size is bounded. A file for each episode would have a
@@ -56,6 +57,7 @@ class DatasetStore:
                 self._contents = read_contents(root, features, rate_hz)
                 on_error.callback(self._tidy)
                 self._recover()
+                add_interventions(root, self._staging, self._contents.info, features.get(INTERVENTION))
             else:
                 raise InputError(f"{root} is not empty. Nothing is overwritten: choose another --record.")
             on_error.pop_all()
@@ -85,12 +87,17 @@ class DatasetStore:
         }
         self._episode.add(row | position)
 
-    def save_episode(self) -> None:
+    def save_episode(self, notes: dict[str, Any]) -> None:
+        """The notes go into a file of their own, since an index that another writer began has no columns for them."""
         contents = self._contents
         episode = self._episode
         assert episode is not None
         stats = episode.finish()
         self._episode = None
+        if contents.index_schema is not None and f"stats/{INTERVENTION}/count" not in contents.index_schema.names:
+            stats.pop(INTERVENTION, None)  # The column was added later, and the earlier episodes have no statistics.
+        notes_text = json.dumps({"episode_index": self.episodes} | notes, indent=4) + "\n"
+        notes_name = self._staging.write(NOTES.format(self.episodes), notes_text.encode())
         *videos, rows = (self._next_name(kind) for kind in self._file_kinds)
         for kind in self._file_kinds:
             contents.last_places[kind] = contents.next_place(kind)
@@ -100,7 +107,16 @@ class DatasetStore:
         contents.info.total_episodes += 1
         contents.info.total_frames += episode.length
         contents.stats = stats if contents.stats is None else aggregate_stats([contents.stats, stats])
-        self._staging.publish([*videos, *self._stage_tasks(), rows, index, *self._stage_totals()])
+        self._staging.publish([*videos, *self._stage_tasks(), notes_name, rows, index, *self._stage_totals()])
+
+    def drop_episode(self) -> None:
+        if self._episode is not None:
+            self._episode.abandon()
+            self._episode = None
+        self._staging.clear()
+        tasks = self._contents.tasks
+        while len(tasks) > self._saved_tasks:  # Only the dropped episode had these, the newest.
+            tasks.popitem()
 
     def close(self) -> None:
         """Drops an episode that has not been saved."""

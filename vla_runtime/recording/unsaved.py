@@ -32,7 +32,7 @@ class Unsaved:
             del self._messages[oldest]
 
     def note_saved(self, episodes: int) -> None:
-        """The oldest episode is on the disk, and the dataset now has so many."""
+        """The oldest episode is on the disk or has been dropped, and the dataset now has so many."""
         self._saved_episodes = episodes
         while self._messages:
             message, size = self._messages.popleft()

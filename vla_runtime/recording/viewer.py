@@ -9,7 +9,7 @@ import numpy as np
 from vla_runtime.common.clock import MILLISECOND_NS
 from vla_runtime.control.trace import Frame
 from vla_runtime.protocol.frames import to_jpeg
-from vla_runtime.recording.messages import LIVE, Opening
+from vla_runtime.recording.messages import INTERVENTION, LIVE, Opening
 
 
 class RerunSink:
@@ -32,6 +32,7 @@ class RerunSink:
         for path, names in (("command", axes), ("state", list(opening.robot.state_names))):
             self._stream.log(path, rerun.SeriesLines(names=names), static=True)
         self._hardware = opening.hardware
+        self._interventions = opening.interventions
         self._ticks = 0
         self._task = ""
 
@@ -51,13 +52,18 @@ class RerunSink:
         log("timing/chunk_latency_ms", rerun.Scalars(frame.latency_ns / MILLISECOND_NS))
         log("timing/tick_lateness_ms", rerun.Scalars(tick.lateness_ns / MILLISECOND_NS))
         log("timing/planned_ticks", rerun.Scalars(len(frame.plan)))
-        log("timing/holding", rerun.Scalars(float(tick.request_id is None)))
+        log("timing/holding", rerun.Scalars(float(tick.request_id is None and not tick.intervention)))
+        if self._interventions:
+            log(INTERVENTION, rerun.Scalars(float(tick.intervention)))
         log("plan", rerun.LineStrips2D(self._curves(frame), labels=[axis.name for axis in self._robot.axes]))
 
     def end_episode(self, outcome: str | None) -> None:
         self._stream.log("events", self._rerun.TextLog(f"Episode ended: {outcome or 'stopped'}"))
         if not self._hardware:  # A robot's task stands through a pause.
             self._task = ""
+
+    def drop_episode(self) -> None:
+        self.end_episode("dropped")
 
     def close(self) -> None:
         self._stream.disconnect()

@@ -51,7 +51,7 @@ class Writer:
                 self._changed.wait_for(lambda: not self._bytes or self._bytes + size <= self._max_bytes)
             elif self._bytes > (self._max_bytes // 2 if self._dropping else self._max_bytes):
                 if not self._dropping:
-                    self._put_end(None)
+                    self._put_end(EpisodeEnd())
                     warning = "The writer of %s is too far behind, so ticks are being dropped."
                     log = logging.getLogger(__name__)
                     threading.Thread(target=log.warning, args=(warning, self.opening.target)).start()
@@ -61,10 +61,10 @@ class Writer:
             self._dropping = False
             self._put(frame, size)
 
-    def end_episode(self, outcome: str | None) -> None:
+    def end_episode(self, outcome: str | None, is_dropped: bool = False) -> None:
         """If the opening `confirms`, this returns once the episode is on the disk, or raises OSError."""
         with self._changed:
-            self._put_end(outcome)
+            self._put_end(EpisodeEnd(outcome, is_dropped))
             self._changed.wait_for(lambda: not self._unconfirmed or self._failure)
             if self._unconfirmed:
                 raise OSError(self._failure)
@@ -88,10 +88,10 @@ class Writer:
             )
         return self._failure
 
-    def _put_end(self, outcome: str | None) -> None:
+    def _put_end(self, end: EpisodeEnd) -> None:
         if self.opening.confirms:
             self._unconfirmed += 1
-        self._put(EpisodeEnd(outcome), 0)
+        self._put(end, 0)
 
     def _put(self, message: object, size: int) -> None:
         if not self._failure:

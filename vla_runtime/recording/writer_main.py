@@ -44,7 +44,10 @@ def _open(opening: Opening) -> Sink:
 def _record(sink: Sink, opening: Opening, pipe: BinaryIO, parent: Parent) -> None:
     for message in _messages(pipe, opening):
         if isinstance(message, EpisodeEnd):
-            sink.end_episode(message.outcome)
+            if message.is_dropped:
+                sink.drop_episode()
+            else:
+                sink.end_episode(message.outcome)
             _tell(parent, saved=True, episodes=sink.episodes)
         else:
             sink.add(message)

@@ -27,8 +27,9 @@ from vla_runtime.protocol.client import RemoteLink
 from vla_runtime.protocol.frames import Frames
 from vla_runtime.robot.limits import check_reading, with_limits
 from vla_runtime.robot.pauses import Pause
-from vla_runtime.robot.pilot import AT_ROBOT, CONFIRM_AFTER_S, Observe, Pilot, ask_about
+from vla_runtime.robot.pilot import AT_ROBOT, CONFIRM_AFTER_S, Pilot, ask_about
 from vla_runtime.robot.remote import RemoteControl
+from vla_runtime.robot.sensors import Observe
 
 
 class PolicyClient:

@@ -18,6 +18,8 @@ from vla_runtime.robot.pilot import CONFIRM_AFTER_S
 class RobotConfig:
     robot: Any  # a type's name, module:factory, or the driver itself
     options: dict[str, Any] = field(default_factory=dict)  # the driver's own
+    teleop: Any = None  # A LeRobot teleoperator's type, or the teleoperator itself.
+    teleop_options: dict[str, Any] = field(default_factory=dict)
     rate_hz: int | None = None
     limits: dict[str, AxisConfig] = field(default_factory=dict)
     rename_cameras: dict[str, str] = field(default_factory=dict)
@@ -45,6 +47,8 @@ class RobotConfig:
     def __post_init__(self) -> None:
         if self.name is not None:
             check_name(self.name)
+        if self.teleop_options and self.teleop is None:
+            raise InputError("The teleop_options need a teleoperator. Give --teleop, or teleop in the --config file.")
         if self.duration_s is not None and self.duration_s <= 0:
             raise InputError(f"duration_s must be above 0, not {self.duration_s}.")
 

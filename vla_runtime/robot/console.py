@@ -16,9 +16,14 @@ from typing import Any
 
 from vla_runtime.common.encoding import printable
 from vla_runtime.errors import InputError
+from vla_runtime.robot.episodes import Episodes, Mark
 from vla_runtime.robot.pilot import Pilot
 
 KEYS = "Keys: space pauses and resumes, t sets a new task, s changes to stop-and-go, q quits."
+TAKE_OVER_KEYS = "Tab takes the arm, and gives it back."
+MARKING_KEYS = "g ends the episode as a success, f as a failure, and x drops it."
+MARKS: dict[str, Mark] = {"g": "success", "f": "failure", "x": "dropped"}
+STATE_WORDS = {"paused": "PAUSED", "teleoperated": "TELEOP"}
 REDRAW_S, LOG_EVERY_S = 0.2, 5.0  # in a terminal, and elsewhere
 
 
@@ -56,11 +61,12 @@ class Console:
         self._closed = threading.Event()
 
     @contextlib.contextmanager
-    def attending(self, pilot: Pilot, status: Callable[[], dict[str, Any]]) -> Iterator[None]:
+    def attending(self, pilot: Pilot, episodes: Episodes, status: Callable[[], dict[str, Any]]) -> Iterator[None]:
         with self._terminal, _signals(pilot):
             keyboard = self._terminal.enter_context(_single_keys())
-            self.notices.append(KEYS if keyboard is not None else "No keyboard: SIGUSR1 pauses, and SIGUSR2 resumes.")
-            thread = threading.Thread(target=self._run, args=(pilot, status, keyboard), name="vla-console", daemon=True)
+            self.notices.append(_help(keyboard is not None, pilot.leader is not None, episodes.can_be_marked))
+            arguments = pilot, episodes, status, keyboard
+            thread = threading.Thread(target=self._run, args=arguments, name="vla-console", daemon=True)
             thread.start()
             try:
                 yield
@@ -78,7 +84,9 @@ class Console:
             self.notices.append(f"{alarm} Ctrl-C ends the run.")
         self._has_raised_alarm = alarm is not None
 
-    def _run(self, pilot: Pilot, status: Callable[[], dict[str, Any]], keyboard: int | None) -> None:
+    def _run(
+        self, pilot: Pilot, episodes: Episodes, status: Callable[[], dict[str, Any]], keyboard: int | None
+    ) -> None:
         live, decoder = sys.stderr.isatty(), codecs.getincrementaldecoder("utf-8")("replace")
         history: deque[tuple[float, dict[str, Any]]] = deque([(time.monotonic(), status())], maxlen=10)
         logged_at, closed = time.monotonic(), False
@@ -95,7 +103,7 @@ class Console:
                 for key in re.sub(
                     r"\x1b[\[O][0-9;]*[@-~]", "", decoder.decode(keys)
                 ):  # arrows and the like are no keys
-                    self._press(key, pilot)
+                    self._press(key, pilot, episodes)
             closed, now = self._closed.is_set(), time.monotonic()
             if not closed:
                 self._heed_alarm()
@@ -114,11 +122,15 @@ class Console:
             with contextlib.suppress(OSError, ValueError):
                 print(*lines, sep="", end="", file=sys.stderr, flush=True)
 
-    def _press(self, key: str, pilot: Pilot) -> None:
+    def _press(self, key: str, pilot: Pilot, episodes: Episodes) -> None:
         if self._typed is not None:
             self._type(key, self._typed, pilot)
         elif key == " ":
             pilot.toggle()
+        elif key == "\t":
+            pilot.hand_over()
+        elif key.lower() in MARKS:
+            episodes.mark(MARKS[key.lower()])
         elif key in "tT":
             self._typed = ""
         elif key in "sS":
@@ -136,10 +148,21 @@ class Console:
         self._typed = None if key in "\r\n\x1b" else typed[:-1] if key in "\x7f\b" else typed + key * key.isprintable()
 
 
+def _help(has_keys: bool, has_leader: bool, can_mark: bool) -> str:
+    if not has_keys:
+        return "No keyboard: SIGUSR1 pauses, and SIGUSR2 resumes." + (" Nobody can take over." if has_leader else "")
+    sentences = [KEYS]
+    if has_leader:
+        sentences.append(TAKE_OVER_KEYS)
+    if can_mark:
+        sentences.append(MARKING_KEYS)
+    return " ".join(sentences)
+
+
 def _status_line(earlier: tuple[float, dict[str, Any]], later: tuple[float, dict[str, Any]]) -> str:
     (began, old), (ended, new) = earlier, later
     rate_hz, bytes_per_s = ((new[name] - old[name]) / max(ended - began, 1e-3) for name in ("commands", "sent_bytes"))
-    state = "PAUSED" if new["paused"] else "HOLD" if new["trouble"] else "run"
+    state = STATE_WORDS.get(new["state"], "HOLD" if new["trouble"] else "run")
     stages = " ".join(f"{stage[:3]} {ms:.0f}" for stage, ms in new["latency_ms"].items())
     return (
         f"{state} {rate_hz:.0f} Hz | queue {new['queue_ticks']:2} | {bytes_per_s * 8 / 1e6:.1f} Mbit/s | "

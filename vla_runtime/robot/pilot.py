@@ -1,42 +1,43 @@
-"""The controller as hardware needs it: failing sensors, pauses, gaps, new tasks and homing. It calls no driver."""
+"""The controller as hardware needs it: failing sensors, pauses, gaps, tasks, take-overs, homing. It calls no driver."""
 
 import logging
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from statistics import median_low
 from typing import Any
 
 import numpy as np
 
-from vla_runtime.common.clock import MILLISECOND_NS, SECOND_NS, Clock, ticks_to_ns
+from vla_runtime.common.clock import MILLISECOND_NS, SECOND_NS, Clock
 from vla_runtime.common.compatibility import check_task
 from vla_runtime.common.encoding import printable
 from vla_runtime.common.events import EventLog
 from vla_runtime.contracts import Floats, Observation, RobotSpec
-from vla_runtime.control.controller import DELAYS_REMEMBERED, Controller, Pacing
-from vla_runtime.control.delay import delay_problem
+from vla_runtime.control.controller import Controller, Pacing
 from vla_runtime.control.gate import Gate
 from vla_runtime.control.link import RobotLink
 from vla_runtime.control.safety import Limits
 from vla_runtime.control.trace import Frame, TickRecord
 from vla_runtime.control.tracking import Doubt, Tracker, Unsettled
 from vla_runtime.errors import EngineError, InputError, named
-from vla_runtime.robot.limits import check_reading
+from vla_runtime.robot.commentary import Commentary
+from vla_runtime.robot.leader import Leader
 from vla_runtime.robot.pauses import Pause, Pauses
+from vla_runtime.robot.sensors import Observe, Sensors
+from vla_runtime.robot.takeover import TakeOver
 
-Observe = Callable[[], Observation]
 CONFIRM_AFTER_S = 5.0
 EASING_S = 0.25
-SLOW_READING_NS = 60 * MILLISECOND_NS
 HOMING_SPEED = 0.25  # Of the step limits.
 AT_ROBOT = "the robot"  # In the event log, it stands for whoever is at its keys or wrote its loop.
 OTHER_POLICY = "Paused: the engine now has other weights or options than before. Resume to agree to them."
 
 
 class Pilot:
-    """Any thread may call `pause`, `resume`, `toggle`, `set_task`, `stop_and_go`, `between_ticks` and `status`."""
+    """Any thread may call `pause`, `resume`, `toggle`, `hand_over`, `set_task`, `stop_and_go`, `between_ticks` and
+    `status`.
+    """
 
     def __init__(
         self,
@@ -59,6 +60,8 @@ class Pilot:
         self.pauses = Pauses()
         self.events = events or EventLog()
         self.frame: Frame | None = None  # Of the last command, if recording and the robot can be read.
+        self.leader: Leader | None = None  # With one, a person can take over.
+        self._take_over: TakeOver | None = None  # It stands while the person has the arm, through pauses too.
         self._robot = robot
         self._link = link
         self._clock = clock
@@ -70,26 +73,22 @@ class Pilot:
         self._easing_ticks = max(round(EASING_S * robot.rate_hz), 1)
         self.gate = Gate(limits, first.state, self._tracker, self._easing_ticks)
         self.controller = Controller(self.gate, link, clock, pacing, 0, 0)
+        self._sensors = Sensors(robot, clock, self.controller.start_ns, self.gate, self._tracker)
+        self._commentary = Commentary(link, self.controller, self._notify, self.events)
         self._orders: deque[Callable[[], None]] = deque()
         self._remote_orders: deque[Callable[[], None]] = deque()
         self._fingerprint = link.first_fingerprint
         self._accepted_task = first.task
         self._verdict: Future[str | None] | None = None  # On `task`, while the engine has not given it.
-        self._home = self.gate.last
         self._homing_to: Floats | None = None
         self._next_tick = 0
         self._moved_at = 0
-        self._observed_at = 0
-        self._observing_ns = 0
         self._ticks_left = 0
         self._was_action = False  # The last command was no hold.
         self._sensor_fault: str | None = None
         self._send_fault: str | None = None
         self._hardware_failed = False  # Since the robot last moved or was resumed.
         self._failure: EngineError | None = None
-        self._said: str | None = None
-        self._last_fault: str | None = None
-        self._delay_pointed_out = delay_problem(link, pacing.expected_delay_ns) is not None
 
     def pause(self) -> None:
         self._orders.append(lambda: self.pause_now(Pause.LOCAL))
@@ -100,6 +99,10 @@ class Pilot:
     def toggle(self) -> None:
         """Whoever presses the key just after an operator's pause meant to stop the robot, so that is what it does."""
         (self.pause if self.paused is None or self.pauses.is_operators else self.resume)()
+
+    def hand_over(self) -> None:
+        """From the policy to the person, or back. Nothing else gives the arm back, and this lifts no pause."""
+        self._orders.append(self._hand_over)
 
     def between_ticks(self, call: Callable[[], None]) -> None:
         """Runs `call` on the control thread, after whatever was asked for at the robot."""
@@ -143,8 +146,10 @@ class Pilot:
 
     def go_home(self) -> None:
         """Straight back to where the run began, slowly. Any order and any fault of the robot stops that."""
+        if self._take_over is not None:
+            self._hand_over()
         self.controller.forget()
-        self._homing_to = self.gate.limits.toward(self._home, self.gate.hold())
+        self._homing_to = self.gate.limits.toward(self._sensors.first_pose, self.gate.hold())
 
     @property
     def paused(self) -> str | None:
@@ -157,7 +162,9 @@ class Pilot:
             return "paused"
         if self.is_homing:
             return "homing"
-        return "running" if self._fault is None else "holding"
+        if self._fault is not None:
+            return "holding"
+        return "running" if self._take_over is None else "teleoperated"
 
     @property
     def is_homing(self) -> bool:
@@ -176,23 +183,26 @@ class Pilot:
     def _fault(self) -> str | None:
         if self.is_homing:
             return self.robot_fault
+        if (take_over := self._take_over) is not None:  # The person needs no engine.
+            return " ".join(filter(None, (self.robot_fault, take_over.fault))) or None
         chunk_fault = self.controller.fault and f"No chunk: {self.controller.fault}"
         return " ".join(filter(None, (self.robot_fault, self._link.trouble, chunk_fault))) or None
 
     def failure(self, was_attended: bool) -> str | None:
         """Why the run counts as failed, if it ends now. An operator who ends it has seen any fault that stands."""
         if not self.counts["played_ticks"]:
-            if self._last_fault is not None:
-                return f"No action was played. {self._last_fault}"
+            if self._commentary.last_fault is not None:
+                return f"No action was played. {self._commentary.last_fault}"
             if not was_attended and not self.counts["pauses"]:
                 return "No action was played: no chunk came in time."
         stands = self.pauses.is_fault or self.robot_fault or self._link.trouble or self.controller.faults_in_a_row > 1
+        if self._take_over is not None:
+            stands = self.pauses.is_fault or self._fault
         return f"The run ended in a hold. {self.trouble}" if stands and not was_attended else None
 
     def status(self) -> dict[str, Any]:
-        counts = {
-            name: self.counts[name] for name in ("ticks", "commands", "moving_ticks", "starved_ticks", "limited_ticks")
-        }
+        names = ("ticks", "commands", "moving_ticks", "starved_ticks", "limited_ticks", "teleoperated_ticks")
+        counts = {name: self.counts[name] for name in names}
         return counts | {
             "task": self.task,
             "state": self.state,
@@ -201,7 +211,7 @@ class Pilot:
             "trouble": self.trouble,
             "execution": self.controller.pacing.execution,
             "queue_ticks": self._ticks_left,
-            "latency_ms": {"observe": self._observing_ns / MILLISECOND_NS},
+            "latency_ms": {"observe": self._sensors.observing_ns / MILLISECOND_NS},
         }
 
     def wait(self) -> None:
@@ -222,20 +232,21 @@ class Pilot:
         self._plan(now, observe)
         self._check_policy()
         now = self._catch_up()  # a sensor may have been slow
-        record = self._homing_step(now) if self.is_homing else self.controller.command(now)
+        record = self._step(now)
         self._tracker.note_command(record.command, now)
         if self.controller.pacing.recording:
             self.frame = self.controller.frame(now, record)
         self._next_tick = now + 1
         self._ticks_left = self.controller.timeline.ticks_left(now + 1)
-        self._was_action = record.request_id is not None
-        self._count(moving=self._was_action, limited=record.limited)
+        self._was_action = record.request_id is not None or record.intervention
+        self._count(moving=record.request_id is not None, limited=record.limited)
+        self.counts["teleoperated_ticks"] += record.intervention
         self.counts["commands"] += 1
         if self._was_action:
             self._moved_at = now
             self._hardware_failed = False
         self._hardware_failed |= self.robot_fault is not None
-        self._comment()
+        self._commentary.note_tick(self.trouble, self._fault)
         if self._is_own_loop:
             self.gate.sent(record.command, was_taken=True)
             self.sent(None)
@@ -270,7 +281,7 @@ class Pilot:
                 controller.command(tick, stalled=True)
         if missed > self._easing_ticks:
             controller.drop_begun()  # The plan has gone on without the arm.
-            if now - self._observed_at > missed // 2:  # It was no slow reading, so nobody was watching the arm.
+            if now - self._sensors.observed_at > missed // 2:  # It was no slow reading, so nobody was watching the arm.
                 controller.drop_plan()
                 self._tracker.lose_track()
         if missed:
@@ -289,7 +300,9 @@ class Pilot:
 
         def read() -> Observation:
             if not seen:
-                seen.append(self._observe(observe))
+                reading = self._sensors.read(observe, now, self._link.spec.chunk_steps)
+                self._sensor_fault = None
+                seen.append(replace(reading, task=self.task))
             return seen[0]
 
         if self._send_fault is not None or (self._is_own_loop and self.paused is not None):
@@ -298,8 +311,8 @@ class Pilot:
             if self._reading_is_due(now):
                 read()
             # A slow reading stops the arm, so requests wait for one that is due anyway, and the chunks get played.
-            may_ask = bool(seen) or self._observing_ns < EASING_S * SECOND_NS
-            if may_ask and self.paused is None and self._send_fault is None and not self.is_homing:
+            may_ask = bool(seen) or self._sensors.observing_ns < EASING_S * SECOND_NS
+            if may_ask and self._send_fault is None and self._policy_drives:
                 controller.plan(now, read)
             else:
                 if controller.pacing.recording:
@@ -312,6 +325,8 @@ class Pilot:
                 self._sensor_fault = self._sensor_fault or str(doubt)
             self._stop()
         except EngineError as error:
+            if self._take_over is not None:
+                return  # The link raises it again once the person has given the arm back.
             self._failure = error
             self._stop()
             self.gate.is_closed = True
@@ -319,37 +334,14 @@ class Pilot:
     def _reading_is_due(self, now: int) -> bool:
         return self._is_own_loop or self.is_homing or not self._tracker.is_fresh(now + 1)
 
-    def _observe(self, observe: Observe) -> Observation:
-        began_ns = self._clock.now_ns()
-        failed_sends = self.gate.failed_sends
-        try:
-            seen = observe()
-            check_reading(self._robot, seen, anchoring=not self._tracker.has_begun)
-        except Exception as error:
-            self._tracker.note_failed_reading()
-            raise Doubt(f"The robot cannot be read ({named(error)}).") from error
-        ended_ns = self._clock.now_ns()
-        self._observing_ns = ended_ns - began_ns
-        if self._observing_ns > min(ticks_to_ns(self._link.spec.chunk_steps, self._robot.rate_hz), self._slowest_ns):
-            self._tracker.note_failed_reading()
-            raise Doubt(f"The robot cannot be read (a reading took {self._observing_ns // MILLISECOND_NS} ms).")
-        if self.gate.failed_sends != failed_sends:  # The watchdog's hold failed, so the arm may since have fallen.
-            self._tracker.note_failed_reading()
-            raise Doubt("The motors took no command while the robot was being read.")
-        self._observed_at = max(
-            (ended_ns - self.controller.start_ns) * self._robot.rate_hz // SECOND_NS, self._next_tick
-        )
-        had_begun = self._tracker.has_begun
-        self.gate.read(seen.state, self._observed_at, was_slow=self._observing_ns > SLOW_READING_NS)
-        if not had_begun:
-            self._home = self.gate.last
-        self._sensor_fault = None
-        return replace(seen, task=self.task)
-
     @property
-    def _slowest_ns(self) -> int:
-        """A reading that takes longer is old by the time that it ends."""
-        return max(SECOND_NS // 2, ticks_to_ns(2, self._robot.rate_hz))
+    def _policy_drives(self) -> bool:
+        return self.paused is None and not self.is_homing and self._take_over is None
+
+    def _step(self, now: int) -> TickRecord:
+        if self._take_over is not None:
+            return self._take_over.command(now, self.controller.lateness_ns(now))
+        return self._homing_step(now) if self.is_homing else self.controller.command(now)
 
     def _homing_step(self, now: int) -> TickRecord:
         command = self.gate.command(self._homing_to, now, HOMING_SPEED)
@@ -357,6 +349,16 @@ class Pilot:
             self._homing_to = None
         self._moved_at = now
         return TickRecord(command=command, request_id=None, limited=False, lateness_ns=0)
+
+    def _hand_over(self) -> None:
+        if self.leader is None:
+            self._notify("There is no teleoperator to take over with. Start the robot with --teleop.")
+            return
+        to_person = self._take_over is None
+        self._take_over = TakeOver(self.leader, self._robot, self.gate, self._easing_ticks) if to_person else None
+        self.controller.start_afresh()
+        self._moved_at = self._next_tick
+        self._commentary.note_hand_over(to_person, is_paused=self.paused is not None)
 
     def _stop(self) -> None:
         self._homing_to = None
@@ -378,7 +380,8 @@ class Pilot:
 
     def _check_policy(self) -> None:
         """It follows the tick's replies, so no chunk of another policy is played first."""
-        if (fingerprint := self._link.fingerprint) == self._fingerprint or self.is_homing:
+        fingerprint = self._link.fingerprint
+        if fingerprint == self._fingerprint or self.is_homing or self._take_over is not None:
             return
         if self._fingerprint in self._link.replaced:
             self._notify(f"An operator has swapped the policy. Its checkpoint is now {str(fingerprint)[:12]}.")
@@ -415,29 +418,8 @@ class Pilot:
         counts["ticks"] += ticks
         counts["moving_ticks"] += moving
         counts["limited_ticks"] += limited
-        if not moving and self.paused is None and not self.is_homing and counts["moving_ticks"]:
+        if not moving and self._policy_drives and counts["moving_ticks"]:
             counts["starved_ticks"] += ticks
-
-    def _comment(self) -> None:
-        """Stop-and-go is offered once and never chosen for the user, so the robot cannot flip between the two."""
-        if (trouble := self.trouble) != self._said:
-            self._notify(f"Holding. {trouble}" if trouble else "Running again.")
-            if trouble is None:
-                self.events.write("running")
-            else:
-                self.events.write("hold" if self._fault is None else "fault", reason=trouble)
-            self._said = trouble
-            self._last_fault = self._fault or self._last_fault
-        delays = self.controller.delays_ticks
-        if (
-            not self._delay_pointed_out
-            and self.controller.pacing.execution == "async"
-            and len(delays) >= DELAYS_REMEMBERED // 2
-        ):
-            problem = delay_problem(self._link, ticks_to_ns(median_low(delays), self._robot.rate_hz))
-            if problem is not None:
-                self._delay_pointed_out = True
-                self._notify(problem)
 
 
 def ask_about(link: RobotLink, task: str) -> Future[str | None]:

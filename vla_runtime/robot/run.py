@@ -17,11 +17,14 @@ from vla_runtime.errors import InputError
 from vla_runtime.recording.recorder import Recorder
 from vla_runtime.robot.client import PolicyClient
 from vla_runtime.robot.config import RobotConfig, make_config
-from vla_runtime.robot.console import Console, confirm
+from vla_runtime.robot.console import Console, confirm, has_keyboard
 from vla_runtime.robot.drivers import blaming_driver, make_driver
+from vla_runtime.robot.episodes import Episodes
 from vla_runtime.robot.hangs import WatchedDriver, exiting_if_stuck
+from vla_runtime.robot.leader import make_leader
 from vla_runtime.robot.limits import configured, unlimited, untracked, with_limits
-from vla_runtime.robot.pilot import Observe, Pilot
+from vla_runtime.robot.pilot import Pilot
+from vla_runtime.robot.sensors import Observe
 from vla_runtime.robot.watchdog import Watchdog
 
 FAR = 1e9  # in place of a limit that a dry run lacks
@@ -30,10 +33,10 @@ FAR = 1e9  # in place of a limit that a dry run lacks
 class DriverClient(PolicyClient):
     """Reads the driver only on the ticks that need an observation."""
 
-    def record_with(self, recorder: Recorder, robot_type: str) -> Recorder:
+    def record_with(self, recorder: Recorder, robot_type: str, interventions: bool) -> Recorder:
         """It gets the cameras that the policy reads, under the policy's names."""
         self._pacing = replace(self._pacing, recording=recorder.wanted)
-        return recorder.start(self._robot, robot_type, may_wait=False, hardware=True)
+        return recorder.start(self._robot, robot_type, may_wait=False, hardware=True, interventions=interventions)
 
     def _open_events(self, file: str | Path | None, name: str | None) -> EventLog:
         return EventLog.chosen_or_default(file, "robot" if name is None else f"robot-{name}")
@@ -44,7 +47,7 @@ class DriverClient(PolicyClient):
 
 
 def run_robot(*, config: str | Path | None = None, **options: Any) -> dict[str, Any]:
-    """The options are those of `vla robot`, and win over the file `config`. `robot` may be the driver itself.
+    """The options are those of `vla robot`, and win over the file `config`. `robot` and `teleop` may be objects.
 
     Runs until the operator quits, `duration_s` is over, or KeyboardInterrupt, and returns the last status.
     Its `failure` says why the run failed, and is None if it did not.
@@ -63,6 +66,7 @@ def run(settings: RobotConfig, may_exit: bool) -> dict[str, Any]:
     console = Console(watched.alarm)
     spec = configured(driver.spec, settings.limits)
     spec = with_limits(_for_dry_run(spec) if settings.dry_run else spec)
+    leader = None if settings.teleop is None else make_leader(settings.teleop, settings.teleop_options, driver, spec)
     shared = (
         "policy",
         "keys",
@@ -87,25 +91,30 @@ def run(settings: RobotConfig, may_exit: bool) -> dict[str, Any]:
     with (
         exiting_if_stuck(watched, is_over, console.restore_terminal) if may_exit else contextlib.nullcontext(),
         DriverClient(settings.server, spec, settings.task, on_notice=console.notices.append, **chosen) as client,
-        client.record_with(recorder, robot_type),
+        contextlib.nullcontext() if leader is None else leader.connected(),
+        client.record_with(recorder, robot_type, interventions=leader is not None),
         Watchdog(send, WallClock(), spec.rate_hz) as motors,
         _connected(watched, motors, settings.release, client),
     ):
         pilot, observe = client.start(watched)
         motors.gate = pilot.gate
+        pilot.leader = leader
+        episodes = Episodes(recorder, WallClock(), console.notices.append, pilot.events, is_attended=has_keyboard())
         until = time.monotonic() + (settings.duration_s or math.inf)
         ended = "quit"
         try:
-            with frozen_heap(), console.attending(pilot, client.status):
+            with frozen_heap(), console.attending(pilot, episodes, client.status):
                 try:
                     while not is_over():
-                        _record(recorder, pilot, drive(pilot, observe, motors))
-                    recorder.end_episode()
+                        was_taken = drive(pilot, observe, motors)
+                        episodes.note_tick(pilot.frame, is_recorded=was_taken and pilot.paused is None)
+                    episodes.finish()
                     failure = pilot.failure(was_attended=console.quitting)
                     if settings.home and pilot.trouble is None:
                         failure = _go_home(pilot, observe, motors, console) or failure
                 finally:
                     watched.bounded(motors.hold)
+                    episodes.finish()  # A mark that came just before an interrupt still counts.
         except KeyboardInterrupt:
             ended = "interrupted"
             failure = watched.long_hang or watched.alarm() or pilot.failure(was_attended=True)
@@ -142,15 +151,6 @@ def _connected(driver: WatchedDriver, motors: Watchdog, release: bool, client: P
         motors.stop()
         with blaming_driver("disconnect"):
             driver.bounded(lambda: driver.disconnect(release))
-
-
-def _record(recorder: Recorder, pilot: Pilot, was_taken: bool) -> None:
-    if pilot.frame is None:
-        recorder.end_episode()
-    elif was_taken and pilot.paused is None:
-        recorder.add(pilot.frame)
-    else:
-        recorder.show(pilot.frame)
 
 
 def _go_home(pilot: Pilot, observe: Observe, motors: Watchdog, console: Console) -> str | None:
