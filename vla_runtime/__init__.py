@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vla_runtime.common.inspection import inspect_policy
     from vla_runtime.errors import DecodeError, DriverError, EngineError, InputError
+    from vla_runtime.protocol.fleet_client import FleetClient
     from vla_runtime.robot.client import PolicyClient
     from vla_runtime.robot.conformance import check_driver
     from vla_runtime.robot.run import run_robot
@@ -24,6 +25,7 @@ __all__ = [
     "DecodeError",
     "DriverError",
     "EngineError",
+    "FleetClient",
     "InputError",
     "PolicyClient",
     "TextGenerator",
@@ -41,6 +43,7 @@ _HOMES = {
     "DecodeError": "errors",
     "DriverError": "errors",
     "EngineError": "errors",
+    "FleetClient": "protocol.fleet_client",
     "InputError": "errors",
     "PolicyClient": "robot.client",
     "TextGenerator": "text.generator",

@@ -11,7 +11,7 @@ import signal
 import sys
 from typing import Any, NoReturn
 
-from vla_runtime.cli import bench, compare, generate, inspect, keys, replay, robot, rollout, serve, train
+from vla_runtime.cli import bench, compare, fleet, generate, inspect, keys, replay, robot, rollout, serve, train
 from vla_runtime.errors import DecodeError, EngineError, InputError
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but the tab and the line feed.
@@ -28,7 +28,7 @@ class Parser(argparse.ArgumentParser):
 def make_parser() -> Parser:
     parser = Parser(prog="vla", description="Run vision-language-action policies in real time.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (rollout, compare, replay, generate, serve, robot, inspect, keys, train, bench):
+    for command in (rollout, compare, replay, generate, serve, robot, fleet, inspect, keys, train, bench):
         command.register(commands)
     return parser
 
