@@ -4,6 +4,7 @@ from typing import Any, TextIO
 
 from vla_runtime.cli import options as shared
 from vla_runtime.cli.options import Options, Result
+from vla_runtime.common.encoding import printable
 from vla_runtime.common.progress import progress
 
 HEADINGS = ("axis", "mean error", "holding's", "ratio", "largest")
@@ -33,8 +34,6 @@ def run(options: Options, stream: TextIO | None) -> Result:
 
 
 def show(report: Result) -> str:
-    from vla_runtime.rollout.replay.report import printable
-
     faults = f"{report['faults']} of {report['chunks']} chunks"
     if report["faults"]:
         faults += f", which the errors leave out. The first was in {report['first_fault']}"

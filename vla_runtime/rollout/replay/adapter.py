@@ -89,6 +89,7 @@ def _filled(names: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[str, ...]:
 def _remedy(policy: PolicySpec, dataset: Layout) -> str:
     if policy.rate_hz not in (0, dataset.rate_hz):
         return f"Replay one that was recorded at {policy.rate_hz} Hz."
-    if dataset.cameras and not dataset.cameras.keys() >= policy.cameras.keys():
+    lacks_a_camera = not dataset.cameras.keys() >= policy.cameras.keys()
+    if lacks_a_camera and dataset.cameras and len(dataset.action_names) == len(policy.action_names):
         return "If it has the camera under another name, give --rename-camera DATASET'S=POLICY'S."
     return "Replay one with the axes, state and cameras that `vla inspect` lists for the policy."

@@ -10,9 +10,9 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from vla_runtime.common.encoding import printable
 from vla_runtime.contracts import Floats
 from vla_runtime.rollout.replay.playing import ReplayedEpisode
-from vla_runtime.rollout.replay.report import printable
 
 MAX_ROWS = 16
 ROW_INCHES = 1.25

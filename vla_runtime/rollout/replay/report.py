@@ -36,8 +36,3 @@ def summarise(episodes: Sequence[ReplayedEpisode], axis_names: Sequence[str]) ->
         "faults": len(faults),
         "first_fault": faults[0] if faults else None,
     }
-
-
-def printable(text: str) -> str:
-    """A dataset's text must not steer a terminal, nor break a label into lines."""
-    return "".join(character if character.isprintable() else " " for character in text)
