@@ -85,6 +85,7 @@ class ActionChunk:
     passes: int = 0
     queue_ns: int = 0  # that the request waited in the engine
     engine_ns: int = 0  # from then until this piece
+    fingerprint: str | None = None  # Of the policy that made it, which a swap changes.
 
 
 class ActionCodec(Protocol):

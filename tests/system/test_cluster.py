@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, chdir, closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
@@ -14,14 +14,15 @@ import openai
 import psutil
 import pytest
 from cluster_toys import ROLE
+from operating import install
 from peers import peer
 from probes import SPEC, own_loop
 from processes import ANY_PORTS, ENVIRONMENT, eventually, metric, running, serving
 from tiny_models import save_text_model
 
-from vla_runtime import EngineError, InputError, PolicyClient, run_rollout
+from vla_runtime import EngineError, FleetClient, InputError, PolicyClient, run_rollout
 from vla_runtime.cluster.private import PrivateCluster
-from vla_runtime.protocol import wire
+from vla_runtime.protocol import channel, wire
 from vla_runtime.protocol.keys import Keys, make_keys
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -162,11 +163,18 @@ def test_a_private_cluster_keeps_to_loopback_and_leaves_nothing_behind(tmp_path)
 @pytest.fixture(scope="module")
 def door(cluster, tmp_path_factory):
     folder = tmp_path_factory.mktemp("replicas")
-    keys, model = make_keys(folder / "lab", ["arm"]), save_text_model(folder / "model", max_position_embeddings=8192)
+    keys, model = (
+        make_keys(folder / "lab", ["arm", "leg"]),
+        save_text_model(folder / "model", max_position_embeddings=8192),
+    )
     served = "--policy", "probes:Stamper", "--model", model, "--max-robots", "4", "--kv-cache-mb", "50"
-    guarded = "--keys", str(keys["engine"]), "--api-key", "sesame"
+    guarded = "--keys", str(keys["engine"]), "--api-key", "sesame", "--operator-key", "open"
     replicas = "--replicas", "2", "--ray-address", cluster.address
-    with serving(*served, *guarded, *ANY_PORTS, *replicas, forked=False) as process:
+    install(folder)
+    with ExitStack() as stack:
+        with chdir(folder):
+            process = stack.enter_context(serving(*served, *guarded, *ANY_PORTS, *replicas, forked=False))
+        process.fleet = FleetClient(process.ready["http"], operator_key="open")
         process.keys, process.model = keys["arm"], model
         process.text = openai.OpenAI(base_url=f"{process.ready['http']}/v1", api_key="sesame", max_retries=0)
         yield process
@@ -205,12 +213,13 @@ def endless(door):
 
 
 @contextmanager
-def robots(door, count):
+def robots(door, count, options=None):
     """Some on each replica. On a busy machine one may be slow to report, and is then rightly passed over."""
     for _ in range(5):
         eventually(lambda: by_replica(door, "robots") == [0, 0])
         with ExitStack() as stack:
-            loops = (own_loop(door.ready["bind"], keys=door.keys, confirm_after_s=600) for _ in range(count))
+            each = options or [{"keys": door.keys}] * count
+            loops = (own_loop(door.ready["bind"], confirm_after_s=600, **own) for own in each)
             probes = list(map(stack.enter_context, loops))
             if all(by_replica(door, "robots")):
                 yield probes
@@ -248,7 +257,12 @@ def test_replicas_are_as_closed_as_the_front_door(cluster, door, tmp_path):
     others = (f"http://127.0.0.1:{own.port}" for own in listening([replica]) if own.port != referral.port)
     (http,) = (url for url in others if status_of(url, "/health"))  # the other is Ray's
     for url in door.ready["http"], http:
-        assert [status_of(url, path) for path in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
+        assert [status_of(url, path) for path in ("/health", "/metrics", "/v1/models", "/fleet")] == [
+            200,
+            401,
+            401,
+            401,
+        ]
 
 
 def test_text_is_balanced_and_ends_when_its_client_leaves(door):
@@ -264,6 +278,33 @@ def test_text_is_balanced_and_ends_when_its_client_leaves(door):
     with endless(door), endless(door):
         eventually(lambda: by_replica(door, "requests_running") == [4, 4])
     eventually(lambda: by_replica(door, "requests_finished_total", reason="cancelled") == [4, 4])
+
+
+def test_an_operator_reaches_robots_on_every_replica_and_swaps_them_all(door, monkeypatch):
+    monkeypatch.setattr(channel, "NAME_PATIENCE_S", 0)
+    fleet, bind = door.fleet, door.ready["bind"]
+    named = [{"name": name, "keys": door.keys.with_name(name)} for name in ("arm", "leg")]
+    with robots(door, 2, named) as (arm, leg):
+        assert sorted(robot["replica"] for robot in fleet.status()["robots"]) == [0, 1]
+        with pytest.raises(InputError, match="Another robot is connected as 'arm'"):
+            PolicyClient(bind, SPEC, "go", **named[0])
+        with pytest.raises(InputError, match="cannot be named 'other'"):
+            PolicyClient(bind, SPEC, "go", keys=door.keys, name="other")
+        with pytest.raises(InputError, match="No robot is connected as 'other'"):
+            fleet.pause("other")
+        assert sorted(robot["name"] for robot in fleet.pause_all()) == ["arm", "leg"]
+        for name, probe in ("arm", arm), ("leg", leg):
+            probe.holds(at_most=1)
+            fleet.set_task(name, name * 2)
+            fleet.resume(name)
+            probe.runs()
+        with pytest.raises(InputError, match="old policy keeps serving"):
+            fleet.swap("probes:Stamper", "dazzled")
+        swap = fleet.swap("probes:Stamper", "second")
+        eventually(lambda: arm.moves()[-1][3:] == leg.moves()[-1][3:] == (6, 2))
+        status = fleet.status()
+        assert [own["checkpoint"] for own in status["robots"] + status["policies"]] == [swap["checkpoint"]] * 4
+        assert sorted(event["replica"] for event in status["events"] if event["event"] == "swap") == [0, 1]
 
 
 def test_robots_outlive_a_frozen_replica_a_frozen_door_and_a_killed_node(cluster, door):
@@ -305,3 +346,5 @@ def test_robots_outlive_a_frozen_replica_a_frozen_door_and_a_killed_node(cluster
     eventually(lambda: by_replica(door, "replica_up") == [1, 1], 300)
     with robots(door, 2):
         assert by_replica(door, "robots") == [1, 1]
+    # The new replica has loaded what the other was swapped for.
+    assert len({(policy["ref"], policy["checkpoint"]) for policy in door.fleet.status()["policies"]}) == 1

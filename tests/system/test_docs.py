@@ -25,6 +25,8 @@ def test_examples_run(page, tmp_path, request):
     for code in blocks(page, "python"):
         if "127.0.0.1:5570" in code:
             code = code.replace("127.0.0.1:5570", request.getfixturevalue("endpoint"))
+        if "127.0.0.1:8000" in code and "FleetClient" in code:
+            code = code.replace("127.0.0.1:8000", request.getfixturevalue("engine_process").ready["http"])
         (tmp_path / "still.py").write_text(code)
         assert forks.exit_status("still.py", cwd=tmp_path) == 0
 

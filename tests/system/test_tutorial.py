@@ -3,16 +3,20 @@
 import json
 import re
 import shlex
+import subprocess
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import forks
 import numpy as np
 import pytest
+from operating import robot_named
+from processes import ANY_PORTS, eventually, running, serving
 from vla_envs.conveyor.simulator import SPEC, Conveyor
 
-from vla_runtime import run_rollout
+from vla_runtime import FleetClient, run_rollout
 from vla_runtime.cli.main import main
 
 pytest.importorskip("lerobot.datasets")
@@ -31,16 +35,30 @@ def spy(actions, send=Conveyor.send_action):
     return lambda world, action: (actions.append(action), send(world, action))
 
 
+@pytest.fixture
+def background():
+    with ExitStack() as stack:
+        yield stack
+
+
 @pytest.mark.usefixtures("scratch_folder", "forked_children")
-def test_record_train_run_and_match_lerobot_s_own_evaluation(monkeypatch):
+def test_record_train_run_and_match_lerobot_s_own_evaluation(monkeypatch, background):
     from lerobot.scripts import lerobot_eval
 
     monkeypatch.setattr("signal.signal", lambda *_: None)  # the command takes over this process's signals
     sent = []
     for program, *arguments in COMMANDS:
         name = Path(program).name
-        if name == "vla":
-            assert main(arguments + SMALLER.get(f"{program} {arguments[0]}", [])) == 0
+        if name == "vla" and arguments[0] == "serve":
+            ready = background.enter_context(serving(*arguments[1:], *ANY_PORTS)).ready
+            fleet = FleetClient(ready["http"])
+        elif name == "vla" and arguments[0] == "robot":
+            if "--teleop" not in arguments:  # That one needs motors, which test_lerobot_robots.py has.
+                background.enter_context(running(*arguments, "--server", ready["bind"], stdin=subprocess.DEVNULL))
+                eventually(lambda fleet=fleet: robot_named(fleet, "belt").get("ticks"))
+        elif name == "vla":
+            address = ["--http", ready["http"]] if arguments[0] == "fleet" else []
+            assert main(arguments + address + SMALLER.get(f"{program} {arguments[0]}", [])) == 0
         elif name == "lerobot-train":
             assert forks.exit_status(Path(sys.executable).parent / name, *arguments, *SMALLER[name]) == 0
         else:
@@ -50,6 +68,10 @@ def test_record_train_run_and_match_lerobot_s_own_evaluation(monkeypatch):
                 spying.setattr(Conveyor, "render", lambda world: np.zeros((64, 64, 3), np.uint8))  # its video is slow
                 lerobot_eval.main()
     assert json.loads(Path("async-100/report.json").read_text())["faults"] == 0
+    status = fleet.status()
+    assert status["policies"][0]["ref"].endswith("conveyor-act-2")
+    assert status["robots"][0]["checkpoint"] == status["policies"][0]["checkpoint"]
+    background.close()
 
     ours = []
     monkeypatch.setattr(Conveyor, "send_action", spy(ours))

@@ -80,7 +80,7 @@ def test_a_repeated_piece_is_ignored_and_a_lost_one_is_made_up_for(order, asked_
     def in_pieces():
         return [
             Arrival(replace(p, first_step=p.first_step + 5 * n, actions=p.actions[5 * n : 5 * n + 5], final=n == 2), at)
-            for p, at, _ in poll()
+            for p, at in poll()
             for n in order
         ]
 

@@ -248,7 +248,7 @@ class Controller:
     def _accept(self, pending: Pending, arrival: Arrival, now: int) -> None:
         piece = arrival.piece
         record = pending.record
-        record.fingerprint = arrival.fingerprint
+        record.fingerprint = piece.fingerprint
         at_ns = arrival.at_ns - self.start_ns
         if (fault := piece.fault or self._flaw(pending, piece)) is not None:
             record.fault = self.fault = fault

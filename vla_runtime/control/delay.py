@@ -35,7 +35,7 @@ def measure_delay(link: Link, observe: Callable[[], Observation]) -> tuple[int, 
         link.submit(replace(request, history=(seen,) * link.spec.history_ticks))
         while last_ns is None and link.trouble is None and time.monotonic_ns() - began_ns < patience_ns:
             time.sleep(0.002)
-            for piece, at_ns, _ in link.poll():
+            for piece, at_ns in link.poll():
                 if piece.request_id == request_id:
                     first_ns, last_ns = first_ns or at_ns, at_ns if piece.final else last_ns
         if first_ns is not None and last_ns is not None:

@@ -9,7 +9,6 @@ from vla_runtime.contracts import ActionChunk, ChunkRequest, PolicySpec
 class Arrival(NamedTuple):
     piece: ActionChunk
     at_ns: int  # on the robot's clock
-    fingerprint: str | None = None  # Of the policy that made it.
 
 
 class Link(Protocol):

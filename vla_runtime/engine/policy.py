@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from vla_runtime.common.clock import SECOND_NS
@@ -219,6 +219,8 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         chunks = []
         for session, job in due:
             if (chunk := job.collect(now_ns)) is not None:
+                if self.fingerprint is not None:
+                    chunk = replace(chunk, fingerprint=self.fingerprint)
                 chunks.append((session, chunk if session.order is None else session.order.for_robot(chunk)))
                 self._weighed_at_ns = None
                 if chunk.final:

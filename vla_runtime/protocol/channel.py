@@ -205,6 +205,8 @@ class Channel:
         self.heard_at = time.monotonic()
         if isinstance(message, ActionChunk):
             self._on_piece(message)
+            if message.final and self.last_welcome and message.fingerprint not in (None, self.last_welcome.fingerprint):
+                self.send(self._greeting())  # The welcome that told of a swap was lost, and a hello brings it again.
         elif isinstance(message, wire.Pong):
             self.wants_view = message.wants_view
             self._answer(message)

@@ -302,7 +302,7 @@ class RemoteLink:
         now_ns = time.monotonic_ns()
         if piece.final and piece.fault is None:
             self._busy_ns.append(piece.queue_ns + piece.engine_ns)
-        self._inbox.append(Arrival(piece, now_ns + self.added_delay_ns, self.fingerprint))
+        self._inbox.append(Arrival(piece, now_ns + self.added_delay_ns))
         if self._sent is not None and self._sent[0] == piece.request_id:
             (_, began_ns, sent_ns), self._sent = self._sent, None
             self.stages_ns = {

@@ -33,7 +33,7 @@ class VirtualLink:
         whole = pieces[-1]
         if whole.fault is None:
             whole = replace(whole, first_step=pieces[0].first_step, actions=np.concatenate([p.actions for p in pieces]))
-        self._pending.append(Arrival(whole, self._clock.now_ns() + self._delay_ns, self._runner.fingerprint))
+        self._pending.append(Arrival(whole, self._clock.now_ns() + self._delay_ns))
 
     def poll(self) -> list[Arrival]:
         now_ns = self._clock.now_ns()

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from vla_runtime.bench.fleet import modelled, overhead
+from vla_runtime.bench.fleet import modelled, operating, overhead
 from vla_runtime.bench.fleet.chat import Kind, chat
 from vla_runtime.bench.replay import Recording, gather, start_robots, wake
 from vla_runtime.bench.served import served
@@ -69,6 +69,15 @@ def measure(
         figures["overhead"] = overhead.round_trips(seconds)
     if "client" in parts:
         figures["client"] = overhead.client_import()
+    if "page" in parts or "swap" in parts:
+        with (
+            served(**serving, operator_key=operating.OPERATOR_KEY) as server,
+            _robot_processes(operating.ROBOTS) as (pool, _),
+        ):
+            if "page" in parts:
+                figures["page"] = operating.page_cost(pool, recording, server, seconds)
+            if "swap" in parts:
+                figures["swap"] = operating.swaps(pool, recording, server, options.policy, 4 * seconds)
     if "endurance" in parts:
         figures |= _endurance(recording, serving | {"model": model}, 60 * minutes, on_progress)
     return figures

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from vla_runtime.protocol.frames import to_thumbnail
 from vla_runtime.server.clients import Client, Sight
 
@@ -25,6 +27,7 @@ class Thumbnails:
         self._made: dict[int, Made] = {}  # By the robot's number.
         self._budget_s = MOST_SAVED_S
         self._renewed_at = time.monotonic()
+        to_thumbnail(np.zeros((8, 8, 3), np.uint8))  # The first imports Pillow, which would take many seconds' budget.
 
     def of(self, clients: Sequence[Client]) -> list[dict[str, Any]]:
         """For each robot, its `frames` and their age."""
@@ -54,6 +57,6 @@ def _make(sight: Sight, client: Client) -> Made:
     for camera, picture in sight.pictures.items():
         if isinstance(picture, bytes):
             jpegs[camera] = picture
-        elif picture.dtype == "uint8" and picture.shape == (*client.welcome.policy.cameras[camera], 3):
+        elif picture.dtype == np.uint8 and picture.shape == (*client.welcome.policy.cameras[camera], 3):
             jpegs[camera] = to_thumbnail(picture)  # Any other has failed its chunk, which the page says.
     return Made(sight.at, {camera: base64.b64encode(jpeg).decode() for camera, jpeg in jpegs.items()})
