@@ -1,5 +1,6 @@
 """Every type of LeRobot's runs as in its own loop, or is refused with the reason."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -104,6 +105,15 @@ def test_a_further_model_on_the_trainers_computer_is_named(tmp_path):
     assert "jepa_encoder_name in" in str(family.describe(folder).problems[0])
     tiny.edit_json(folder / "config.json", {"jepa_encoder_name": str(tmp_path)})
     assert family.describe(folder).problems == ()
+
+
+def test_a_package_that_lerobot_would_miss_only_at_the_first_chunk_is_named_at_once(tmp_path, monkeypatch):
+    folder = tiny.save_act(tmp_path, cameras={}, scene=2)
+    tiny.edit_json(folder / "config.json", {"type": "groot"})
+    monkeypatch.setitem(sys.modules, "tree", None)
+    with pytest.raises(InputError, match="pip install dm-tree") as refusal:
+        load_policy(str(folder))
+    assert verdict(folder) == str(refusal.value)
 
 
 class SmallFlux(PreTrainedPolicy):

@@ -12,7 +12,7 @@ from vla_policies.lerobot.options import Options
 from vla_policies.lerobot.references import backbone_keys
 from vla_policies.lerobot.saved import ACTION, FLOW_TYPES, read_config
 from vla_policies.lerobot.tuning import DENOISING_KEYS, MAX_BATCH, Tuning
-from vla_policies.lerobot.types import BATCHED_TYPES, STEPPED_TYPES, TOKEN_TYPES, refusal
+from vla_policies.lerobot.types import BATCHED_TYPES, STEPPED_TYPES, TOKEN_TYPES, missing_packages, refusal
 from vla_policies.tensors import check_values
 from vla_runtime.common import extras, tables
 from vla_runtime.common.checkpoints import MANIFEST, Description, read_json
@@ -117,6 +117,8 @@ def _check_runnable(checkpoint: Checkpoint) -> None:
     if (reason := refusal(checkpoint.saved)) is not None:
         raise InputError(reason)
     extras.require("engine", "lerobot")
+    if missing := missing_packages(checkpoint.saved):
+        raise InputError(f"A {checkpoint.saved.type} policy needs more packages: pip install {' '.join(missing)}")
 
 
 def _facts(checkpoint: Checkpoint, tuning: Tuning) -> dict[str, str]:

@@ -34,6 +34,12 @@ USUAL_STEPS = (
     "pi05_prepare_state_tokenizer_processor_step",
 )
 RENAMED_STEPS = {"delta_actions_processor": "relative_actions_processor"}  # LeRobot 0.5.1 saved this name.
+# LeRobot does not check a step's settings. It would ignore these, fail on the first chunk, or take "false" for true.
+STEP_SETTINGS: dict[str, tuple[tuple[type, ...], str]] = {
+    "rename_map": ((dict, type(None)), "a table"),
+    "eps": ((int, float), "a number"),
+    "enabled": ((bool,), "true or false"),
+}
 MAX_SIZE = 4096  # of a chunk, a history, a vector or a frame's side
 
 Step = dict[str, Any]
@@ -147,4 +153,12 @@ def _read_steps(path: Path) -> list[Step]:
     for step in steps:
         if name_of(step) in RENAMED_STEPS:
             step["registry_name"] = RENAMED_STEPS[name_of(step)]
+        if name_of(step) in USUAL_STEPS:
+            _check_settings(step["config"], path)
     return steps
+
+
+def _check_settings(settings: dict[str, Any], path: Path) -> None:
+    for key, (kinds, wanted) in STEP_SETTINGS.items():
+        if key in settings and type(settings[key]) not in kinds:
+            raise InputError(f"{key} in {path} must be {wanted}, not {settings[key]!r}.")

@@ -46,7 +46,9 @@ class Tuning:
             if options.rtc != "guided" and saved.config.get("rtc_training_max_delay"):
                 trained_delay_ticks = saved.count("rtc_training_max_delay")
             own = saved.config.get("rtc_config")
-            rtc = (own if isinstance(own, dict) else {}) | {"enabled": True, "mode": "guided", "debug": False}
+            if not isinstance(own, dict | None):
+                raise InputError(f"rtc_config in {saved.folder / 'config.json'} must be a table or null, not {own!r}.")
+            rtc = (own or {}) | {"enabled": True, "mode": "guided", "debug": False}
             if options.rtc_horizon is not None:
                 rtc["execution_horizon"] = _within("rtc_horizon", options.rtc_horizon, checkpoint.spec.chunk_steps)
             changes["rtc_config"] = rtc

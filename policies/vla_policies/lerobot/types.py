@@ -1,5 +1,7 @@
 """What becomes of each policy type that LeRobot registers. A test holds these lists to LeRobot's registry."""
 
+from importlib.util import find_spec
+
 from vla_policies.lerobot.saved import FLOW_TYPES, Saved, name_of
 
 TOKEN_TYPES = ("pi0_fast", "vla0")  # Other families read these.
@@ -17,6 +19,12 @@ RETIRED = {
     "sac": ("the type sac", "0.5.1"),
     "groot_pack_inputs_v3": ("GR00T N1.5", "0.5.1"),
     "render_messages_processor": ("the step render_messages_processor", "0.6.1"),
+}
+# LeRobot asks for these packages only once the weights are there. Each is a module, and the name to install it by.
+PACKAGES = {
+    "groot": {"tree": "dm-tree"},
+    "molmoact2": {"peft": "peft"},
+    "wall_x": {"peft": "peft", "qwen_vl_utils": "qwen-vl-utils"},
 }
 OWN_LOOP = "Run it with LeRobot's own loop."
 
@@ -36,6 +44,12 @@ def refusal(saved: Saved) -> str | None:
     else:
         return None
     return f"A {saved.type} policy {need}, and an engine is asked once for each chunk. {OWN_LOOP}"
+
+
+def missing_packages(saved: Saved) -> list[str]:
+    if saved.type == "molmoact2" and saved.config.get("train_mode_vlm", "lora") != "lora":
+        return []
+    return [name for module, name in PACKAGES.get(saved.type, {}).items() if find_spec(module) is None]
 
 
 def _reads_its_commands(saved: Saved) -> bool:
