@@ -74,6 +74,8 @@ def test_a_rollout_is_recorded_tick_for_tick(forked_children):
     ends = (np.cumsum(lengths) - 1).tolist()
     assert [np.flatnonzero(column(dataset, f"next.{name}")).tolist() for name in ("done", "success")] == [ends, ends]
     assert [note["outcome"] for note in notes("demos")] == ["success", "success"]
+    (checkpoint,) = notes("demos")[0]["checkpoints"]
+    assert (len(checkpoint["fingerprint"]), checkpoint["first_frame"]) == (64, 2)
 
     stats = subprocess.run([sys.executable, "-m", "rerun", "rrd", "print", "run.rrd"], capture_output=True, text=True)
     assert all(path in stats.stdout for path in ("/cameras/front", "/plan", "/timing/chunk_latency_ms", "/command"))

@@ -195,9 +195,11 @@ class Pilot:
                 return f"No action was played. {self._commentary.last_fault}"
             if not was_attended and not self.counts["pauses"]:
                 return "No action was played: no chunk came in time."
-        stands = self.pauses.is_fault or self.robot_fault or self._link.trouble or self.controller.faults_in_a_row > 1
         if self._take_over is not None:
-            stands = self.pauses.is_fault or self._fault
+            stands = self.pauses.is_fault or self._fault is not None
+        else:
+            has_trouble = self.robot_fault is not None or self._link.trouble is not None
+            stands = self.pauses.is_fault or has_trouble or self.controller.faults_in_a_row > 1
         return f"The run ended in a hold. {self.trouble}" if stands and not was_attended else None
 
     def status(self) -> dict[str, Any]:

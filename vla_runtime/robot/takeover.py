@@ -42,7 +42,8 @@ class Coupling:
         room = np.where(self._offset > 0, self._high - leader, leader - self._low)
         size = np.minimum(np.abs(self._offset) - self._closing_rates * new_travel, room)
         self._offset = np.sign(self._offset) * np.maximum(size, 0)
-        return leader + self._offset
+        action: Floats = leader + self._offset
+        return action
 
 
 class TakeOver:
