@@ -144,7 +144,7 @@ def test_a_manifest_saved_by_notepad_reads_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "format_version is 3"),
+        ({"format_version": 4}, "format_version is 4, and this release reads 1, 2 and 3"),
         ({"format_version": 2}, "camera"),
         ({"image_shape": [72]}, "height and width"),
         ({"action_high": [-9] * 5}, "low and high"),

@@ -1,13 +1,19 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 import torch
 from vla_envs.conveyor.tasks import BINS, COLOURS
-from vla_policies.reference import dataset, fitting
+from vla_policies.reference import dataset, examples, fitting
+from vla_policies.reference import train as training
+from vla_policies.reference.config import FastConfig
+from vla_policies.reference.fast_loss import FastLoss, fit_tokenizer, spell
 from vla_policies.reference.losses import ChunkLoss
-from vla_policies.reference.policy import load
+from vla_policies.reference.network import ReferenceNetwork
+from vla_policies.reference.policy import ReferencePolicy, load
 from vla_policies.reference.train import train, train_on_dataset
 
 from vla_runtime import InputError, run_rollout
@@ -54,6 +60,83 @@ def test_an_interrupted_run_resumes_and_its_checkpoint_runs(tmp_path):
     report = run_rollout(str(out), task=task, episodes=1, clock="virtual", pictures=False, out=tmp_path / "run")
     assert report["chunks"] > 0
     assert report["faults"] == 0
+
+
+SMALL = {"hidden": 32, "layers": 1, "heads": 2, "intermediate": 64}
+
+
+def test_a_decoder_that_learnt_fast_codes_writes_them_in_the_engine(tmp_path):
+    """The chunks differ in length, so training packs them, and the engine then runs each alone."""
+    shipped = load()
+    seen = [
+        {"images": {"front": np.zeros((72, 128, 3), np.uint8)}, "state": np.full(10, at), "task": "red left"}
+        for at in (-0.5, 0.5)
+    ]
+    ramp = np.linspace(40, 200, 16)[:, None] + np.arange(5) * 10
+    labels = torch.tensor(np.array([np.full((16, 5), 90), ramp]), dtype=torch.float32)
+    tokenizer = fit_tokenizer(labels, shipped.config)
+    tokenizer.save(tmp_path)
+    config = FastConfig(**(asdict(shipped.config) | SMALL), codes=tokenizer.bpe.get_vocab_size())
+    codec = config.fast_codec(tmp_path)
+    grid = config.codec().grid
+    torch.manual_seed(0)
+    network = ReferenceNetwork(config)
+    states = np.array([one["state"] for one in seen], np.float32)
+    words = torch.tensor([config.word_ids("red left")] * 2)
+    senses = {
+        "words": words,
+        "state": torch.from_numpy(states),
+        "keypoints": network.locator([torch.zeros(2, 72, 128, 3)], words).detach(),
+        "pose": torch.from_numpy(grid.levels(config.pose(states))),
+    }
+    batch = spell(senses | {"labels": labels}, config, codec)
+    assert (batch["codes"][:, -1] < 0).sum() == 1
+    loss = FastLoss(network, config, tokenizer)
+    optimiser = torch.optim.Adam(loss.parameters(), 5e-3)
+    for _ in range(60):
+        loss(batch).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    loss.write_tables()
+
+    engine = PolicyRunner(ReferencePolicy(config, network, codec))
+    for one, levels in zip(seen, labels.numpy(), strict=True):
+        wanted = codec.decode(codec.encode(grid.first + levels * grid.width))
+        np.testing.assert_allclose(chunk_for(engine, **one)[0], wanted, atol=1e-6)
+        assert np.abs(grid.levels(wanted) - levels).max() < 16
+
+
+def test_training_for_fast_resumes_and_saves_its_tokenizer(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(examples, "worker_pool", ThreadPoolExecutor)  # A process takes seconds to start.
+    monkeypatch.setattr(training, "FAST_SIZES", SMALL)
+    monkeypatch.setattr(fitting, "SAVE_EVERY_STEPS", 2)
+    out = tmp_path / "policy"
+    settings = {"seed": 0, "effort": 0.001, "device": "cpu"}
+    reports = []
+
+    def interrupt(stage, done, total):
+        if (stage, done) == ("decoder", 2):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(out, **settings, codec="fast", on_progress=interrupt)
+    with pytest.raises(InputError, match="another codec"):
+        train(out, **settings, on_progress=interrupt)
+    train(out, **settings, codec="fast", on_progress=lambda *report: reports.append(report))
+    assert reports[0][:2] == ("decoder", 3)
+    assert json.loads((out / "vla_policy.json").read_text())["format_version"] == 3
+    codec = load(out).codec
+    assert not codec.streams
+    assert codec.tokenizer.scale == 10
+
+    fit_tokenizer(torch.zeros(1, 16, 5), load().config).save(out)
+    with pytest.raises(InputError, match="codes, not"):
+        load(out)
+    (out / "tokenizer.json").unlink()
+    with pytest.raises(InputError, match=r"tokenizer\.json"):
+        load(out)
+    assert main(["train", "--codec", "fast", "--dataset", "owner/name"]) != 0
+    assert "conveyor's expert only" in capsys.readouterr().err
 
 
 def write_dataset(root, features, episodes):

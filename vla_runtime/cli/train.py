@@ -19,6 +19,8 @@ def register(commands: Any) -> None:
     parser.add_argument("--out", metavar="DIR", help="a new folder, or an interrupted run's (default: under outputs/)")
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="default: 0")
     parser.add_argument("--effort", type=float, default=1.0, metavar="X", help="scales data and steps (default: 1)")
+    about = "how it spells a chunk: a token for each value, or FAST's codes, on the conveyor only (default: bins)"
+    parser.add_argument("--codec", choices=("bins", "fast"), default="bins", help=about)
     shared.add_device(parser)
 
 
@@ -29,6 +31,9 @@ def run(options: Options, stream: TextIO | None) -> Result:
     if not 0 <= seed < 2**32:
         raise InputError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
     dataset = [options["dataset"]] if "dataset" in options else []
+    codec = {"codec": "fast"} if options.get("codec") == "fast" else {}
+    if dataset and codec:
+        raise InputError("--codec fast trains on the conveyor's expert only. Leave out --dataset or --codec.")
     extras.require("engine", "lerobot datasets" if dataset else "sim")
     from vla_runtime.backends.choose import resolve_device
 
@@ -37,7 +42,7 @@ def run(options: Options, stream: TextIO | None) -> Result:
     try:
         with progress() as on_progress:
             trainer = plugins.find("trainer", "dataset" if dataset else "reference")
-            trainer(folder, *dataset, seed=seed, effort=effort, device=device, on_progress=on_progress)
+            trainer(folder, *dataset, seed=seed, effort=effort, device=device, on_progress=on_progress, **codec)
     except KeyboardInterrupt as error:
         error.add_note(f"To carry on from the last save, run the same command with --out {folder}")
         raise

@@ -66,6 +66,12 @@ class FastTokenizer:
         bpe.train_from_iterator(map(fitted.text, spectra), trainer)
         return fitted
 
+    def save(self, folder: Path) -> None:
+        """Writes the two files that `load` reads."""
+        settings = {"scale": self.scale, "min_token": self.min_token, "vocab_size": self.bpe.get_vocab_size()}
+        (folder / "processor_config.json").write_text(json.dumps(settings, indent=1) + "\n", encoding="utf-8")
+        (folder / "tokenizer.json").write_text(self.bpe.to_str(), encoding="utf-8")
+
     def text(self, coefficients: Floats) -> str:
         numbers = (np.rint(coefficients * self.scale) - self.min_token).clip(0, LAST_CHARACTER)
         return "".join(map(chr, numbers.astype(int).ravel().tolist()))

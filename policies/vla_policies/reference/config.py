@@ -6,17 +6,21 @@ import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
 from vla_policies.codecs.bins import BinCodec
 from vla_runtime.common import tables
-from vla_runtime.common.checkpoints import MANIFEST
+from vla_runtime.common.checkpoints import MANIFEST, read_json
 from vla_runtime.contracts import Floats, PolicySpec
 from vla_runtime.errors import InputError
 
+if TYPE_CHECKING:
+    from vla_policies.codecs.fast import FastCodec
+
 FORMAT_VERSION = 2
+FAST_FORMAT_VERSION = 3  # Only a checkpoint that writes FAST codes has it, so older releases still read the others.
 SHORTEST_SIDE = 8  # of an image, as the network sees it
 WORDS_LISTED = 60
 Config = TypeVar("Config")
@@ -30,6 +34,8 @@ def split_words(task: str) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class ReferenceConfig:
+    format_version: ClassVar[int] = FORMAT_VERSION
+
     rate_hz: int
     cameras: dict[str, list[int]]  # name -> height, width
     longest_side: int  # a larger image is shrunk to this
@@ -85,6 +91,15 @@ class ReferenceConfig:
     def codec(self) -> BinCodec:
         return BinCodec(self.action_low, self.action_high, self.bins, self.chunk_steps)
 
+    @property
+    def token_count(self) -> int:
+        """The size of the decoder's vocabulary."""
+        return len(self.action_names) * self.bins
+
+    @property
+    def most_chunk_tokens(self) -> int:
+        return len(self.action_names) * self.chunk_steps
+
     def view_shape(self, camera: str) -> tuple[int, int]:
         """The size at which the network sees this camera's image."""
         scale = min(self.longest_side / max(self.cameras[camera]), 1)
@@ -127,12 +142,59 @@ class ReferenceConfig:
         return [self.words.index(entry) + 1 for entry in known] + [0] * (self.task_words + 1 - len(known))
 
     def save(self, folder: Path) -> None:
-        fields = {"format_version": FORMAT_VERSION, "family": "reference", **asdict(self)}
+        fields = {"format_version": self.format_version, "family": "reference", **asdict(self)}
         (folder / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> "ReferenceConfig":
-        return read_manifest(cls, folder, {1: _from_version_1, FORMAT_VERSION: dict})
+        is_fast = read_json(folder / MANIFEST).get("format_version") == FAST_FORMAT_VERSION
+        upgrades: dict[int, Callable[[Fields], Fields]] = {
+            1: _from_version_1,
+            FORMAT_VERSION: dict,
+            FAST_FORMAT_VERSION: dict,
+        }
+        return read_manifest(FastConfig if is_fast else cls, folder, upgrades)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FastConfig(ReferenceConfig):
+    """It writes FAST codes. Its token ids are the bins, in which it reads the pose, an end token, then the codes."""
+
+    format_version: ClassVar[int] = FAST_FORMAT_VERSION
+
+    codes: int  # The size of the BPE's vocabulary.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not _is_size(self.codes):
+            raise ValueError("codes must be a whole number above 0")
+
+    @property
+    def end_id(self) -> int:
+        return super().token_count
+
+    @property
+    def token_count(self) -> int:
+        return self.end_id + 1 + self.codes
+
+    @property
+    def most_chunk_tokens(self) -> int:
+        """A code spells at least a byte, a coefficient has at most three, and the codec stops at one too many."""
+        return 3 * super().most_chunk_tokens + 1
+
+    def fast_codec(self, folder: Path) -> "FastCodec":
+        """With the tokenizer that is saved in `folder`."""
+        # Imported here, since a checkpoint is described without the tokenizers package.
+        from vla_policies.codecs.fast import FastCodec, FastTokenizer
+
+        tokenizer = FastTokenizer.load(folder)
+        if (found := tokenizer.bpe.get_vocab_size()) != self.codes:
+            raise InputError(f"The tokenizer in {folder} has {found} codes, not {self.codes}. Restore its files.")
+        low = np.array(self.action_low)
+        spread = (np.array(self.action_high) - low) / 2
+        return FastCodec(
+            tokenizer, low + spread, spread, self.chunk_steps, first_id=self.end_id + 1, end_id=self.end_id
+        )
 
 
 def read_manifest(kind: type[Config], folder: Path, upgrades: Mapping[int, Callable[[Fields], Fields]]) -> Config:
@@ -143,7 +205,8 @@ def read_manifest(kind: type[Config], folder: Path, upgrades: Mapping[int, Calla
         fields.pop("family", None)
         version = fields.pop("format_version", None)
         if version not in list(upgrades):
-            known = " and ".join(map(str, upgrades))
+            *earlier, latest = map(str, upgrades)
+            known = f"{', '.join(earlier)} and {latest}" if earlier else latest
             raise ValueError(f"its format_version is {version!r}, and this release reads {known}")
         return tables.build(kind, upgrades[version](fields), if_missing="Restore the file, or train again.")
     except InputError as error:

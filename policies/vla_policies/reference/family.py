@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_policies.reading import weight_problems
-from vla_policies.reference.config import ReferenceConfig
+from vla_policies.reference.config import FastConfig, ReferenceConfig
 from vla_policies.tensors import check_values
 from vla_runtime.common.checkpoints import MANIFEST, Description, read_json
 from vla_runtime.contracts import TokenPolicy
@@ -19,11 +19,15 @@ def recognises(folder: Path) -> bool:
 
 def describe(folder: Path = SHIPPED_CHECKPOINT) -> Description:
     config = ReferenceConfig.load(folder)
+    if isinstance(config, FastConfig):
+        codec = f"FAST, with {config.codes} codes"
+    else:
+        codec = f"{config.bins} bins, a token for each value"
     return Description(
         kind="reference",
         spec=config.spec,
         facts={
-            "codec": f"{config.bins} bins, a token for each value",
+            "codec": codec,
             "words": config.vocabulary or "none: it reads no instruction",
         },
         speed=("Speculation, which is on by default: its tokens are drafted, and verified exactly.",),

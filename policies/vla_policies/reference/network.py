@@ -134,12 +134,12 @@ class ReferenceNetwork(nn.Module):
         self.prompter = Prompter(config)
         axes = len(config.action_names)
         llama = {
-            "vocab_size": axes * config.bins,
+            "vocab_size": config.token_count,
             "hidden_size": config.hidden,
             "intermediate_size": config.intermediate,
             "num_hidden_layers": config.layers,
             "num_attention_heads": config.heads,
-            "max_position_embeddings": 1 + axes * (1 + config.chunk_steps),
+            "max_position_embeddings": 1 + axes + config.most_chunk_tokens,
             "rope_parameters": {"rope_type": "default", "rope_theta": 1000.0},
             "bos_token_id": None,
             "eos_token_id": None,

@@ -10,13 +10,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from vla_policies.reference.config import ReferenceConfig
+from vla_policies.reference.config import FastConfig, ReferenceConfig
 from vla_policies.reference.family import SHIPPED_CHECKPOINT
 from vla_policies.reference.network import ReferenceNetwork, shrink
 from vla_policies.tensors import check_values, weight_files
 from vla_runtime.common import checkpoints
 from vla_runtime.common.compatibility import blank_observation
-from vla_runtime.contracts import Observation
+from vla_runtime.contracts import ActionCodec, Observation
 from vla_runtime.errors import InputError, one_line
 from vla_runtime.models.graphs import Function, Record
 
@@ -26,10 +26,12 @@ TASKS_REMEMBERED = 256
 class ReferencePolicy:
     fingerprint: str | None = None  # Of its checkpoint.
 
-    def __init__(self, config: ReferenceConfig, network: ReferenceNetwork) -> None:
+    def __init__(self, config: ReferenceConfig, network: ReferenceNetwork, codec: ActionCodec | None = None) -> None:
+        """`codec` spells its chunks, if the bins in which it reads the pose do not."""
         self.config, self.network = config, network.eval()
         self.decoder = network.decoder
-        self.codec = config.codec()
+        self._bins = config.codec()
+        self.codec = codec or self._bins
         self.spec = config.spec
         self.example_task = config.words[0] if config.words else "move"
         self._device = self.decoder.device
@@ -57,7 +59,7 @@ class ReferencePolicy:
         """The arguments of `_encode_plainly`, each for a batch of one."""
         # A policy that reads no state is sent the robot's all the same.
         state = np.array([observation.state[: len(self.config.state_names)]], np.float32)
-        pose = np.array([self.codec.encode(self.config.pose(observation.state))])
+        pose = np.array([self._bins.encode(self.config.pose(observation.state))])
         inputs = [torch.from_numpy(state), torch.from_numpy(pose)]
         for name, view in self._views.items():
             inputs.append(shrink(torch.from_numpy(np.array(observation.images[name])), view).unsqueeze(0))
@@ -78,6 +80,7 @@ def load(
     folder: Path = SHIPPED_CHECKPOINT, *, device: str = "cpu", dtype: torch.dtype = torch.float32
 ) -> ReferencePolicy:
     config = ReferenceConfig.load(folder)
+    codec = config.fast_codec(folder) if isinstance(config, FastConfig) else None
     network = ReferenceNetwork(config)
     try:
         files = weight_files(folder)
@@ -88,6 +91,6 @@ def load(
     # Only the decoder's weights take the dtype: in 16 bits the keypoint and the rotary frequencies are too coarse.
     for parameter in network.decoder.parameters():
         parameter.data = parameter.data.to(dtype)
-    policy = ReferencePolicy(config, network.to(device))
+    policy = ReferencePolicy(config, network.to(device), codec)
     policy.fingerprint = checkpoints.digest(folder)
     return policy

@@ -12,7 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 from vla_policies.reference import dataset as datasets
-from vla_policies.reference.config import ReferenceConfig
+from vla_policies.reference.config import FastConfig, ReferenceConfig
+from vla_policies.reference.family import SHIPPED_CHECKPOINT
+from vla_policies.reference.fast_loss import FastLoss, fit_tokenizer, spell
 from vla_policies.reference.fitting import BATCH, Examples, fit, save_tensors
 from vla_policies.reference.losses import (
     LEAST_KEYPOINT_STD,
@@ -23,12 +25,14 @@ from vla_policies.reference.losses import (
     camera_images,
 )
 from vla_policies.reference.network import Locator, ReferenceNetwork
+from vla_policies.reference.policy import load
 from vla_policies.tensors import WEIGHTS
 from vla_runtime.common.progress import OnProgress
 from vla_runtime.errors import InputError
 
 # In the work folder.
 FRAMES_FILE, LOCATOR_FILE, EXAMPLES_FILE = "frames.safetensors", "locator.safetensors", "examples.safetensors"
+FAST_SIZES = {"hidden": 256, "layers": 4, "heads": 4, "intermediate": 512}
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,20 @@ class DatasetRecipe(Recipe):
     frames: int = 100_000  # at most
 
 
-def train(out: Path, *, seed: int, effort: float, device: str, on_progress: OnProgress) -> None:
+@dataclass(frozen=True)
+class FastRecipe(Recipe):
+    locator_steps: int = 0  # It takes the shipped policy's locator.
+    decoder_steps: int = 5000
+    episodes: int = 1000
+
+
+def train(out: Path, *, seed: int, effort: float, device: str, on_progress: OnProgress, codec: str = "bins") -> None:
     """Writes a checkpoint to `out`. Run again with the same arguments, it carries on from its last save."""
+    if codec == "fast":
+        _train_fast(out, FastRecipe(seed).scaled(effort), device, on_progress)
+        return
+    if codec != "bins":
+        raise InputError(f"codec must be bins or fast, not {codec!r}.")
     recipe = ConveyorRecipe(seed).scaled(effort)
     work = _work_folder(out, asdict(recipe))
     _train(
@@ -112,6 +128,32 @@ def _train(
     shutil.rmtree(work)
 
 
+@_without_denormals()
+def _train_fast(out: Path, recipe: FastRecipe, device: str, on_progress: OnProgress) -> None:
+    work = _work_folder(out, {"codec": "fast", **asdict(recipe)})
+    if not (work / EXAMPLES_FILE).exists():
+        _prepare_fast(recipe, work, on_progress)
+    config = ReferenceConfig.load(work)
+    assert isinstance(config, FastConfig)
+    tokenizer = config.fast_codec(work).tokenizer
+    torch.manual_seed(recipe.seed)
+    network = ReferenceNetwork(config)
+    network.locator.load_state_dict(load_file(work / LOCATOR_FILE))
+    # The shipped prompter already fuses the senses. Only its last layer depends on the decoder's width.
+    shipped = load(SHIPPED_CHECKPOINT).network.prompter
+    network.prompter.words = shipped.words
+    network.prompter.fuse = shipped.fuse[:-1].append(network.prompter.fuse[-1])
+    loss = FastLoss(network, config, tokenizer).to(device)
+    examples = load_file(work / EXAMPLES_FILE)
+    save = work / "decoder.safetensors"
+    fit("decoder", loss, examples, recipe.decoder_steps, 3e-3, save, on_progress, mixed_precision=True)
+    loss.write_tables()
+    config.save(out)
+    tokenizer.save(out)
+    save_tensors(network.state_dict(), out / WEIGHTS)
+    shutil.rmtree(work)
+
+
 def _work_folder(out: Path, settings: dict[str, Any]) -> Path:
     work = out / "in-progress"
     stamp, wanted = work / "recipe.json", json.dumps({"format_version": 2, **settings})
@@ -119,7 +161,8 @@ def _work_folder(out: Path, settings: dict[str, Any]) -> Path:
         # A run that saved nothing, as with a dataset that could not be read, binds nobody.
         if stamp.read_text() != wanted and any(work.glob("*.safetensors")):
             raise InputError(
-                f"{out} holds an unfinished run with another seed, effort or dataset. Repeat those, or change --out."
+                f"{out} holds an unfinished run with another seed, effort or dataset, or another codec. "
+                "Repeat those, or change --out."
             )
     elif out.exists() and any(out.iterdir()):
         raise InputError(f"{out} is not empty. Choose another --out.")
@@ -160,6 +203,23 @@ def _prepare_conveyor(recipe: ConveyorRecipe, work: Path, device: str, on_progre
             parts.append(_located(locator, {name: torch.from_numpy(a) for name, a in as_arrays(group, config).items()}))
         on_progress("more demonstrations", min(done * SEEDS_PER_TASK, recipe.more_episodes), recipe.more_episodes)
     _save_prepared(work, config, locator, {name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+
+
+def _prepare_fast(recipe: FastRecipe, work: Path, on_progress: OnProgress) -> None:
+    """The words, the statistics and the locator are the shipped policy's."""
+    from vla_policies.reference.examples import FIRST_SEED, SEEDS_PER_TASK, collect_unrendered
+
+    shipped = load(SHIPPED_CHECKPOINT)
+    first_seed = FIRST_SEED + recipe.seed * recipe.episodes
+    parts = []
+    for part in collect_unrendered(range(first_seed, first_seed + recipe.episodes), shipped.config):
+        parts.append({name: torch.from_numpy(rows) for name, rows in part.items()})
+        on_progress("demonstrations", min(len(parts) * SEEDS_PER_TASK, recipe.episodes), recipe.episodes)
+    examples = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    tokenizer = fit_tokenizer(examples["labels"], shipped.config)
+    tokenizer.save(work)
+    config = FastConfig(**(asdict(shipped.config) | FAST_SIZES), codes=tokenizer.bpe.get_vocab_size())
+    _save_prepared(work, config, shipped.network.locator, spell(examples, config, config.fast_codec(work)))
 
 
 def _prepare_dataset(
