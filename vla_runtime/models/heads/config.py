@@ -24,6 +24,7 @@ class HeadConfig:
     # The target's residual streams that it reads, in the order of `fc`. Tap i is what enters layer i, so tap 0 is the
     # embedding, and the tap after the last layer is what enters the final norm.
     taps: tuple[int, ...]
+    is_foreign: bool = False  # Another project trained it, so it never saw how our own passes keep a tap.
     # These four are EAGLE-3's.
     norm_before_fc: bool = False  # One norm over the joined taps.
     fc_norm: bool = False  # One norm for each tap.
