@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from vla_runtime.rollout.run import run_rollout
     from vla_runtime.server.run import serve
     from vla_runtime.text.generator import Completion, TextGenerator
+    from vla_runtime.training.run import train_drafter
 
 __all__ = [
     "Completion",
@@ -36,6 +37,7 @@ __all__ = [
     "run_robot",
     "run_rollout",
     "serve",
+    "train_drafter",
 ]
 
 _HOMES = {
@@ -54,6 +56,7 @@ _HOMES = {
     "run_robot": "robot.run",
     "run_rollout": "rollout.run",
     "serve": "server.run",
+    "train_drafter": "training.run",
 }
 
 

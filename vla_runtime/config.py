@@ -79,3 +79,4 @@ class EngineOptions(ModelOptions):
 
     policy: str = "reference"
     policy_options: dict[str, Any] = field(default_factory=dict, hash=False)  # For its family, or its factory.
+    draft: str | None = None  # A head drafter's folder or Hugging Face id.

@@ -18,7 +18,7 @@ from vla_runtime.backends.base import completed
 from vla_runtime.backends.reference.backend import TorchBackend
 from vla_runtime.bench.device_counts import CountingDevice
 from vla_runtime.common.compatibility import blank_observation
-from vla_runtime.engine.loading import model_for
+from vla_runtime.engine.loading import network_for
 from vla_runtime.models.graphs import recorder_on
 from vla_runtime.models.vision import VisionTower
 
@@ -111,7 +111,7 @@ class VisionChecks:
         def load(record):
             monkeypatch.setattr("vla_runtime.engine.loading.recorder_for", lambda *_: record)
             with torch.inference_mode(False):
-                model_for(policy, "torch", 1)
+                network_for(policy, "torch")
 
         self.check(counter, lambda observation: policy.prompt(observation).rows, [first, second], load)
         assert_close(policy.prompt(other_size).rows, expected)

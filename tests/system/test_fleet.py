@@ -123,6 +123,8 @@ def test_an_order_that_is_held_up_anywhere_is_never_carried_out(engine, tmp_path
             engine.send_signal(signal.SIGCONT)
         assert answer(waiting)[0] == 504
 
+        assert call(engine.http, "/fleet/robots/arm/resume", {"expires_s": -1e300})[0] == 504
+
         # The robot's own loop is stuck when it comes.
         stuck, released = threading.Event(), threading.Event()
         probe.on_observe = lambda: (stuck.set(), released.wait(60))
@@ -270,6 +272,11 @@ def test_on_loopback_no_other_site_and_no_proxy_gets_in(engine, headers):
     ):
         assert call(engine.http, path, body, **headers)[0] == 403
     assert call(engine.http, "/fleet/pause", {}, content_type="text/plain")[0] == 415
+
+
+def test_a_proxy_that_adds_no_header_is_known_by_its_protocol(engine, monkeypatch):
+    monkeypatch.setattr("http.client.HTTPConnection._http_vsn_str", "HTTP/1.0")
+    assert call(engine.http, "/fleet")[1]["error"]["code"] == "no_operator_key"
 
 
 def test_with_keys_a_name_is_its_keys_and_orders_need_the_operators(tmp_path):

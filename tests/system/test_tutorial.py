@@ -69,7 +69,7 @@ def test_record_train_run_and_match_lerobot_s_own_evaluation(monkeypatch, backgr
                 lerobot_eval.main()
     assert json.loads(Path("async-100/report.json").read_text())["faults"] == 0
     status = fleet.status()
-    assert status["policies"][0]["ref"].endswith("conveyor-act-2")
+    assert "conveyor-act-2" in status["policies"][0]["ref"]
     assert status["robots"][0]["checkpoint"] == status["policies"][0]["checkpoint"]
     background.close()
 

@@ -1,4 +1,5 @@
 import json
+import os
 import threading
 
 import pytest
@@ -21,6 +22,7 @@ def test_files_rotate_at_their_size_and_keep_the_newest_lines_whole(tmp_path, mo
     assert kept[-1] | {"time": None} == {
         "format_version": 1,
         "time": None,
+        "process": os.getpid(),
         "event": "task",
         "number": 199,
         "task": "100% é\n\x1b\ud800",

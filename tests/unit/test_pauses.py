@@ -43,11 +43,15 @@ def test_an_operator_may_resume_after_a_long_outage_of_the_engine():
     assert any(flight.run(30))
 
 
-def test_after_a_long_fault_of_the_hardware_only_someone_at_the_robot_may_resume():
+@pytest.mark.parametrize("paused_at", [None, 20, 70])
+def test_after_a_long_fault_of_the_hardware_only_someone_at_the_robot_may_resume(paused_at):
     flight = ArmFlight()
-    flight.run(40)
-    flight.arm.lies = iter([OSError("no power")] * 200)
-    flight.run(260)
+    for tick in range(300):
+        if tick == 40:
+            flight.arm.lies = iter([OSError("no power")] * 200)
+        if tick == paused_at:
+            flight.pilot.pause_now(Pause.OPERATOR, "someone")
+        flight.run(1)
     assert flight.pilot.robot_fault is None
     with pytest.raises(InputError, match="only there"):
         flight.pilot.resume_for_operator("someone")

@@ -14,7 +14,7 @@ from vla_runtime.config import EngineOptions
 from vla_runtime.contracts import ChunkRequest
 from vla_runtime.engine.fleet import Fleet
 from vla_runtime.engine.policy import PolicyRunner
-from vla_runtime.engine.replacement import load_replacement, without_code
+from vla_runtime.engine.replacement import load_replacement, swap_options
 
 CHECKPOINT = Path(vla_policies.reference.__file__).with_name("checkpoint")
 ROBOT = Layout.of(Rail.spec)
@@ -28,8 +28,10 @@ def timed(chunk_s):
 
 def test_consent_to_remote_code_does_not_pass_to_the_next_checkpoint(tmp_path):
     (tmp_path / "last").symlink_to(CHECKPOINT)
-    options = EngineOptions(policy=str(tmp_path / "last"), policy_options={"trust_remote_code": True, "seed": 3})
-    assert without_code(options) == EngineOptions(policy=str(CHECKPOINT.resolve()), policy_options={"seed": 3})
+    options = EngineOptions(policy="old", draft="its-head", policy_options={"trust_remote_code": True, "seed": 3})
+    assert swap_options(options, str(tmp_path / "last")) == EngineOptions(
+        policy=str(CHECKPOINT.resolve()), policy_options={"seed": 3}
+    )
 
 
 def test_a_checkpoint_that_would_not_fit_in_memory_is_not_loaded(monkeypatch):

@@ -33,19 +33,11 @@ def completed(steps: Generator[Any, None, Result]) -> Result:
         return result
 
 
-class Ops(Protocol):
-    """A transformer's operations on one batch. The residual stream is float32, and all else has the model's dtype."""
-
-    def embed(self) -> Tensor:
-        """The stream that enters the first layer, [rows, hidden]."""
+class LayerOps(Protocol):
+    """A layer's operations on one batch. The residual stream is float32, and all else has the model's dtype."""
 
     def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor) -> Tensor:
         """Adds `delta` to the stream in place, and returns the stream's RMS norm."""
-
-    def add_adaptive_norm(
-        self, stream: Tensor, delta: Tensor | None, last_table: Tensor, table: Tensor, steps: Tensor
-    ) -> Tensor:
-        """The same for tables of a scale, a shift and a gate, [steps, 3, hidden]. `delta` takes the last one's gate."""
 
     def rotate_and_cache(self, layer: int, qkv: Tensor, qk_norm: Tensor | None) -> None:
         """Applies RoPE to the queries in place, and writes the rotated keys and the values to the rows' slots."""
@@ -60,6 +52,23 @@ class Ops(Protocol):
         """The rows whose logits are wanted."""
 
 
+class Ops(LayerOps, Protocol):
+    """All of a transformer's operations."""
+
+    taps: tuple[int, ...]  # Those of the cache.
+
+    def tap(self, layer: int, stream: Tensor) -> None:
+        """Writes each row of the stream to its slot, for one of `taps`."""
+
+    def embed(self) -> Tensor:
+        """The stream that enters the first layer, [rows, hidden]."""
+
+    def add_adaptive_norm(
+        self, stream: Tensor, delta: Tensor | None, last_table: Tensor, table: Tensor, steps: Tensor
+    ) -> Tensor:
+        """`add_norm` for tables of a scale, a shift and a gate, [steps, 3, hidden]. `delta` takes the last gate."""
+
+
 class BatchBuffer(Protocol):
     """Holds one batch after another, each with blocks of one token. A graph may record its operations."""
 
@@ -71,6 +80,21 @@ class BatchBuffer(Protocol):
         """One for each row, padding included."""
 
     def load(self, batch: Batch) -> None: ...
+
+
+class DraftBuffer(Protocol):
+    """Holds one of a head drafter's batches after another. A graph may record its operations, and `descend`."""
+
+    @property
+    def ops(self) -> LayerOps: ...
+
+    @property
+    def tokens(self) -> Tensor: ...
+
+    def load(self, batch: Batch) -> None: ...
+
+    def descend(self, width: int, hidden: Tensor) -> None:
+        """Each sequence's `width` rows become the next level of its tree, with these masks, int64 [rows]."""
 
 
 class Network(Protocol):
@@ -105,6 +129,11 @@ class Backend(Protocol):
 
     def batch_buffer(self, weights: Weights, cache: KVCache, rows: int, sequences: int, longest: int) -> BatchBuffer:
         """For batches of up to these sizes. `longest` counts one sequence's keys."""
+
+    def draft_buffer(
+        self, weights: Weights, cache: KVCache, rows: int, sequences: int, logit_rows: int, longest: int
+    ) -> DraftBuffer:
+        """Only a back end that records graphs heeds the sizes, to which it pads each batch."""
 
     def linear(self, weights: list[Tensor], bias: Tensor | None, is_head: bool = False) -> Linear:
         """One product for these weights, [outputs, inputs], stacked along their outputs."""

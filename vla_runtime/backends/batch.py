@@ -14,6 +14,7 @@ bit d of `hidden` stands for the key d places before the row's own. Here are thr
 A layer with a sliding window also leaves out the keys numbered `position - window` or lower.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,6 +31,10 @@ class BlockTable:
     blocks: list[int] = field(default_factory=list)
     length: int = 0  # How many tokens are cached.
     shared: int = 0  # How many of the leading blocks other sequences may read.
+
+    def slots(self, indices: Iterable[int]) -> list[int]:
+        blocks = self.blocks
+        return [blocks[index // BLOCK_TOKENS] * BLOCK_TOKENS + index % BLOCK_TOKENS for index in indices]
 
 
 @dataclass(slots=True)

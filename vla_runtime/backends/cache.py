@@ -15,6 +15,17 @@ class LayerShape(NamedTuple):
     value_dim: int
 
 
+class Taps(NamedTuple):
+    layers: tuple[int, ...]  # In rising order, and each once.
+    hidden: int
+
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        return len(self.layers) * self.hidden * dtype.itemsize
+
+
+NO_TAPS = Taps((), 0)
+
+
 def token_bytes(shapes: Mapping[int, LayerShape], dtype: torch.dtype) -> int:
     return sum(shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in shapes.values()) * dtype.itemsize
 
@@ -24,9 +35,22 @@ class KVCache:
 
     On a GPU `slots` never changes, because graphs have recorded the addresses. On a CPU it rises with the load, and
     each layer grows when it is next used, so that the copying is spread over a pass.
+
+    For a head drafter it also keeps each token's residual stream at some `taps`. Tap i is what enters layer i, and the
+    tap after the last layer is what enters the final norm. They lie in the token's own slot, so they are shared,
+    rolled back and recomputed with its keys.
     """
 
-    def __init__(self, shapes: Mapping[int, LayerShape], device: torch.device, dtype: torch.dtype, slots: int) -> None:
+    def __init__(
+        self,
+        shapes: Mapping[int, LayerShape],
+        device: torch.device,
+        dtype: torch.dtype,
+        slots: int,
+        taps: Taps = NO_TAPS,
+    ) -> None:
+        self.taps = taps
+        self._states: Tensor | None = None
         self.shapes = dict(shapes)
         self.device = device
         self.dtype = dtype
@@ -36,6 +60,17 @@ class KVCache:
     def allocate(self) -> None:
         for index in self.shapes:
             self.layer(index)
+        if self.taps.layers:
+            self.states()
+
+    def states(self) -> Tensor:
+        """[slots, taps, hidden]."""
+        old = self._states
+        if old is None or len(old) < self.slots:
+            count = len(self.taps.layers)
+            flat = self._grown(None if old is None else old.flatten(1)[None], 1, count * self.taps.hidden)
+            old = self._states = flat.view(self.slots, count, self.taps.hidden)
+        return old
 
     def layer(self, index: int) -> tuple[Tensor, Tensor]:
         stored = self._layers.get(index)

@@ -72,10 +72,14 @@ def _asks(kinds: list[tuple[str, Settings]], numbers: Iterator[int]) -> Iterator
 
 
 def _contestants(model: TextModel, depths: list[int]) -> list[Contestant]:
-    plain = replace(model, draft_network=None)
+    plain = replace(model, draft_network=None, head=None)
     return [
         Contestant("off", plain, 0),
-        *(Contestant(f"model {depth}", model, depth) for depth in depths if model.draft_network is not None),
+        *(
+            Contestant(f"model {depth}", model, depth)
+            for depth in depths
+            if (model.draft_network or model.head) is not None
+        ),
         *(Contestant(f"lookup {depth}", plain, depth) for depth in depths),
         Contestant(AUTO, model, "auto"),
         Contestant(USELESS, model, "auto", useless=True),

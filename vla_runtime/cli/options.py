@@ -69,7 +69,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_draft(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--draft", metavar="REF", help="a small model with the same tokenizer (default: lookup)")
+    about = "an EAGLE-3 or DFlash head, or a small model with the same tokenizer (default: lookup)"
+    parser.add_argument("--draft", metavar="REF", help=about)
+
+
+def add_head(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--draft", metavar="REF", help="a head for a token policy, from `vla train drafter`")
 
 
 def add_speculation(parser: argparse.ArgumentParser) -> None:

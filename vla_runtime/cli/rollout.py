@@ -22,6 +22,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--seed", type=int, metavar="S", help="the first episode's; the rest count on (default: 0)")
     parser.add_argument("--execution", choices=("async", "sync"), help="sync is stop-and-go (default: async)")
     parser.add_argument("--no-prefix", dest="prefix", action="store_false", help="do not force the committed actions")
+    shared.add_head(parser)
     shared.add_speculation(parser)
     parser.add_argument("--clock", choices=("wall", "virtual"), help="virtual repeats bit for bit (default: wall)")
     parser.add_argument("--latency-ms", type=float, metavar="N", help="added delay; all of it on the virtual clock")

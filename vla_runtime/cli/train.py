@@ -5,6 +5,7 @@ import time
 from typing import Any, TextIO
 
 from vla_runtime.cli import options as shared
+from vla_runtime.cli import train_drafter
 from vla_runtime.cli.options import Options, Result
 from vla_runtime.common import extras, outputs, plugins
 from vla_runtime.common.progress import progress
@@ -12,7 +13,7 @@ from vla_runtime.errors import InputError
 
 
 def register(commands: Any) -> None:
-    summary = "Train a small token policy on your demonstrations, or on the conveyor's expert."
+    summary = "Train a small token policy on your demonstrations, or on the conveyor's expert; or train a drafter."
     parser = shared.add_command(commands, "train", summary, run, show)
     about = "a LeRobotDataset's folder or Hugging Face id (default: the conveyor's expert)"
     parser.add_argument("--dataset", metavar="PATH_OR_ID", help=about)
@@ -22,6 +23,7 @@ def register(commands: Any) -> None:
     about = "how it spells a chunk: a token for each value, or FAST's codes, on the conveyor only (default: bins)"
     parser.add_argument("--codec", choices=("bins", "fast"), default="bins", help=about)
     shared.add_device(parser)
+    train_drafter.register(parser)
 
 
 def run(options: Options, stream: TextIO | None) -> Result:

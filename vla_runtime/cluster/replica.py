@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import ray
 import zmq
@@ -22,6 +22,11 @@ if TYPE_CHECKING:
     from vla_runtime.engine.fleet import Fleet
 
 LOOPBACK = "127.0.0.1"
+
+
+class Swapped(NamedTuple):
+    ref: str
+    fingerprint: str
 
 
 class Robots(Protocol):
@@ -78,20 +83,22 @@ class Replica:
         self._failure: BaseException | None = None
         self._probe: Channel | None = None
         self._thread: threading.Thread | None = None
+        self._swaps: Mapping[str, Swapped] = {}  # Those from before it started.
 
-    def report(self, swaps: Mapping[str, str]) -> tuple[Status | None, list[str]]:
+    def report(self, swaps: Mapping[str, Swapped]) -> tuple[Status | None, list[str]]:
         """The status is None while it loads. Raises what ended the engine.
 
         The first call starts the engine, since only the front door knows what the policies have been swapped for.
         """
         if self._thread is None:
-            self._thread = threading.Thread(target=self._run, args=(swaps,), name="vla-engine", daemon=True)
+            self._swaps = swaps
+            self._thread = threading.Thread(target=self._run, name="vla-engine", daemon=True)
             self._thread.start()
         if self._failure is not None:
             raise self._failure
         return None if self._ready is None else self._status(*self._ready), self._warnings.take()
 
-    def _run(self, swaps: Mapping[str, str]) -> None:
+    def _run(self) -> None:
         door, host = self._orders.door, LOOPBACK if self._beside_door else self._node
         try:
             if door is not None and door.is_loopback and not self._beside_door:
@@ -101,13 +108,19 @@ class Replica:
                 )
             self._orders.files.find()
             bind = Address(door.host if door is not None and self._beside_door else host, 0)
+            refs = {name: swapped.ref for name, swapped in self._swaps.items()}
             self._orders.run_engine(
-                self._number, swaps, bind, self._keys, Address(host, 0), self._api_key, self._on_ready
+                self._number, refs, bind, self._keys, Address(host, 0), self._api_key, self._on_ready
             )
         except BaseException as error:
             self._failure = error
 
     def _on_ready(self, ready: dict[str, Any], robots: Robots | None) -> None:
+        for name, swapped in self._swaps.items():
+            if robots is not None and robots.fleet.policies[name].runner.fingerprint != swapped.fingerprint:
+                raise InputError(
+                    f"{swapped.ref} has changed since {name} was swapped for it. Swap again to agree to it."
+                )
         self._ready = ready, robots
 
     def _status(self, ready: dict[str, Any], robots: Robots | None) -> Status | None:

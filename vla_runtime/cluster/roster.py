@@ -10,7 +10,7 @@ import ray
 
 from vla_runtime.cluster.placement import Share
 from vla_runtime.cluster.remote import LOSSES, MAX_LOSSES, result_of
-from vla_runtime.cluster.replica import Orders, Replica, Status
+from vla_runtime.cluster.replica import Orders, Replica, Status, Swapped
 from vla_runtime.contracts import PolicySpec
 from vla_runtime.errors import EngineError, InputError
 
@@ -49,7 +49,7 @@ class Roster:
         self.members: list[Member] = []
         self.policies: Mapping[str, PolicySpec] | None = None  # the first to be ready sets them for all
         self.open = False  # from when all have been ready. Until then, a replica's failure is the command's
-        self._swaps: dict[str, str] = {}  # The reference that each swapped policy has now.
+        self._swaps: dict[str, Swapped] = {}  # By the policy's name.
         self._updated_at = self._awake_since = time.monotonic()
         self._log = logging.getLogger(__name__)
 
@@ -69,9 +69,9 @@ class Roster:
                 self._log.warning("Waiting for Ray to find room for a replica. `ray status` shows what is in use.")
         self.open = True
 
-    def note_swap(self, policy: str, ref: str, changed: Collection[Member]) -> None:
+    def note_swap(self, policy: str, swapped: Swapped, changed: Collection[Member]) -> None:
         """Any thread may call it."""
-        self._swaps = self._swaps | {policy: ref}
+        self._swaps = self._swaps | {policy: swapped}
         for member in self.members:
             member.has_missed_swap |= member not in changed
 

@@ -53,7 +53,7 @@ class EventLog:
     def write(self, event: str, **fields: Any) -> None:
         """A field that is None is left out."""
         now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
-        entry = {"format_version": FORMAT_VERSION, "time": now, "event": event}
+        entry = {"format_version": FORMAT_VERSION, "time": now, "process": os.getpid(), "event": event}
         entry |= {name: value for name, value in fields.items() if value is not None}
         self.recent.append(entry)
         if self._thread is None:

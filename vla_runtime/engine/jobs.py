@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -115,7 +116,7 @@ class Job(ABC):
         return self._chunk(now_ns, first, fresh, final, None, **counts)
 
     def _chunk(
-        self, now_ns: int, first_step: int, actions: Floats, final: bool, fault: str | None, **counts: int
+        self, now_ns: int, first_step: int, actions: Floats, final: bool, fault: str | None, **counts: Any
     ) -> ActionChunk:
         assert self.started_ns is not None
         return ActionChunk(

@@ -6,13 +6,16 @@ from typing import Any
 
 from vla_runtime.backends.choose import INT8, make_backend, resolve_placement
 from vla_runtime.common import checkpoints, plugins
-from vla_runtime.config import EngineOptions
+from vla_runtime.config import Batching, EngineOptions
 from vla_runtime.contracts import AnyPolicy, BatchPolicy, Policy, TokenPolicy
 from vla_runtime.errors import InputError
 from vla_runtime.models import budget
 from vla_runtime.models.graphs import recorder_for
-from vla_runtime.models.loading import convert_small_layers, from_module
+from vla_runtime.models.heads.network import HeadNetwork
+from vla_runtime.models.loading import AnyNetwork, convert_small_layers, from_module
 from vla_runtime.models.model import Model
+from vla_runtime.runners.tokens import TokenRunner
+from vla_runtime.speculation.drafters.head import HeadDrafter
 
 SMALLER = "Choose a smaller --dtype, or a --device with more memory."
 
@@ -47,7 +50,7 @@ def load_placed_policy(options: EngineOptions) -> AnyPolicy:
         return load_policy(options.policy, options.policy_options, device=str(device), dtype=dtype, **engine)
 
 
-def model_for(policy: TokenPolicy, backend: str, max_batch: int) -> Model:
+def network_for(policy: TokenPolicy, backend: str) -> AnyNetwork:
     """Takes the policy's decoder over. Our own policies also get the back end's help with their vision passes."""
     decoder = policy.decoder
     device = decoder.device
@@ -57,4 +60,19 @@ def model_for(policy: TokenPolicy, backend: str, max_batch: int) -> Model:
             policy.convert_vision(partial(convert_small_layers, backend=network.backend))
         if hasattr(policy, "record_vision") and (record := recorder_for(network.backend.name, device)) is not None:
             policy.record_vision(record)
-    return Model(network, max_batch=max_batch)
+    return network
+
+
+def token_runner(
+    network: AnyNetwork, max_batch: int, head: HeadNetwork | None = None, taps: tuple[int, ...] = ()
+) -> TokenRunner:
+    """`taps` are for training a head."""
+    model = Model(network, max_batch=max_batch, taps=taps if head is None else head.taps.layers)
+    drafter = None if head is None else HeadDrafter(head, model, max_batch)
+    return TokenRunner(model, drafter, Batching(max_batch=max_batch))
+
+
+def require_tokens(policy: AnyPolicy, ref: str) -> TokenPolicy:
+    if not isinstance(policy, TokenPolicy):
+        raise InputError(f"{ref} writes no tokens, so a head drafter has nothing to guess for it.")
+    return policy

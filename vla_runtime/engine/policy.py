@@ -7,25 +7,25 @@ from typing import cast
 
 from vla_runtime.common.clock import SECOND_NS
 from vla_runtime.common.compatibility import Layout, changes_between, check_robot, replan_ticks, with_stand_ins
-from vla_runtime.config import Batching, EngineOptions, resolve_depth
+from vla_runtime.config import EngineOptions, resolve_depth
 from vla_runtime.contracts import ActionChunk, AnyPolicy, ChunkRequest, Policy, PolicySpec, TokenPolicy
 from vla_runtime.engine.call_job import CallJob
 from vla_runtime.engine.fingerprint import fingerprint
 from vla_runtime.engine.jobs import Job, Plan
 from vla_runtime.engine.load_meter import LoadMeter
-from vla_runtime.engine.loading import load_placed_policy, model_for
+from vla_runtime.engine.loading import load_placed_policy, network_for, require_tokens, token_runner
 from vla_runtime.engine.reordering import Reordering
 from vla_runtime.engine.token_job import TokenJob
 from vla_runtime.errors import InputError
 from vla_runtime.models.costs import CostModel
 from vla_runtime.models.denoiser import DenoisingPolicy
+from vla_runtime.models.heads.loading import load_head
 from vla_runtime.models.model import FIXED_COSTS
 from vla_runtime.runners.base import Runner, WorkItem
 from vla_runtime.runners.denoising import DenoisingRunner
 from vla_runtime.runners.opaque import OpaqueRunner
 from vla_runtime.runners.tokens import TokenRunner
 from vla_runtime.speculation.drafters.actions import ActionDrafters
-from vla_runtime.speculation.speculator import Speculator
 
 STARTING_NS = 20_000_000  # So long may go on new prompts, before the running chunks get their next pass.
 FLOOR_TICKS = 6  # They are added to each robot's time left. With fewer, an overloaded engine gives up much throughput.
@@ -66,7 +66,9 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         backend: str = "auto",
         max_batch: int = EngineOptions.max_batch,
         clock: Callable[[], int] = time.monotonic_ns,
+        tokens: TokenRunner | None = None,
     ) -> None:
+        """`tokens` is a runner that has been made for this token policy, as one with a head is."""
         self.policy = policy
         self.spec = policy.spec
         self.clock = clock
@@ -74,10 +76,9 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         self.fingerprint: str | None = None
         self.tokens: TokenRunner | None = None
         self._depth = resolve_depth(speculation)
-        batching = Batching(max_batch=max_batch)
         self._inner: TokenRunner | OpaqueRunner
         if isinstance(policy, TokenPolicy):
-            self._inner = self.tokens = TokenRunner(model_for(policy, backend, max_batch), batching=batching)
+            self._inner = self.tokens = tokens or token_runner(network_for(policy, backend), max_batch)
             self._drafters = ActionDrafters(policy.codec, len(self.spec.action_names))
             self.max_batch = max_batch
         elif isinstance(policy, DenoisingPolicy):
@@ -100,7 +101,11 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         """A fingerprint reads all the weights again, which a benchmark has no need of."""
         policy = load_placed_policy(options)
         taken = fingerprint(options, policy) if fingerprinted else None
-        runner = cls(policy, options.speculation, options.wanted_backend, options.max_batch)
+        tokens = None
+        if options.draft is not None:
+            network = network_for(require_tokens(policy, options.policy), options.wanted_backend)
+            tokens = token_runner(network, options.max_batch, load_head(options.draft, options.policy, network))
+        runner = cls(policy, options.speculation, options.wanted_backend, options.max_batch, tokens=tokens)
         runner.fingerprint = taken
         return runner
 
@@ -127,12 +132,13 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         if self.tokens is None:
             graphs = ", in graphs" if getattr(self.policy, "is_recorded", False) else ""
             return f"one call for each {'chunk' if self.max_batch == 1 else 'batch of chunks'}{graphs}"
-        return f"{self.tokens.model.path}, {self.tokens.model.device}, depth {depth}"
+        head = ", with a head" if self.tokens.model.cache.taps.layers else ""
+        return f"{self.tokens.model.path}, {self.tokens.model.device}, depth {depth}{head}"
 
     def plan_repeatably(self) -> None:
         """Forgets what the planner has learnt, and gives it a fixed cost table in place of this machine's timings."""
         if self.tokens is not None:
-            self.tokens.speculator = Speculator(CostModel(FIXED_COSTS, learns=False), None)
+            self.tokens.plan_with(CostModel(FIXED_COSTS, learns=False))
         elif isinstance(self._inner, DenoisingRunner):
             self._inner.plan_repeatably()
 

@@ -35,16 +35,15 @@ class Trial:
 
 
 def load_replacement(options: EngineOptions) -> PolicyRunner:
-    options = without_code(options)
+    """The options are those of `swap_options`."""
     if checkpoints.is_checkpoint(options.policy):
         _check_memory(options)
     with _guarding_default_dtype():
         return PolicyRunner.load(options, fingerprinted=True)
 
 
-def without_code(options: EngineOptions) -> EngineOptions:
+def swap_options(options: EngineOptions, ref: str) -> EngineOptions:
     """A swap's reference comes over the network, so it may name weights or an installed policy, and never code."""
-    ref = options.policy
     if checkpoints.is_checkpoint(ref):
         location = checkpoints.locate(ref)
         if location.downloaded_to is None:
@@ -55,9 +54,9 @@ def without_code(options: EngineOptions) -> EngineOptions:
             f"{ref!r} is no checkpoint's folder on the engine's machine, Hugging Face id or installed policy. "
             "A swap never runs code that it is given, so module:factory needs a restart."
         )
-    # The consent to run a checkpoint's own code was given for the old one.
+    # The consent to run a checkpoint's own code was given for the old one, and a head was trained for that.
     kept = {name: value for name, value in options.policy_options.items() if name != "trust_remote_code"}
-    return replace(options, policy=ref, policy_options=kept)
+    return replace(options, policy=ref, policy_options=kept, draft=None)
 
 
 def warm_replacement(runner: PolicyRunner, trials: Sequence[Trial]) -> None:

@@ -20,13 +20,16 @@ START_BLOCKS = 4096
 NO_MEMORY_SIGNS = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
-def block_bytes(networks: Sequence[AnyNetwork]) -> int:
-    return BLOCK_TOKENS * sum(token_bytes(network.cache_shapes, network.backend.dtype) for network in networks)
+def block_bytes(networks: Sequence[AnyNetwork], head_bytes: int = 0) -> int:
+    """`head_bytes` is what a head drafter keeps for each token."""
+    return BLOCK_TOKENS * (head_bytes + sum(token_bytes(own.cache_shapes, own.backend.dtype) for own in networks))
 
 
-def cache_blocks(networks: Sequence[AnyNetwork], max_batch: int, megabytes: float | None, share: float = 0.5) -> int:
+def cache_blocks(
+    networks: Sequence[AnyNetwork], max_batch: int, megabytes: float | None, share: float = 0.5, head_bytes: int = 0
+) -> int:
     """The blocks for each of a model and its draft model. By default they take `share` of the free memory together."""
-    size = block_bytes(networks)
+    size = block_bytes(networks, head_bytes)
     device = networks[0].backend.device
     budget = free_bytes(device) * share if megabytes is None else megabytes * MEGABYTE
     if budget < size:

@@ -1,17 +1,19 @@
 """Runs any other transformers decoder on our batch and our cache, by standing in for its attention function."""
 
 from collections.abc import Generator
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from greenlet import getcurrent, greenlet
-from torch import Tensor
+from torch import Tensor, nn
 
 from vla_runtime.backends.base import Backend
 from vla_runtime.backends.cache import LayerShape
 from vla_runtime.backends.memory import to_device
 from vla_runtime.backends.reference.ops import TorchInputs
+from vla_runtime.errors import DecodeError
 from vla_runtime.models.limits import context_tokens, layer_windows
 
 ATTENTION_NAME = "vla_runtime_paged"
@@ -28,6 +30,7 @@ class TransformersNetwork:
         self._model = model
         # Given only embeddings, Gemma 4 finds the ids again by comparing each row with its whole vocabulary.
         self._embeds_in_each_layer = bool(getattr(config, "hidden_size_per_layer_input", 0))
+        self._has_hooks = False
         self.backend = backend
         self.context_tokens = context_tokens(config)
         self.vocabulary, self.hidden_size = map(int, model.get_input_embeddings().weight.shape)
@@ -46,6 +49,27 @@ class TransformersNetwork:
             coroutine.parent = getcurrent()
             logits = coroutine.switch()
         return logits
+
+    def allow_taps(self) -> None:
+        """From now on a pass keeps the taps that its cache has. Here the last one comes after the final norm."""
+        if self._has_hooks:
+            return
+        decoder = self._model.get_decoder()
+        stacks = [m for m in decoder.modules() if isinstance(m, nn.ModuleList) and len(m) == len(self.windows)]
+        if not stacks:
+            raise DecodeError(f"The layers of {self._model.config.model_type} models cannot be read by a head drafter.")
+        for index, layer in enumerate(stacks[0]):
+            layer.register_forward_pre_hook(partial(_tap_input, index), with_kwargs=True)
+        decoder.register_forward_hook(partial(_tap_output, len(self.windows)), with_kwargs=True)
+        self._has_hooks = True
+
+    @property
+    def embedding(self) -> Tensor:
+        table: Tensor = self._model.get_input_embeddings().weight
+        return table
+
+    def readout(self) -> tuple[Tensor | None, Tensor]:
+        return None, self._model.get_output_embeddings().weight
 
     @torch.inference_mode()
     def embed(self, tokens: Tensor) -> Tensor:
@@ -93,6 +117,20 @@ def _attend(
     if sliced and (caller := getcurrent().parent) is not None:
         caller.switch()
     return attended[None].contiguous(), None
+
+
+def _tap_input(layer: int, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    _tap(layer, keywords, arguments[0] if arguments else keywords["hidden_states"])
+
+
+def _tap_output(layer: int, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+    _tap(layer, keywords, output[0])
+
+
+def _tap(layer: int, keywords: dict[str, Any], stream: Tensor) -> None:
+    """`stream` is [1, rows, hidden]."""
+    if "vla_pass" in keywords and layer in (inputs := keywords["vla_pass"][1]).taps:
+        inputs.tap(layer, stream[0])
 
 
 def _bytes_for_a_token(model: Any) -> int:

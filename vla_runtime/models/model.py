@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from itertools import islice
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vla_runtime.backends.base import Executor, Stage, completed
 from vla_runtime.backends.batch import BLOCK_TOKENS, Batch, BlockTable, Segment
-from vla_runtime.backends.cache import KVCache
+from vla_runtime.backends.cache import KVCache, Taps
 from vla_runtime.backends.choices import Choices, Sampled
 from vla_runtime.backends.reference.backend import TorchExecutor
 from vla_runtime.config import Batching
@@ -44,6 +44,7 @@ class Model:
         max_batch: int = Batching.max_batch,
         memory_option: str = "--max-batch",
         costs: CostModel | None = None,
+        taps: Collection[int] = (),
     ) -> None:
         """A cache on a CPU grows from `start_blocks` as the load needs it. On a GPU it has its full size at once."""
         self.network = network
@@ -58,7 +59,10 @@ class Model:
             cache_blocks = _default_blocks(network, max_batch)
         is_fixed = budget.is_allocated_once(network)
         self.pool = BlockPool(cache_blocks, cache_blocks if is_fixed else start_blocks)
-        self.cache = KVCache(network.cache_shapes, self.device, self.dtype, self._slots())
+        if taps:
+            network.allow_taps()
+        kept = Taps(tuple(sorted(set(taps))), network.hidden_size)
+        self.cache = KVCache(network.cache_shapes, self.device, self.dtype, self._slots(), kept)
         size = budget.gigabytes(self.cache.slots // BLOCK_TOKENS * budget.block_bytes([network]))
         needs = f"a KV cache of {size} and its passes, beside {budget.gigabytes(network.weight_bytes)} of weights"
         without_graphs = " --backend torch also spares the graphs' memory." if network.backend.name == "cuda" else ""

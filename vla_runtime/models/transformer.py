@@ -1,6 +1,7 @@
 """Our own decoder: Llama, Mistral, Qwen 2 and 3, Gemma. It is the same class for a target and for a draft model."""
 
 from collections.abc import Generator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -29,11 +30,14 @@ class Transformer:
         layers = self.weights.layers
         stream = ops.embed()
         delta = None
+        taps_the_end = len(layers) in ops.taps
         for index, layer in enumerate(layers):
             qkv = layer.qkv(ops.add_norm(stream, delta, layer.attention_norm))
+            if index in ops.taps:
+                ops.tap(index, stream)
             ops.rotate_and_cache(index, qkv, layer.qk_norm)
             attended = ops.attend(index, qkv, layer.window)
-            if index == len(layers) - 1:
+            if index == len(layers) - 1 and not taps_the_end:
                 # A row that needs no logits has now left all that it owes in the cache.
                 stream = ops.keep_logit_rows(stream)
                 attended = ops.keep_logit_rows(attended)
@@ -41,8 +45,23 @@ class Transformer:
             delta = layer.down(ops.gate(gate_up))
             if sliced:
                 yield
-        logits: Tensor = self.weights.head(ops.add_norm(stream, delta, self.weights.final_norm))
+        final = ops.add_norm(stream, delta, self.weights.final_norm)
+        if taps_the_end:
+            ops.tap(len(layers), stream)
+            final = ops.keep_logit_rows(final)
+        logits: Tensor = self.weights.head(final)
         return logits
+
+    def allow_taps(self) -> None:
+        """Its own pass keeps whatever taps the cache has."""
+
+    @property
+    def embedding(self) -> Tensor:
+        return self.weights.embedding
+
+    def readout(self) -> tuple[Tensor | None, Tensor]:
+        """What turns the last tap into logits: an RMS norm's weight, and a matrix, [vocabulary, hidden]."""
+        return self.weights.final_norm, cast(Tensor, self.weights.head.weight)
 
     @torch.inference_mode()
     def embed(self, tokens: Tensor) -> Tensor:

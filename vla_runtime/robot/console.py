@@ -19,7 +19,7 @@ from vla_runtime.errors import InputError
 from vla_runtime.robot.episodes import Episodes, Mark
 from vla_runtime.robot.pilot import Pilot
 
-KEYS = "Keys: space pauses and resumes, t sets a new task, s changes to stop-and-go, q quits."
+KEYS = "Keys: space pauses and resumes, p only pauses, t sets a new task, s changes to stop-and-go, q quits."
 TAKE_OVER_KEYS = "Tab takes the arm, and gives it back."
 MARKING_KEYS = "g ends the episode as a success, f as a failure, and x drops it."
 MARKS: dict[str, Mark] = {"g": "success", "f": "failure", "x": "dropped"}
@@ -127,6 +127,8 @@ class Console:
             self._type(key, self._typed, pilot)
         elif key == " ":
             pilot.toggle()
+        elif key in "pP":
+            pilot.pause()
         elif key == "\t":
             pilot.hand_over()
         elif key.lower() in MARKS:

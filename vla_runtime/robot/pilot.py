@@ -88,6 +88,7 @@ class Pilot:
         self._sensor_fault: str | None = None
         self._send_fault: str | None = None
         self._hardware_failed = False  # Since the robot last moved or was resumed.
+        self._hardware_well_at = 0
         self._failure: EngineError | None = None
 
     def pause(self) -> None:
@@ -247,7 +248,7 @@ class Pilot:
         if self._was_action:
             self._moved_at = now
             self._hardware_failed = False
-        self._hardware_failed |= self.robot_fault is not None
+        self._note_hardware(now)
         self._commentary.note_tick(self.trouble, self._fault)
         if self._is_own_loop:
             self.gate.sent(record.command, was_taken=True)
@@ -269,6 +270,16 @@ class Pilot:
             advice = "Check the scene, then resume."
             reason = f"Paused, after holding for over {self._confirm_after_s:g} s. {advice}{cause}"
             self._pause(Pause.HARDWARE if self._hardware_failed else Pause.GAP, reason)
+
+    def _note_hardware(self, now: int) -> None:
+        """An emergency stop that is pressed during another's pause must still keep the operator from resuming."""
+        if self.robot_fault is None:
+            self._hardware_well_at = now
+            return
+        self._hardware_failed = True
+        is_long = (now - self._hardware_well_at) / self._robot.rate_hz > self._confirm_after_s
+        if is_long and self.paused is not None and not self.pauses.is_local:
+            self.pauses.add(Pause.HARDWARE, f"Its sensors or motors were out for over {self._confirm_after_s:g} s.")
 
     def _catch_up(self) -> int:
         """The tick that it is now. Those that were missed are gone, with their actions."""

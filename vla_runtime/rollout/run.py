@@ -60,6 +60,7 @@ def run_rollout(
     on_episode: Callable[[dict[str, Any]], object] | None = None,
     ray_address: str | None = None,
     workers: int | None = None,
+    draft: str | Path | None = None,
 ) -> dict[str, Any]:
     """Returns the report, which it also writes to `out`. Episode i has the seed `seed + i`.
 
@@ -74,6 +75,7 @@ def run_rollout(
     _check_cluster(ray_address, workers, server, recording=record is not None or rerun is not None)
     options = EngineOptions(
         policy_options=dict(policy_options or {}),
+        draft=None if draft is None else str(draft),
         speculation=speculation,
         device=device,
         dtype=dtype,
@@ -83,7 +85,7 @@ def run_rollout(
     if server is not None and (clock == "virtual" or options != EngineOptions()):
         raise InputError(
             "With --server the clock is the wall's; "
-            "speculation, device, dtype, back end and the policy's options are set by `vla serve`."
+            "speculation, the drafter, device, dtype, back end and the policy's options are set by `vla serve`."
         )
     if server is None and (keys is not None or insecure or frames != "auto"):
         raise InputError("--keys, --insecure and --frames need --server.")

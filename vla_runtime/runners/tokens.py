@@ -1,7 +1,7 @@
 """The draft-verify round, for text and actions alike. At depth 0 it is plain decoding."""
 
 import math
-from collections.abc import Collection, Generator
+from collections.abc import Callable, Collection, Generator
 from numbers import Integral
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from vla_runtime.backends.batch import BLOCK_TOKENS, Segment
 from vla_runtime.backends.choices import NO_TOKEN, Choices, Sampled
 from vla_runtime.config import Batching
 from vla_runtime.errors import DecodeError, PromptTooLong
-from vla_runtime.models.costs import PassSize
+from vla_runtime.models.costs import CostModel, PassSize
 from vla_runtime.models.limits import check_ids
 from vla_runtime.models.model import MAX_PREFILL_ROWS, Model, Progress
 from vla_runtime.models.sampling import logprobs_of
@@ -20,7 +20,9 @@ from vla_runtime.runners.base import Runner, WorkItem
 from vla_runtime.runners.batcher import Batcher, chunk_prefills
 from vla_runtime.speculation import verification
 from vla_runtime.speculation.draft import NO_DRAFT, Draft
+from vla_runtime.speculation.drafters.head import HeadDrafter
 from vla_runtime.speculation.drafters.model import ModelDrafter
+from vla_runtime.speculation.head_speculator import HeadSpeculator
 from vla_runtime.speculation.offer import StepLimits
 from vla_runtime.speculation.sequence import SHORT_ROWS, Sequence
 from vla_runtime.speculation.speculator import Speculator, drop_drafter
@@ -43,12 +45,15 @@ class Entry(NamedTuple):
 
 
 class TokenRunner(Runner[None]):
-    def __init__(self, model: Model, draft_model: ModelDrafter | None = None, batching: Batching | None = None) -> None:
+    def __init__(
+        self, model: Model, drafter: ModelDrafter | HeadDrafter | None = None, batching: Batching | None = None
+    ) -> None:
         self.model = model
         self.batching = batching or Batching()
         self.stats = Stats()
         self.context_tokens = min(model.context_tokens, model.pool.limit_blocks * BLOCK_TOKENS)
-        self.speculator = Speculator(model.costs, draft_model)
+        self._drafter = drafter
+        self.plan_with(model.costs)
         self._batcher = Batcher(model.pool, self.batching.max_batch, self.stats, self._release)
         self._shortest_window = min(filter(None, model.network.windows), default=model.context_tokens)
         self._round: Generator[Progress, None, None] | None = None
@@ -59,11 +64,19 @@ class TokenRunner(Runner[None]):
         self._last_rows = 1
         self._last_count = 1  # The sequences in the last pass.
         self.rounds = 0  # How many have ended.
+        self.on_finish: Callable[[Sequence], None] | None = None  # It is called while the sequence has its blocks.
 
     @property
     def sequences(self) -> list[Sequence]:
         """The unfinished ones, whether they run or wait."""
         return self._batcher.sequences
+
+    def plan_with(self, costs: CostModel) -> None:
+        """Starts a new speculator, which knows nothing of earlier drafts."""
+        drafter = self._drafter
+        self.speculator = (
+            HeadSpeculator(costs, drafter) if isinstance(drafter, HeadDrafter) else Speculator(costs, drafter)
+        )
 
     def add(self, sequence: Sequence) -> None:
         """It joins the next round. One that needs no pass at all is finished on return."""
@@ -125,6 +138,10 @@ class TokenRunner(Runner[None]):
             if self._speculates(emitting):
                 drafts = dict(zip(emitting, (yield from self.speculator.draft(emitting, limits)), strict=True))
             yield from self._verify(scheduled, drafts)
+        if self.on_finish is not None:
+            for sequence in self.sequences:
+                if sequence.finish_reason is not None:
+                    self.on_finish(sequence)
         self._batcher.retire()
         self.rounds += 1
 
@@ -237,6 +254,9 @@ class TokenRunner(Runner[None]):
             check_ids([min(allowed[0][:1] if isinstance(allowed[0], range) else allowed[0])], self.model.vocabulary)
         known = len(sequence.output)
         accepted, rows = verification.commit(sequence, draft, allowed, chosen)
+        if draft.parents is not None:
+            path = list(verification.accepted_rows(draft, chosen))
+            self.speculator.note_path(sequence, sequence.prompt_length + known - 1, path)
         self.stats.tokens += len(rows) - (chosen[rows[-1]] == NO_TOKEN)
         self.stats.drafts[draft.drafter, len(draft.tokens), accepted] += 1
         try:
@@ -264,8 +284,7 @@ class TokenRunner(Runner[None]):
         return now
 
     def _passes_s(self) -> float:
-        drafter = self.speculator.model
-        return self.model.busy_s + (0.0 if drafter is None else drafter.model.busy_s)
+        return self.model.busy_s + self.speculator.busy_s
 
     def _release(self, sequence: Sequence) -> None:
         self.speculator.release(sequence)

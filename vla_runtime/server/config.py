@@ -25,6 +25,7 @@ class ServedConfig(ModelOptions):
 @dataclass(frozen=True, kw_only=True)
 class PolicyConfig(ServedConfig):
     policy_options: dict[str, Any] = field(default_factory=dict)
+    draft: str | None = None
 
     @property
     def engine_options(self) -> EngineOptions:
@@ -102,6 +103,8 @@ def make_config(file: str | Path | None, given: dict[str, Any]) -> ServeConfig:
         merged[name] = tables.overlaid(*(one if isinstance(one, dict) else {"bind": one} for one in sides))
     if not any([*_refs(merged.get("policy")), *_refs(merged.get("model")), *map(merged.get, ("policies", "models"))]):
         merged["policy"] = "reference"
+    if merged.get("model") or merged.get("models"):  # One drafter cannot suit both, so it is then the models'.
+        policy_keys -= {"draft"}
     for single, group, shared in (("policy", "policies", policy_keys), ("model", "models", model_keys)):
         named = merged.get(group, {})
         if not isinstance(named, dict) or not all(isinstance(one, dict) for one in named.values()):

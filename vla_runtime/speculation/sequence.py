@@ -83,6 +83,16 @@ class Sequence:
         """All that a drafter can read."""
         return (self.prompt_ids or []) + self.output
 
+    def head_tokens(self, start: int, stop: int) -> list[int]:
+        """The tokens at these places. A row that came as an embedding counts as token 0."""
+        prompt_length = self.prompt_length
+        output = self.output[max(start - prompt_length, 0) : max(stop - prompt_length, 0)]
+        if start >= prompt_length:
+            return output
+        if self.prompt_ids is None:
+            return [0] * (min(stop, prompt_length) - start) + output
+        return [max(token, 0) for token in self.prompt_ids[start:stop]] + output
+
     def block_keys(self) -> list[bytes]:
         """A key for each full block before the newest token. It stands for all tokens up to the block's end."""
         keys = self._block_keys

@@ -51,6 +51,11 @@ class Speculator:
         self._deepest = 0
         self._steady_rate: float | None = None  # It is set while all drafted tokens are equally likely.
 
+    @property
+    def busy_s(self) -> float:
+        """The time that its own network's passes have taken so far."""
+        return 0.0 if self.model is None else self.model.model.busy_s
+
     def draft(self, sequences: list[Sequence], limits: StepLimits) -> Generator[Progress, None, list[Draft]]:
         """It yields only inside the draft model's passes."""
         depths = [sequence.depth for sequence in sequences]
@@ -101,6 +106,9 @@ class Speculator:
                 self._fruitless_steps = 0
         if self._model_planning is not None:
             self._model_planning.learn(sequence, offer, gained)
+
+    def note_path(self, sequence: Sequence, root: int, rows: list[int]) -> None:
+        """After a tree has been verified: the place of its root, and the rows that were accepted."""
 
     def release(self, sequence: Sequence) -> None:
         self._offers.pop(sequence, None)
@@ -177,17 +185,25 @@ class Speculator:
         room = sequence.max_tokens - len(sequence.output) - 1
         if drafter is None or depth <= 0 or room <= 0:
             return NO_DRAFT, None
+        if self._branch_price >= BRANCHING_PRICE or sequence.depth is not None or not hasattr(drafter, "options"):
+            return self._propose_chain(sequence, depth if depth < room else room), None
+        most_rows = min(MAX_TREE_NODES + 1, MAX_LOGIT_ROWS // count)
+        nodes = max(most_rows - min(sequence.uncached, SHORT_ROWS), 1)
         try:
-            if self._branch_price < BRANCHING_PRICE and sequence.depth is None and hasattr(drafter, "options"):
-                most_rows = min(MAX_TREE_NODES + 1, MAX_LOGIT_ROWS // count)
-                nodes = max(most_rows - min(sequence.uncached, SHORT_ROWS), 1)
-                branching = cast(trees.Branching, drafter)
-                return trees.grow(branching, sequence.output, self._acceptance, nodes, room, self._branch_price)
-            depth = depth if depth < room else room
-            return drafter.propose(sequence, depth).first(depth), None
+            branching = cast(trees.Branching, drafter)
+            return trees.grow(branching, sequence.output, self._acceptance, nodes, room, self._branch_price)
         except Exception as error:
             drop_drafter(sequence, error)
             return NO_DRAFT, None
+
+    def _propose_chain(self, sequence: Sequence, depth: int) -> Draft:
+        if sequence.drafter is None or depth <= 0:
+            return NO_DRAFT
+        try:
+            return sequence.drafter.propose(sequence, depth).first(depth)
+        except Exception as error:
+            drop_drafter(sequence, error)
+            return NO_DRAFT
 
     def _prospect(self, sequence: Sequence) -> Prospect:
         offer = self._offers[sequence]

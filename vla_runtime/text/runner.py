@@ -5,11 +5,13 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from vla_runtime.backends.cache import Taps
 from vla_runtime.config import Batching, resolve_depth
 from vla_runtime.models import budget
 from vla_runtime.models.model import Model
 from vla_runtime.runners.base import Runner, WorkItem
 from vla_runtime.runners.tokens import TokenRunner
+from vla_runtime.speculation.drafters.head import HeadDrafter
 from vla_runtime.speculation.drafters.lookup import LookupDrafter
 from vla_runtime.speculation.drafters.model import ModelDrafter
 from vla_runtime.speculation.sequence import Sequence
@@ -26,13 +28,25 @@ VISION_ITEM_S = 0.2  # The longest that it runs at a time.
 class TextRunner(Runner[tuple[TextJob, Delta]]):
     """Its work items are slices of the vision tower's passes, and the items of the token runner inside it."""
 
-    def __init__(self, model: TextModel, batching: Batching, memory_share: float = 0.5) -> None:
-        """Several of these may share one model's weights, each with a cache of its own."""
+    def __init__(
+        self, model: TextModel, batching: Batching, memory_share: float = 0.5, taps: tuple[int, ...] = ()
+    ) -> None:
+        """Several of these may share one model's weights, each with a cache of its own. `taps` are for training."""
         networks = [network for network in (model.network, model.draft_network) if network is not None]
-        blocks = budget.cache_blocks(networks, batching.max_batch, batching.kv_cache_mb, memory_share)
-        start_blocks = budget.start_blocks(networks)
-        target, *small = (Model(n, blocks, start_blocks, batching.max_batch, "--kv-cache-mb") for n in networks)
-        self.tokens = TokenRunner(target, ModelDrafter(small[0], target.vocabulary) if small else None, batching)
+        head = model.head
+        head_bytes = Taps(taps, model.network.hidden_size).token_bytes(model.network.backend.dtype)
+        if head is not None:
+            taps = head.taps.layers
+            head_bytes = head.token_bytes
+        blocks = budget.cache_blocks(networks, batching.max_batch, batching.kv_cache_mb, memory_share, head_bytes)
+        sizes = blocks, budget.start_blocks(networks), batching.max_batch, "--kv-cache-mb"
+        target = Model(model.network, *sizes, taps=taps)
+        drafter: ModelDrafter | HeadDrafter | None = None
+        if model.draft_network is not None:
+            drafter = ModelDrafter(Model(model.draft_network, *sizes), target.vocabulary)
+        elif head is not None:
+            drafter = HeadDrafter(head, target, batching.max_batch)
+        self.tokens = TokenRunner(target, drafter, batching)
         self.prompter = Prompter(model.checkpoint.tokenizer, model.checkpoint.tiling, self.tokens.context_tokens)
         self.token_bytes = TokenBytes(model.checkpoint.tokenizer)
         self.jobs: dict[TextJob, None] = {}  # The unfinished ones, by age.

@@ -6,16 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vla_runtime.backends.base import Executor, Network
+from vla_runtime.backends.base import DraftBuffer, Executor, Network
 from vla_runtime.backends.cache import KVCache
 from vla_runtime.backends.choose import Rounding
 from vla_runtime.backends.cpu import convolution
-from vla_runtime.backends.cpu.executor import CpuExecutor, fits_the_kernels
+from vla_runtime.backends.cpu.builder import RUN
+from vla_runtime.backends.cpu.draft_buffer import CpuDraftBuffer
+from vla_runtime.backends.cpu.executor import CpuExecutor, compiled_pass, fits_the_kernels
 from vla_runtime.backends.cpu.matmul import Layout
 from vla_runtime.backends.cpu.packed import PackedLinear, lossless_storage
 from vla_runtime.backends.memory import Arena
 from vla_runtime.backends.reference.backend import TorchBackend, TorchExecutor
-from vla_runtime.backends.weights import Linear
+from vla_runtime.backends.weights import Linear, Weights
 from vla_runtime.errors import named
 
 CHECK_EVERY_OUTPUTS = 13  # It is coprime with a panel's width, so every lane is tried.
@@ -65,6 +67,14 @@ class CpuBackend(TorchBackend):
             problem = f"failed ({named(error)})"
         logging.getLogger(__name__).warning("Using torch's convolutions: the cpu back end's %s.", problem)
         return layers
+
+    def draft_buffer(
+        self, weights: Weights, cache: KVCache, rows: int, sequences: int, logit_rows: int, longest: int
+    ) -> DraftBuffer:
+        sizes = weights.architecture
+        if self.name == "torch" or sizes.hidden % RUN or sizes.intermediate % RUN:
+            return super().draft_buffer(weights, cache, rows, sequences, logit_rows, longest)
+        return CpuDraftBuffer(weights, cache, compiled_pass(sizes, False, self._lanes))
 
     def executor(self, network: Network, cache: KVCache, context_tokens: int, max_batch: int) -> Executor:
         if self.name == "torch":

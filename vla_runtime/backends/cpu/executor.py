@@ -25,7 +25,7 @@ NO_WINDOW = 2**62
 
 
 @cache
-def _library(sizes: Architecture, bfloat16_embedding: bool, lanes: int) -> Library:
+def compiled_pass(sizes: Architecture, bfloat16_embedding: bool, lanes: int) -> Library:
     return Library(forward_module, (sizes, bfloat16_embedding), lanes)
 
 
@@ -54,7 +54,9 @@ class CpuExecutor:
         self._for_long_prompts = for_long_prompts
         self._head = cast(PackedLinear, weights.head)
         self._layer_count = len(weights.layers)
-        library = _library(weights.architecture, weights.embedding.dtype == torch.bfloat16, self._head.layout.lanes)
+        library = compiled_pass(
+            weights.architecture, weights.embedding.dtype == torch.bfloat16, self._head.layout.lanes
+        )
         self._forward = library.function("forward", 4)
         # The kernels see only addresses, so each tensor that these two tables name stays an attribute of something.
         self._layers = np.zeros(self._layer_count, [(name, np.int64) for name in LAYER])
@@ -108,6 +110,8 @@ class CpuExecutor:
 
     def _layer_by_layer(self, pass_address: int, sliced: bool) -> Generator[Stage, None, None]:
         slots = self._cache.slots
+        if self._cache_slots != slots and self._cache.taps.layers:
+            self._describe_taps()
         for index in range(self._layer_count):
             if self._cache_slots != slots:
                 keys, values = self._cache.layer(index)
@@ -136,6 +140,15 @@ class CpuExecutor:
         self._model["final_norm"] = weights.final_norm.data_ptr()
         self._model["head_kernel"], self._model["head"] = self._head.addresses
         self._model["logit_stride"] = self._head.padded_outputs
+
+    def _describe_taps(self) -> None:
+        states = self._cache.states()
+        self._model["tap_slot_bytes"] = states[0].nbytes
+        for column, layer in enumerate(self._cache.taps.layers):
+            if layer == self._layer_count:
+                self._model["last_tap"] = states[0, column].data_ptr()
+            else:
+                self._layers["tap"][layer] = states[0, column].data_ptr()
 
     def _make_room(self, rows: int, logit_rows: int, positions: int) -> None:
         sizes = self._weights.architecture

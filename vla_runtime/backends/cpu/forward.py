@@ -13,10 +13,10 @@ from vla_runtime.backends.weights import Architecture
 # layer n, and the stage after the last layer is the head. Each of these tables is a row of int64, mostly addresses.
 MODEL = (
     *("layers", "layer_count", "embedding", "final_norm", "head_kernel", "head", "logit_stride"),
-    *("rope_table", "stream", "narrow", "wide", "staged", "logits"),
+    *("rope_table", "stream", "narrow", "wide", "staged", "logits", "last_tap", "tap_slot_bytes"),
 )
 LAYER = (
-    *("keys", "values", "slots", "attention_norm", "mlp_norm", "qk_norm", "window"),
+    *("keys", "values", "slots", "attention_norm", "mlp_norm", "qk_norm", "window", "tap"),
     *("qkv_kernel", "qkv", "output_kernel", "output", "gate_up_kernel", "gate_up", "down_kernel", "down"),
 )
 # After these come the logit rows, then each one's `low`, then each one's `high`, and then the batch's columns.
@@ -53,18 +53,24 @@ def _member(module: Any, sizes: Architecture) -> Any:
     def multiply(kernel: Any, product: Any, x: Any, rows: Any, out: Any, add_to_out: bool = False) -> None:
         b.call_address(kernel, product, x, rows, out if add_to_out else I64(0), out, model.staged, team)
 
+    def tap(states: Any) -> None:
+        with b.if_then(b.icmp_signed("!=", states, I64(0))):
+            step("tap", stream, one_pass.rows, columns, states, model.tap_slot_bytes)
+
+    taps_the_end = b.icmp_signed("!=", model.last_tap, I64(0))
     with b.if_then(b.icmp_signed("==", first, I64(0))):
         step("embed", columns, one_pass.rows, model.embedding, one_pass.given, stream)
     with b.loop(first, b.smaller(stop, model.layer_count)) as number:
         layer = _fields(b, b.offset(model.layers, number, 8 * len(LAYER)), LAYER)
         cache = (one_pass.rows, columns, layer.keys, layer.values, layer.slots)
+        tap(layer.tap)
         step("norm", stream, one_pass.rows, layer.attention_norm, model.narrow)
         multiply(layer.qkv_kernel, layer.qkv, model.narrow, one_pass.rows, model.wide)
         step("rotate_and_cache", model.wide, *cache, model.rope_table, layer.qk_norm)
         step("attend", model.wide, *cache, layer.window, one_pass.longest, model.narrow)
         # After the last attention, a row that needs no logits has left all that it owes in the cache.
         is_last = b.icmp_signed("==", b.offset(number, 1), model.layer_count)
-        rows = b.select(is_last, one_pass.logit_count, one_pass.rows)
+        rows = b.select(b.and_(is_last, b.not_(taps_the_end)), one_pass.logit_count, one_pass.rows)
         with b.if_then(b.icmp_signed("<", rows, one_pass.rows)):
             step("keep_rows", stream, I64(sizes.hidden), logit_rows, rows)
             step("keep_rows", model.narrow, I64(sizes.heads * sizes.head_dim), logit_rows, rows)
@@ -75,7 +81,11 @@ def _member(module: Any, sizes: Architecture) -> Any:
             step("gate", model.wide, rows, model.narrow)
             multiply(layer.down_kernel, layer.down, model.narrow, rows, stream, add_to_out=True)
     rows = one_pass.logit_count
-    with b.if_then(b.and_(b.icmp_signed(">", stop, model.layer_count), b.icmp_signed(">", rows, I64(0)))):
+    reaches_head = b.icmp_signed(">", stop, model.layer_count)
+    with b.if_then(b.and_(reaches_head, taps_the_end)):
+        tap(model.last_tap)
+        step("keep_rows", stream, I64(sizes.hidden), logit_rows, rows)
+    with b.if_then(b.and_(reaches_head, b.icmp_signed(">", rows, I64(0)))):
         step("norm", stream, rows, model.final_norm, model.narrow)
         multiply(model.head_kernel, model.head, model.narrow, rows, model.logits)
         b.call(module.get_global("argmax"), [model.logits, model.logit_stride, rows, lows, highs, lows])

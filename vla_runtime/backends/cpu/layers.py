@@ -24,6 +24,7 @@ def write_operations(module: Any, sizes: Architecture, bfloat16_embedding: bool)
     _gate(module, sizes)
     _rotate_and_cache(module, sizes)
     _attend(module, sizes)
+    _tap(module, sizes)
     _keep_rows(module)
     _argmax(module, sizes)
 
@@ -112,9 +113,7 @@ def _rotate_and_cache(module: Any, sizes: Architecture) -> None:
                 value = b.fmul(value, b.read(head_type, b.offset(qk_norm, is_key, head_bytes)))
             swapped_halves = shuffled(value, [*range(half, dim), *range(half)])
             b.write(b.multiply_add(swapped_halves, signed_sin, b.fmul(value, cos)), address)
-        index = _entry(b, columns, rows, "indices", row)
-        block = b.read(I64, b.offset(_block_table(b, columns, rows, row), b.udiv(index, I64(BLOCK_TOKENS)), 8))
-        slot = b.offset(b.urem(index, I64(BLOCK_TOKENS)), block, BLOCK_TOKENS)
+        slot = _own_slot(b, columns, rows, row)
         with b.loop(I64(0), I64(sizes.kv_heads)) as head:
             for cache, first_head in ((keys, sizes.heads), (values, sizes.heads + sizes.kv_heads)):
                 value = b.read(head_type, b.offset(heads, b.offset(head, first_head), head_bytes))
@@ -198,6 +197,17 @@ def _attend(module: Any, sizes: Architecture) -> None:
     b.ret_void()
 
 
+def _tap(module: Any, sizes: Architecture) -> None:
+    """Copies each row of the stream to its slot. `states` is the address of this tap in slot 0."""
+    b = Body(module, "tap", 5)
+    stream, rows, columns, states, slot_bytes = b.function.args
+    row_bytes = 4 * sizes.hidden
+    with b.loop(*b.own_share(rows)) as row:
+        target = b.offset(states, _own_slot(b, columns, rows, row), slot_bytes)
+        b.external("memcpy", I64, target, b.offset(stream, row, row_bytes), I64(row_bytes))
+    b.ret_void()
+
+
 def _keep_rows(module: Any) -> None:
     """Moves the rows that `kept` lists, in rising order, to the front. Threads share the columns, so none overtakes."""
     b = Body(module, "keep_rows", 4)
@@ -244,6 +254,12 @@ def _entry(b: Body, columns: Any, rows: Any, name: str, row: Any) -> Any:
 def _block_table(b: Body, columns: Any, rows: Any, row: Any) -> Any:
     start = b.offset(_entry(b, columns, rows, "table_starts", row), rows, len(COLUMNS))
     return b.offset(columns, start, 8)
+
+
+def _own_slot(b: Body, columns: Any, rows: Any, row: Any) -> Any:
+    index = _entry(b, columns, rows, "indices", row)
+    block = b.read(I64, b.offset(_block_table(b, columns, rows, row), b.udiv(index, I64(BLOCK_TOKENS)), 8))
+    return b.offset(b.urem(index, I64(BLOCK_TOKENS)), block, BLOCK_TOKENS)
 
 
 def _inverse_rms(b: Body, squares: Any, count: int, eps: float) -> Any:

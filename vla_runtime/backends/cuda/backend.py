@@ -2,7 +2,8 @@
 
 import torch
 
-from vla_runtime.backends.base import BatchBuffer, Executor, Network
+from vla_runtime.backends.base import BatchBuffer, DraftBuffer, Executor, Network
+from vla_runtime.backends.batch import BLOCK_TOKENS
 from vla_runtime.backends.cache import KVCache
 from vla_runtime.backends.cuda.batch_buffer import CudaBatchBuffer
 from vla_runtime.backends.cuda.device import Device, device_for
@@ -32,6 +33,12 @@ class CudaBackend(TorchBackend):
     def batch_buffer(self, weights: Weights, cache: KVCache, rows: int, sequences: int, longest: int) -> BatchBuffer:
         self._check(weights.architecture)
         return CudaBatchBuffer(weights, cache, rows, sequences, longest, self.recorder)
+
+    def draft_buffer(
+        self, weights: Weights, cache: KVCache, rows: int, sequences: int, logit_rows: int, longest: int
+    ) -> DraftBuffer:
+        self._check(weights.architecture)
+        return CudaBatchBuffer(weights, cache, rows, sequences, longest, self.recorder, logit_rows, BLOCK_TOKENS)
 
     def executor(self, network: Network, cache: KVCache, context_tokens: int, max_batch: int) -> Executor:
         weights = network.weights

@@ -28,6 +28,31 @@ def embed(tokens, table, given, stream, SCALE: tl.constexpr, WIDTH: tl.constexpr
     tl.store(stream + row * WIDTH + column, value, inside)
 
 
+@triton.jit(do_not_specialize=["offset"])
+def tap(
+    stream,
+    states,
+    offset,
+    indices,
+    table_starts,
+    blocks,
+    SLOT_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+):
+    """One program for each row. It copies the row into its slot of `states`, from the column `offset` on."""
+    row = tl.program_id(0).to(tl.int64)
+    index = tl.load(indices + row)
+    if index < 0:
+        return
+    block = tl.load(blocks + tl.load(table_starts + row) + index // BLOCK_TOKENS)
+    slot = block * BLOCK_TOKENS + index % BLOCK_TOKENS
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    tl.store(states + slot * SLOT_WIDTH + offset + column, tl.load(stream + row * WIDTH + column, inside, 0.0), inside)
+
+
 @triton.jit
 def add_norm(
     stream, delta, weight, out, EPS: tl.constexpr, ADD: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr

@@ -31,6 +31,7 @@ class CudaOps:
         block_tokens: int = BLOCK_TOKENS,
     ) -> None:
         """`columns` are views of the uploaded buffer, and `given` holds the rows that came as embeddings."""
+        self.taps = cache.taps.layers
         self._shape = shape
         self._block_tokens = block_tokens
         self._columns = columns
@@ -42,6 +43,20 @@ class CudaOps:
         self._block_n, self._stages = _key_tiling(self._sizes.head_dim, cache.dtype, shared_bytes)
         self._row_block = next_power_of_2(self._sizes.hidden)
         self._row_warps = min(max(self._row_block // 256, 1), 16)
+
+    def tap(self, layer: int, stream: Tensor) -> None:
+        width = self._sizes.hidden
+        kernels.tap[(len(stream),)](
+            stream,
+            self._cache.states(),
+            self.taps.index(layer) * width,
+            *(self._columns[name] for name in ("indices", "table_starts", "tail")),
+            SLOT_WIDTH=len(self.taps) * width,
+            WIDTH=width,
+            BLOCK=self._row_block,
+            BLOCK_TOKENS=self._block_tokens,
+            **_options(warps=self._row_warps),
+        )
 
     def embed(self) -> Tensor:
         stream = self._given.new_empty(self._shape.rows, self._sizes.hidden, dtype=torch.float32)

@@ -12,7 +12,7 @@ from vla_runtime.backends.batch import MAX_TREE_NODES, Batch
 from vla_runtime.backends.cache import KVCache
 from vla_runtime.backends.memory import to_device
 
-Slots = slice | Tensor  # A run of slots is read in place, and scattered ones are gathered.
+Slots = slice | Tensor  # A run of slots, or of blocks, is read in place, and scattered ones are gathered.
 
 
 class PagedAttention:
@@ -22,19 +22,19 @@ class PagedAttention:
         self._batch = batch
         self._cache = cache
         self._masks: dict[int | None, list[Tensor | None]] = {}  # By window, then by segment.
-        self._read_slots: list[Slots] = []
+        self._read_blocks: list[Slots] = []
         written = []
         for segment, (_, rows, cached) in zip(batch.segments, batch.spans, strict=True):
             block_starts = np.array(segment.table.blocks)[:, None] * batch.block_tokens
             slots = (block_starts + np.arange(batch.block_tokens)).ravel()[: cached + rows]
-            self._read_slots.append(self._selector(slots))
+            self._read_blocks.append(self._selector(slots[:: batch.block_tokens] // batch.block_tokens))
             written.append(slots[cached:])
-        self._write_slots = self._selector(np.concatenate(written))
+        self.write_slots = self._selector(np.concatenate(written))
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         cached_keys, cached_values = self._cache.layer(layer)
-        cached_keys[:, self._write_slots] = keys
-        cached_values[:, self._write_slots] = values
+        cached_keys[:, self.write_slots] = keys
+        cached_values[:, self.write_slots] = values
 
     def attend(
         self,
@@ -51,15 +51,23 @@ class PagedAttention:
             self._masks[window] = [self._mask(*span, window) for span in self._batch.spans]
         by_segment = queries[None].split_with_sizes([rows for _, rows, _ in self._batch.spans], dim=2)
         outputs = []
-        for q, slots, mask in zip(by_segment, self._read_slots, self._masks[window], strict=True):
-            k = keys[None, :, slots]
-            v = values[None, :, slots]
+        each = zip(by_segment, self._read_blocks, self._batch.spans, self._masks[window], strict=True)
+        for q, blocks, (_, rows, cached), mask in each:
+            k = self._read(keys, blocks)[None, :, : cached + rows]
+            v = self._read(values, blocks)[None, :, : cached + rows]
             if softcap is None and sinks is None:
                 outputs.append(_fused(q, k, v, mask, scale))
             else:
                 outputs.append(_explicit(q, k, v, mask, scale, softcap, sinks))
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
         return joined[0].transpose(0, 1)
+
+    def _read(self, stored: Tensor, blocks: Slots) -> Tensor:
+        """Whole blocks are gathered several times faster than their slots one by one."""
+        size = self._batch.block_tokens
+        if isinstance(blocks, slice):
+            return stored[:, blocks.start * size : blocks.stop * size]
+        return stored.view(len(stored), -1, size, stored.shape[2]).index_select(1, blocks).flatten(1, 2)
 
     def _selector(self, slots: np.ndarray) -> Slots:
         if (np.diff(slots) == 1).all():

@@ -5,7 +5,7 @@ from collections.abc import Generator
 import torch
 from torch import Tensor, nn
 
-from vla_runtime.backends.base import BatchBuffer, Executor, Network, Stage
+from vla_runtime.backends.base import BatchBuffer, DraftBuffer, Executor, Network, Stage
 from vla_runtime.backends.batch import Batch
 from vla_runtime.backends.cache import KVCache
 from vla_runtime.backends.choices import Choices, Sampled
@@ -27,6 +27,11 @@ class TorchBackend:
         return None
 
     def batch_buffer(self, weights: Weights, cache: KVCache, rows: int, sequences: int, longest: int) -> BatchBuffer:
+        return TorchBatchBuffer(weights, cache)
+
+    def draft_buffer(
+        self, weights: Weights, cache: KVCache, rows: int, sequences: int, logit_rows: int, longest: int
+    ) -> DraftBuffer:
         return TorchBatchBuffer(weights, cache)
 
     def linear(self, weights: list[Tensor], bias: Tensor | None, is_head: bool = False) -> Linear:
@@ -52,6 +57,16 @@ class TorchBatchBuffer:
     def load(self, batch: Batch) -> None:
         self.ops = TorchOps(batch, self._cache, self._weights)
         self.tokens = self.ops.tokens
+
+    def descend(self, width: int, hidden: Tensor) -> None:
+        batch = self.ops.batch
+        batch.spans = [(first_row, rows, cached + width) for first_row, rows, cached in batch.spans]
+        batch.indices = [index + width for index in batch.indices]
+        batch.visible = [keys + width for keys in batch.visible]
+        batch.positions = [position + 1 for position in batch.positions]
+        batch.hidden = hidden.tolist()
+        batch.longest += width
+        self.load(batch)
 
 
 class TorchExecutor:

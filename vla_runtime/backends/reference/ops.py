@@ -21,6 +21,10 @@ class TorchInputs:
         self.cache = cache
         self.attention = PagedAttention(batch, cache)
         self.tokens = to_device(batch.tokens, cache.device)
+        self.taps = cache.taps.layers
+
+    def tap(self, layer: int, stream: Tensor) -> None:
+        self.cache.states()[self.attention.write_slots, self.taps.index(layer)] = stream.to(self.cache.dtype)
 
     @cached_property
     def logit_rows(self) -> Tensor:

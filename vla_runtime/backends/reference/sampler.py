@@ -124,9 +124,12 @@ def _truncated(scores: Tensor, rules: list[RowRule]) -> Tensor:
 
 
 def gumbel_noise(keys: list[int], scores: Tensor) -> Tensor:
+    return hashed_noise(to_device(keys, scores.device)[:, None], torch.arange(scores.shape[1], device=scores.device))
+
+
+def hashed_noise(keys: Tensor, tokens: Tensor) -> Tensor:
     """SplitMix64 of the token, so its noise depends neither on the device nor on how far the vocabulary is padded."""
-    tokens = torch.arange(scores.shape[1], device=scores.device)
-    bits = to_device(keys, scores.device)[:, None] + tokens * (0x9E3779B97F4A7C15 - 2**64)
+    bits = keys + tokens * (0x9E3779B97F4A7C15 - 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits.bitwise_xor_((bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)).mul_(factor - 2**64)
     # The winners come from uniforms near 0, where float32 is fine enough for the rarest token.

@@ -18,7 +18,6 @@ from vla_runtime.control.safety import Limits
 from vla_runtime.engine.jobs import Job
 from vla_runtime.engine.policy import PolicyRunner, Session
 from vla_runtime.models.costs import CostModel
-from vla_runtime.speculation.speculator import Speculator
 
 LONGEST_LINK_MS = 60  # each way; robots' links are spread evenly from none to this
 SETTLING_S = 1.5
@@ -64,7 +63,7 @@ class World:
         self._travelling: list[tuple[int, int, Session, ChunkRequest]] = []
         engine.clock = lambda: self._engine_ns
         curve = CostModel({rows: costs.seconds(rows) for rows in (1, 2048)}, learns=False)
-        engine.tokens.speculator = Speculator(curve, None)
+        engine.tokens.plan_with(curve)
         run = engine.tokens.model.run
 
         def charged(segments: list[Segment], *others: Any) -> Any:

@@ -20,7 +20,7 @@ class Guard:
     def check(self, request: Request) -> None:
         if self.key is not None:
             self._check_key(request, self.key)
-        elif self.is_shared or any(name in request.headers for name in PROXY_HEADERS):
+        elif self.is_shared or _is_from_proxy(request):
             raise ApiError(
                 403,
                 "Others can reach this engine, so its robots are shown and controlled only with an operator's key. "
@@ -35,6 +35,11 @@ class Guard:
         if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), key.encode()):
             message = "This needs the operator's key (VLA_OPERATOR_KEY), which is not the text key."
             raise ApiError(401, message, code="invalid_operator_key")
+
+
+def _is_from_proxy(request: Request) -> bool:
+    """nginx adds no header by default, but it then speaks HTTP/1.0, which no browser does."""
+    return request.scope["http_version"] == "1.0" or any(name in request.headers for name in PROXY_HEADERS)
 
 
 def _check_same_site(request: Request) -> None:

@@ -67,7 +67,7 @@ class OrderBody(Signed):
 
     def deadline_s(self, received_at: float) -> float:
         latest = received_at + ORDER_S
-        return latest if self.expires_s is None else min(self.expires_s, latest)
+        return latest if self.expires_s is None else min(max(self.expires_s, received_at), latest)
 
 
 @dataclass(frozen=True, kw_only=True)

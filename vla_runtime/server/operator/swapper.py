@@ -15,7 +15,7 @@ from vla_runtime.common.compatibility import changes_between
 from vla_runtime.common.exclusive import beside_engine
 from vla_runtime.config import EngineOptions
 from vla_runtime.engine.policy import PolicyRunner
-from vla_runtime.engine.replacement import Trial, load_replacement, warm_replacement
+from vla_runtime.engine.replacement import Trial, load_replacement, swap_options, warm_replacement
 from vla_runtime.errors import DecodeError, InputError, named
 from vla_runtime.server.api.errors import ApiError
 from vla_runtime.server.gateways.gateway import Gateway
@@ -50,6 +50,7 @@ class Swapper:
         self._gateways = gateways
         self._loader: threading.Thread | None = None
         self._prepared: PolicyRunner | None = None
+        self._loaded_with = EngineOptions()  # The prepared one's.
 
     @property
     def is_prepared(self) -> bool:
@@ -99,10 +100,10 @@ class Swapper:
 
     def _record(self, swap: Swap) -> dict[str, Any]:
         served = self._server.fleet.policies[swap.policy]
-        self.options[swap.policy] = replace(self.options[swap.policy], policy=swap.ref)
+        self.options[swap.policy] = self._loaded_with
         outcome = {
             "policy": swap.policy,
-            "ref": swap.ref,
+            "ref": self._loaded_with.policy,
             "checkpoint": served.runner.fingerprint,
             "replaced": served.replaced[-1],
             "seconds": round(time.monotonic() - swap.began, 1),
@@ -113,7 +114,8 @@ class Swapper:
     def _load(self, swap: Swap, same_spec: bool, loaded: Future[PolicyRunner]) -> None:
         try:
             with beside_engine(self._loop.step_lock):
-                runner = load_replacement(replace(self.options[swap.policy], policy=swap.ref))
+                self._loaded_with = swap_options(self.options[swap.policy], swap.ref)
+                runner = load_replacement(self._loaded_with)
                 self._check(swap.policy, runner, same_spec)
         except Exception as error:  # Whatever a checkpoint does to its loader, the old policy goes on.
             known = isinstance(error, InputError | DecodeError)

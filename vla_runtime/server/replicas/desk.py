@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import httpx
 
-from vla_runtime.cluster.replica import Status
+from vla_runtime.cluster.replica import Status, Swapped
 from vla_runtime.cluster.roster import Member, Roster
 from vla_runtime.common.events import RECENT_EVENTS
 from vla_runtime.protocol.fleet_client import ORDER_S
@@ -79,7 +79,11 @@ class DoorDesk:
     async def pause_all(self, by: str, deadline_s: float) -> Json:
         answers = await self._of_all(lambda status: self._order(status, "/fleet/pause", {"by": by}, deadline_s))
         robots = []
-        not_paused = []
+        not_paused = [
+            {"id": f"replica {member.number}", "reason": "It is down, and its robots may be on their way to another."}
+            for member in self._roster.members
+            if member not in answers
+        ]
         for member, answer in answers.items():
             if isinstance(answer, ApiError):
                 not_paused.append({"id": f"replica {member.number}", "reason": str(answer)})
@@ -98,7 +102,7 @@ class DoorDesk:
         except BaseException:
             await asyncio.shield(self._abandon())
             raise
-        return await asyncio.shield(self._commit(prepared, policy, ref))
+        return await asyncio.shield(self._commit(prepared, policy))
 
     async def _prepare(self, body: Json) -> list[Replica]:
         replicas = self._replicas()
@@ -130,16 +134,17 @@ class DoorDesk:
         finally:
             self._is_swapping = False
 
-    async def _commit(self, replicas: list[Replica], policy: str, ref: str) -> Json:
+    async def _commit(self, replicas: list[Replica], policy: str) -> Json:
         """A replica that misses the change is restarted, and then loads the new policy."""
         answers = await self._of_all(lambda status: self._call(status, "/fleet/swap/commit", {}, COMMIT_S), replicas)
         changed = {member: answer for member, answer in answers.items() if not isinstance(answer, ApiError)}
         if not changed:
             await self._abandon()
             raise next(answer for answer in answers.values() if isinstance(answer, ApiError))
-        self._roster.note_swap(policy, ref, changed)
+        outcome = next(iter(changed.values()))
+        self._roster.note_swap(policy, Swapped(outcome["ref"], outcome["checkpoint"]), changed)
         self._is_swapping = False
-        return next(iter(changed.values())) | {"replicas": len(changed)}
+        return outcome | {"replicas": len(changed)}
 
     def _replicas(self) -> list[Replica]:
         """One whose engine is stuck still has its robots, and can still be told to pause them."""

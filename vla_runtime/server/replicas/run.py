@@ -81,8 +81,8 @@ def _run_replica(
     """A replica that restarts after a swap loads what the others now serve, on the terms of that swap."""
     policies = dict(settings.policies)
     for name, ref in swaps.items():
-        from vla_runtime.engine.replacement import without_code
+        from vla_runtime.engine.replacement import swap_options
 
-        options = without_code(replace(policies[name].engine_options, policy=ref))
-        policies[name] = replace(policies[name], ref=options.policy, policy_options=options.policy_options)
+        options = swap_options(policies[name].engine_options, ref)
+        policies[name] = replace(policies[name], ref=options.policy, policy_options=options.policy_options, draft=None)
     run_engine(replace(settings, policies=policies), *arguments, sharers=sharers, replica=number)

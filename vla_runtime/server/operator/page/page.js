@@ -179,7 +179,7 @@ function fillPolicy(card, policy) {
   find(".checkpoint", card).title = policy.checkpoint;
 }
 
-function eventLine({ format_version, time, event, robot, ...fields }) {
+function eventLine({ format_version, process, time, event, robot, ...fields }) {
   const details = Object.entries(fields).map(([name, value]) => {
     return `${name}: ${name === "checkpoint" || name === "replaced" ? short(value) : value}`;
   });

@@ -1,0 +1,116 @@
+"""A speculator that also has a head. In a step where the head does not pay, it is the plain one."""
+
+import logging
+from collections.abc import Generator
+from dataclasses import replace
+
+from vla_runtime.backends.batch import MAX_TREE_NODES
+from vla_runtime.models.costs import CostModel
+from vla_runtime.models.heads.passes import Candidates
+from vla_runtime.models.model import Progress
+from vla_runtime.speculation import planner
+from vla_runtime.speculation.acceptance import HOPELESS, Belief
+from vla_runtime.speculation.draft import NO_DRAFT, Draft
+from vla_runtime.speculation.drafters.head import HeadDrafter
+from vla_runtime.speculation.drafters.head_trees import CHAIN_ALONE, HeadTree
+from vla_runtime.speculation.head_planning import HeadPlanning
+from vla_runtime.speculation.offer import Offer, StepLimits
+from vla_runtime.speculation.sequence import SHORT_ROWS, Sequence
+from vla_runtime.speculation.speculator import MAX_LOGIT_ROWS, Speculator
+
+FIXED_LEVEL_COST = 0.1  # In runs that must repeat, a level counts as this share of a pass.
+MAX_FAILURES = 3  # In a row. After them the head is given up.
+
+
+class HeadSpeculator(Speculator):
+    def __init__(self, costs: CostModel, drafter: HeadDrafter) -> None:
+        super().__init__(costs, None)
+        self.drafter = drafter
+        self._planning = HeadPlanning(drafter.head.levels)
+        self._trees: dict[Sequence, HeadTree] = {}  # Those of this step.
+        self._failures = 0
+
+    @property
+    def busy_s(self) -> float:
+        return self.drafter.busy_s
+
+    def draft(self, sequences: list[Sequence], limits: StepLimits) -> Generator[Progress, None, list[Draft]]:
+        self._trees = {}
+        ready = [sequence for sequence in sequences if sequence.depth != 0 and self.drafter.is_ready(sequence)]
+        planned = sum([sequence.depth is None for sequence in ready])
+        levels = self._planning.levels_for(planned, self._plain_s) if planned else 0
+        if not levels:
+            ready = [sequence for sequence in ready if sequence.depth is not None]
+        if not ready or self._failures >= MAX_FAILURES:
+            return (yield from super().draft(sequences, limits))
+        possible = self.drafter.head.levels
+        wanted = max(levels, *(sequence.depth or 0 for sequence in ready))
+        levels = next((count for count in possible if count >= wanted), possible[-1])
+        try:
+            candidates = yield from self.drafter.draft(ready, levels, limits.sliced)
+            self._failures = 0
+        except Exception as error:  # A sequence is exact without its head, so this fails nothing.
+            logging.getLogger(__name__).warning("The head failed, and this step goes on without: %r", error)
+            self._failures += 1
+            for sequence in ready:
+                self.drafter.release(sequence)
+            return (yield from super().draft(sequences, limits))
+        return self._choose(sequences, candidates, levels, limits)
+
+    def learn(self, sequence: Sequence, known_before: int, drafted: int, accepted: int) -> None:
+        if (tree := self._trees.pop(sequence, None)) is None:
+            super().learn(sequence, known_before, drafted, accepted)
+        else:
+            self._offers.pop(sequence, None)
+            tree.learn(self._acceptance, sequence.output[known_before:])
+
+    def note_path(self, sequence: Sequence, root: int, rows: list[int]) -> None:
+        self.drafter.note_path(sequence, root, rows)
+
+    def release(self, sequence: Sequence) -> None:
+        super().release(sequence)
+        self._trees.pop(sequence, None)
+        self.drafter.release(sequence)
+
+    def _choose(
+        self, sequences: list[Sequence], candidates: dict[Sequence, Candidates], levels: int, limits: StepLimits
+    ) -> list[Draft]:
+        began = self.drafter.clock()
+        self._offers = offers = {
+            sequence: self._offer(sequence, len(sequences)) for sequence in sequences if sequence not in candidates
+        }
+        gains = [0.0] * levels
+        for sequence, own in candidates.items():
+            offers[sequence] = self._offer_tree(sequence, own, len(sequences), gains)
+        if prospects := {sequence: self._prospect(sequence) for sequence in sequences if sequence.depth is None}:
+            prices = self._prices(limits, len(prospects), limits.rows + sum(offer.depth for offer in offers.values()))
+            draft_s = self.drafter.draft_s if self.costs.learns else FIXED_LEVEL_COST * levels * prices.plain_s
+            plan = planner.plan(list(prospects.values()), replace(prices, plain_s=prices.plain_s + draft_s))
+            for sequence, depth in zip(prospects, plan.depths, strict=True):
+                offers[sequence].depth = depth
+            self._remember(plan, list(prospects.values()), prices)
+            if planned := sum(sequence.depth is None for sequence in candidates):
+                draft_s += (self.drafter.clock() - began) * self.costs.learns
+                mean_weight = sum(prospect.weight for prospect in prospects.values()) / len(prospects)
+                self._planning.learn(planned, gains, draft_s, plan.rate / mean_weight)
+        return [offers[sequence].chosen for sequence in sequences]
+
+    def _offer_tree(self, sequence: Sequence, candidates: Candidates, count: int, gains: list[float]) -> Offer:
+        """A fixed depth is so many of the head's own nodes. Otherwise it adds to `gains`, for each level."""
+        room = sequence.max_tokens - len(sequence.output) - 1
+        nodes = max(min(MAX_TREE_NODES + 1, MAX_LOGIT_ROWS // count) - min(sequence.uncached, SHORT_ROWS), 1)
+        chain = NO_DRAFT if sequence.depth is not None else self._propose_chain(sequence, min(self._deepest, room))
+        tree = HeadTree(candidates, self.drafter.head.is_sequential, chain, sequence.sampling.temperature > 0)
+        self._trees[sequence] = tree
+        if sequence.depth is not None:
+            draft, chances, _ = tree.grow(self._acceptance, min(nodes, sequence.depth), room, 0.0)
+            return Offer(room, draft, chances, depth=len(chances))
+        price = self._row_price
+        draft, chances, depths = tree.grow(self._acceptance, nodes, room, max(price / 2, HOPELESS))
+        for chance, depth in zip(chances, depths, strict=True):
+            if depth <= len(gains):
+                gains[depth - 1] += max(chance - price, 0.0)
+        alone = self._acceptance.chances(CHAIN_ALONE, chain.categories[: len(gains)], Belief())
+        for level, chance in enumerate(alone):
+            gains[level] -= max(chance - price, 0.0)
+        return Offer(room, draft, chances)
