@@ -1,9 +1,10 @@
-"""Small random heads in each published layout, and slow implementations that read their files and keep no cache.
+"""Small random heads in each published layout, and slow implementations that read their files and keep no KV cache.
 
 Nothing here imports vla_runtime. The target is a transformers model.
 """
 
 import json
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 DRAFT_TOKENS = 40
 TARGET_NAME = "maker/tiny-llama-70m"
+remembered = cache  # The tests ask the same questions for each back end.
 
 
 class RandomTensors(dict):
@@ -167,8 +169,18 @@ def make_dflash(folder, target, layout, layer=None, draft_tokens=DRAFT_TOKENS, *
     return _save(folder, config, tensors, torch.bfloat16)
 
 
+@remembered
+def target_streams(target, tokens):
+    """The embedding, then what leaves each layer. Transformers gives the last only after the final norm."""
+    last = []
+    with target.model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0])):
+        states = target(torch.tensor([tokens]), output_hidden_states=True, use_cache=False).hidden_states
+    return [state[0] for state in (*states[:-1], *last)]
+
+
 class PlainHead:
     def __init__(self, folder, target):
+        self.folder = folder
         self.target = target
         self.config = json.loads((folder / "config.json").read_text())
         self.is_speculators = "transformer_layer_config" in self.config
@@ -178,17 +190,9 @@ class PlainHead:
         self.head_dim = self.sizes.get("head_dim") or self.sizes["hidden_size"] // self.heads
         rope = {key: self.sizes[key] for key in ("rope_theta", "rope_scaling", "rope_parameters") if key in self.sizes}
         self.rotary = LlamaRotaryEmbedding(LlamaConfig(head_dim=self.head_dim, **json.loads(json.dumps(rope))))
-        self._streams = {}
 
     def streams(self, tokens):
-        """The embedding, then what leaves each layer. Transformers gives the last only after the final norm."""
-        if (key := tuple(tokens)) not in self._streams:
-            last = []
-            hook = self.target.model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0]))
-            states = self.target(torch.tensor([tokens]), output_hidden_states=True, use_cache=False).hidden_states
-            hook.remove()
-            self._streams[key] = [state[0] for state in (*states[:-1], *last)]
-        return self._streams[key]
+        return target_streams(self.target, tuple(tokens))
 
     def embed(self, tokens):
         table = self.tensors.get("embed_tokens.weight", self.target.get_input_embeddings().weight)
@@ -243,15 +247,20 @@ class PlainEagle3(PlainHead):
     @torch.no_grad()
     def probabilities(self, tokens, path=()):
         """Of the token after `tokens` and the drafted `path`. The target has read all but the last of `tokens`."""
-        states = self.features(tokens[:-1])
-        following = list(tokens[1:])  # Each state is paired with the token after it.
-        for token in path:
-            state = self.layers(states, following)[-1]
+        _, state = self.step(tuple(tokens), tuple(path))
+        return self.over_target_tokens(state)
+
+    @remembered
+    def step(self, tokens, path):
+        """The states that go in, each paired with the token after it, and the last one that comes out."""
+        if path:
+            states, state = self.step(tokens, path[:-1])
             if self.config.get("norm_output"):
                 state = self.norm("norm", state)
             states = torch.cat([states, state[None]])
-            following.append(token)
-        return self.over_target_tokens(self.layers(states, following)[-1])
+        else:
+            states = self.features(tokens[:-1])
+        return states, self.layers(states, tokens[1:] + path)[-1]
 
     def features(self, tokens):
         streams = self.streams(tokens)
@@ -296,8 +305,9 @@ class PlainDFlash(PlainHead):
     def probabilities(self, tokens, path=()):
         """Of the token after `tokens` and the drafted `path`, of which only the length counts."""
         row = len(path) if self.settings.get("sample_from_anchor") else len(path) + 1
-        return self.over_target_tokens(self.block(tokens)[row])
+        return self.over_target_tokens(self.block(tuple(tokens))[row])
 
+    @remembered
     def block(self, tokens):
         context = self.norm("hidden_norm", self.linear("fc", torch.cat(self.tapped(tokens[:-1]), -1)))
         states = self.embed([tokens[-1]] + [self.settings["mask_token_id"]] * (self.settings["block_size"] - 1))

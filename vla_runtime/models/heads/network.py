@@ -41,6 +41,11 @@ class HeadNetwork(ABC):
         self._tensors = checkpoint.tensors
         if (sizes := building.architecture_of(self.config.layer)) is None:
             raise DecodeError("The head's layers are of a kind that our transformer does not cover.")
+        if self.config.is_foreign and target.weights is None and len(target.windows) in self.config.taps:
+            raise DecodeError(
+                "The head reads what leaves the model's last layer, and a model that runs in transformers' layers "
+                "gives that only after its final norm. Train a head for it with `vla train drafter`."
+            )
         self._target = target
         own_table = self._tensors.get("embed_tokens.weight")
         embedding = (
@@ -49,6 +54,8 @@ class HeadNetwork(ABC):
         offsets = self._tensors.get("d2t")
         own_head = self._tensors.get("lm_head.weight")
         vocabulary = target.vocabulary if own_head is None else len(own_head)
+        if vocabulary < WIDTH:
+            raise DecodeError(f"The head has {vocabulary} tokens, and a draft needs {WIDTH} candidates at each level.")
         self.target_tokens = torch.arange(vocabulary, device=backend.device)
         if offsets is not None:
             self.target_tokens += offsets.to(backend.device, torch.int64)
