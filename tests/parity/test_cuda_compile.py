@@ -16,7 +16,7 @@ pytestmark = needs_triton
 SHARED_KB = {80: 163, 89: 99, 90: 227, 120: 99}
 # The norm comes with and without its addition, and attention with narrow and wide tiles.
 KERNELS = ["add_norm", "add_norm", "attend", "attend", "choose", "edit_logits", "embed", "gate", "join"]
-KERNELS += ["rotate_and_cache"]
+KERNELS += ["rotate_and_cache", "tap"]
 # Each is a model, a dtype, a chip, and the kernels if not all.
 WHOLE = [("smollm2-1.7b", "bfloat16", chip, None) for chip in SHARED_KB]
 WIDEST_HEADS = [("gemma-2b", "bfloat16", chip, ["attend"]) for chip in SHARED_KB]

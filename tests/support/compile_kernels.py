@@ -24,7 +24,7 @@ from triton.backends.compiler import GPUTarget
 
 from vla_runtime.backends.base import completed
 from vla_runtime.backends.batch import Batch, BlockTable, Segment
-from vla_runtime.backends.cache import KVCache
+from vla_runtime.backends.cache import KVCache, Taps
 from vla_runtime.backends.choices import Choices
 from vla_runtime.backends.cuda.backend import CudaBackend
 from vla_runtime.backends.weights import Architecture, LayerWeights, Rope, TorchLinear, Weights
@@ -171,7 +171,7 @@ def compile_model(name, dtype, capability, only=None):
         at_load = len(compiled)
     else:
         network = one_layer(name, backend)
-        cache = KVCache(network.cache_shapes, META, backend.dtype, CONTEXT_TOKENS)
+        cache = KVCache(network.cache_shapes, META, backend.dtype, CONTEXT_TOKENS, Taps((0, 1), network.hidden_size))
         executor = backend.executor(network, cache, CONTEXT_TOKENS, MAX_BATCH)
         at_load = len(compiled)
         # This prompt is longer than any graph, so its kernels are launched one by one.

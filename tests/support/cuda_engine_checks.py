@@ -4,20 +4,28 @@ import numpy as np
 import pytest
 import torch
 from cuda_support import ONE_OF_EACH, assert_close
+from plain_heads import TARGET_NAME, make_dflash, make_eagle3
+from tiny_heads import runner_with
 from tiny_models import Scripted, finish, greedy, model_of, tiny
 from vla_policies.reference import family as reference
 
 pytest.importorskip("triton")
 
+from vla_runtime.backends.base import completed
 from vla_runtime.backends.batch import BlockTable, Segment
 from vla_runtime.backends.cuda.backend import CudaBackend
 from vla_runtime.backends.cuda.ops import CudaOps
+from vla_runtime.backends.reference.backend import TorchBackend
 from vla_runtime.bench.device_checks import Knowing
 from vla_runtime.bench.device_counts import CountingDevice
 from vla_runtime.common.compatibility import blank_observation
 from vla_runtime.contracts import ChunkRequest
 from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.errors import DecodeError
+from vla_runtime.models.heads.config import Target
+from vla_runtime.models.heads.dflash import DFlash
+from vla_runtime.models.heads.eagle import Eagle
+from vla_runtime.models.heads.formats import read_head
 from vla_runtime.models.loading import from_module
 from vla_runtime.models.model import Model
 from vla_runtime.models.sampling import Sampling
@@ -164,6 +172,46 @@ class EngineChecks:
         sequence = Sequence(prompt=[5, 9], max_tokens=8, sampling=WARM, depth=3)
         assert outputs(TokenRunner(target, ModelDrafter(draft, target.vocabulary)), [sequence]) == answers
         assert sequence.passes == 2
+
+    @pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+    def test_a_head_drafts_what_it_does_on_torch_in_one_replay_and_one_wait(self, device, kind, tmp_path):
+        """Two sequences are padded to three. One samples, and the other's prompt is too long to go with its draft."""
+        module = small()
+        if kind == "eagle3":
+            folder = make_eagle3(tmp_path, module, "speculators", FEW_HEADS, eagle_aux_hidden_state_layer_ids=[1, 0])
+        else:
+            layer = FEW_HEADS | {"num_hidden_layers": 1}
+            folder = make_dflash(
+                tmp_path, module, "speculators", layer, aux_hidden_state_layer_ids=[0, 1], block_size=4
+            )
+        checkpoint = read_head(str(folder), Target(name=TARGET_NAME, layers=1, hidden=32, vocabulary=61))
+        counter = CountingDevice(device)
+        drafts = []
+        for backend in CudaBackend(device, torch.float32, counter), TorchBackend(device, torch.float32):
+            network = from_module(small(), backend)
+            head = (Eagle if kind == "eagle3" else DFlash)(checkpoint, network, backend)
+            runner = runner_with(head, network, max_batch=3, cache_blocks=8)
+            sequences = [
+                Sequence(prompt=list(range(10)), max_tokens=9),
+                Sequence(prompt=[5], max_tokens=9, sampling=WARM),
+            ]
+            for sequence in sequences:
+                runner.add(sequence)
+            runner.step()
+            drafter = runner.speculator.drafter
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr("vla_runtime.speculation.drafters.head.context_rows", lambda _: 8)
+
+                def draft(drafter=drafter, sequences=sequences):
+                    drafts.append(torch.tensor(list(completed(drafter.draft(sequences, 3, False)).values())))
+
+                if backend.name == "cuda":
+                    counts = counter.count(draft)
+                else:
+                    draft()
+        assert (counts["replays"], counts["waits"], counts["recordings"]) == (2, 1, 0)  # One replay is the catching up.
+        assert torch.equal(drafts[0][..., :2], drafts[1][..., :2])
+        assert_close(drafts[0][..., 2], drafts[1][..., 2])
 
     def test_a_step_is_one_upload_one_replay_and_one_wait_for_any_batch(self, device):
         model, counter = counted_model(small(), device, cache_blocks=2 * max(self.batches) + 3)

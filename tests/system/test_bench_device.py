@@ -40,6 +40,8 @@ def test_it_checks_and_times_the_cpu(capsys):
     assert all(result[table][0].keys() >= keys for table, keys in RELEASED_KEYS.items())
     assert result["portable_path"].startswith("torch back end")
     assert [(row["requests"], row["steps"]) for row in result["decoding"]] == [(1, 3), (32, 3)]
+    drafts = [(row["head"], row["candidates"]) for row in result["heads"] if row["ratio"] > 0]
+    assert drafts == [("eagle3", 8), ("eagle3", 16), ("eagle3", 32), ("dflash", 60)]
     # A token of the tiny shape has a key and a value of 64 floats in each of two layers, and blocks hold 16 tokens.
     tokens = [112, 112, 112, 128, 1008, 1120, 256]
     assert [row["cache_mb"] * 2**20 for row in result["passes"]] == [1024 * count for count in tokens]

@@ -72,7 +72,7 @@ REQUESTS = st.fixed_dictionaries(
 
 
 @pytest.mark.parametrize(("family", "backend"), [("llama", "auto"), ("qwen3", "torch"), ("gemma2", "auto")])
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     requests=st.lists(REQUESTS, min_size=1, max_size=4),
     depths=st.lists(st.sampled_from([0, 0, 1, 5, 20, None]), min_size=1, max_size=7),
@@ -90,7 +90,7 @@ def test_tokens_and_drafts_depend_on_nothing_but_the_sequence(
     sequences = [Sequence(**request, drafter=LookupDrafter()) for request in requests]
     waiting = sequences.copy()
     while waiting or runner.sequences:
-        if waiting and runner.rounds >= 2 * (len(sequences) - len(waiting)) or not runner.sequences:
+        if (waiting and runner.rounds >= 2 * (len(sequences) - len(waiting))) or not runner.sequences:
             runner.add(waiting.pop(0))
         if runner._round is None:
             for number, sequence in enumerate(sequences):

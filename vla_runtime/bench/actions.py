@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -53,6 +54,9 @@ def measure(
         raise InputError("This policy has no tokens, so there is no speculation to measure.")
     timed = PolicyRunner.load(EngineOptions(**engine_options))  # the virtual clock gives the other a fixed cost table
     stock = cast(TokenPolicy, load_placed_policy(EngineOptions(**engine_options)))
+    headless = None
+    if engine_options.get("draft") is not None:
+        headless = PolicyRunner.load(replace(EngineOptions(**engine_options), draft=None))
     latency = []
     exactness = []
     steps = []
@@ -61,7 +65,10 @@ def measure(
         _, speculated = _closed_loop(engine, simulator, None, delay_ms, episodes)
         same = sum(a == b for a, b in zip(plain, speculated, strict=True))
         exactness.append({"delay_ms": delay_ms, "episodes": episodes, "identical_to_plain": same})
-        rows = _replay(timed, stock, Layout.of(simulator.spec), requests, tried, f"{delay_ms} ms", on_progress)
+        contenders = {"auto" if depth is None else depth: (timed, depth) for depth in tried}
+        if headless is not None:  # The plain pass that the others are compared with then keeps no states for a head.
+            contenders |= {0: (headless, 0), "auto, no head": (headless, None)}
+        rows = _replay(contenders, stock, Layout.of(simulator.spec), requests, f"{delay_ms} ms", on_progress)
         latency += [{"delay_ms": delay_ms, **row} for row in rows]
         if delay_ms == DELAYS_MS[0]:
             steps = [host_time.measure(timed, Layout.of(simulator.spec), requests, count) for count in FLEET_SIZES]
@@ -94,23 +101,24 @@ def _closed_loop(
 
 
 def _replay(
-    engine: PolicyRunner,
+    contenders: dict[int | str, tuple[PolicyRunner, int | None]],
     stock: TokenPolicy,
     robot: Layout,
     requests: list[ChunkRequest],
-    depths: list[int | None],
     stage: str,
     on_progress: OnProgress,
 ) -> list[dict[str, Any]]:
     """Each request is timed at every depth in turn, so that the machine's noise falls on all alike."""
-    sessions = {depth: engine.open_session(requests[0].observation.task, robot) for depth in depths}
+    depths = list(contenders)
+    task = requests[0].observation.task
+    sessions = {depth: engine.open_session(task, robot) for depth, (engine, _) in contenders.items()}
     times_ns, tokens, passes = defaultdict(list), dict.fromkeys(depths, 0), dict.fromkeys(depths, 0)
     compared, stock_ns, same = generate_peer.can_generate(stock, requests[0]), list[int](), 0
     if compared:
         generate_peer.generate(stock, requests[0])  # to warm it up
     for index, request in enumerate(requests):
         for depth in depths[index % len(depths) :] + depths[: index % len(depths)]:
-            sessions[depth].depth = depth
+            engine, sessions[depth].depth = contenders[depth]
             started_ns = time.perf_counter_ns()
             *_, last = pieces = engine.run(sessions[depth], request)
             times_ns[depth].append(time.perf_counter_ns() - started_ns)
@@ -126,7 +134,7 @@ def _replay(
         on_progress(f"chunks at {stage}", index + 1, len(requests))
     return [
         {
-            "depth": "auto" if depth is None else depth,
+            "depth": depth,
             "chunks": len(requests),
             "tokens_per_pass": tokens[depth] / passes[depth],
             **{f"{rank}_ms": value for rank, value in percentiles_ms(times_ns[depth]).items()},

@@ -14,6 +14,7 @@ from vla_runtime.bench import device_policies
 from vla_runtime.bench import device_timing as timing
 from vla_runtime.bench.bandwidth import decoding_limit
 from vla_runtime.bench.device_checks import DeviceChecks
+from vla_runtime.bench.device_heads import time_heads
 from vla_runtime.bench.device_models import Workload, random_model, workload_for
 from vla_runtime.common import extras
 from vla_runtime.common.progress import OnProgress
@@ -74,6 +75,7 @@ def _measure_text(shape: str, placement: Placement, on_progress: OnProgress) -> 
         for done, size in enumerate(workload.passes, 1):
             passes.append(timing.time_pass(models, size, workload.timings))
             on_progress("passes", done, len(workload.passes))
+        heads = time_heads(model.network, workload) if workload.times_heads else []
         limit = decoding_limit(model.network)
     return {
         "shape": shape,
@@ -85,6 +87,7 @@ def _measure_text(shape: str, placement: Placement, on_progress: OnProgress) -> 
         "step_counts": step_counts,
         "decoding": decoding,
         "passes": passes,
+        "heads": heads,
         "limit": limit,
     }
 

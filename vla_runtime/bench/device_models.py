@@ -42,6 +42,7 @@ class Workload:
     requests: tuple[int, ...] = (1, 32)  # How many are decoded at once.
     prompt_tokens: int = 280
     steps: int = 200
+    times_heads: bool = True
 
 
 ON_GPU = Workload()
@@ -56,6 +57,7 @@ INTERPRETED = Workload(
     requests=(1, 2),
     prompt_tokens=1,
     steps=2,
+    times_heads=False,
 )
 
 

@@ -36,7 +36,10 @@ def measure(
     ours = Contender(OURS, dtype, model, draft, device, portable, backend)
     runs = [(ours, mode) for mode in ("auto", "off", *(str(resolve_depth(depth)) for depth in dict.fromkeys(depths)))]
     stock = [Contender(TRANSFORMERS, name, model, draft, device) for name in ("float32", "bfloat16") if transformers]
-    runs += [(who, mode) for who in stock for mode in ("plain", "prompt lookup", "assisted")[: 3 - (draft == "lookup")]]
+    stock_modes = ["plain", "prompt lookup"]
+    if stock and draft != "lookup" and not _is_head(draft):
+        stock_modes.append("assisted")
+    runs += [(who, mode) for who in stock for mode in stock_modes]
     runs += [(Contender(url), "as served") for url in dict.fromkeys(peer_urls)]
     asked = [("chat", prompt) for prompt in CHAT] if spec_bench is None else read_spec_bench(spec_bench)
     tasks = [(group, [prompt]) for group, prompt in asked[:prompts]]
@@ -66,6 +69,14 @@ def measure(
     reference = results[(stock[0], "plain") if stock else (ours, "off")]
     figures = _figures(results, [group for group, _ in tasks], reference, limit)
     return settings | figures | {"draft_step": draft_step} | lossy
+
+
+def _is_head(draft: str) -> bool:
+    """transformers drafts with no head."""
+    from vla_runtime.models.heads.formats import is_head
+    from vla_runtime.text.checkpoint import fetch
+
+    return is_head(fetch(draft, ["config.json"]))
 
 
 def plot(figures: dict[str, Any], path: Path) -> None:

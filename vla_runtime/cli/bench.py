@@ -33,6 +33,7 @@ def register(commands: Any) -> None:
     actions = add("actions", summary, "engine", "sim")
     shared.add_policy_and_env(actions)
     shared.add_policy_options(actions)
+    shared.add_head(actions)
     actions.add_argument("--episodes", type=int, metavar="N", help="default: 20")
     actions.add_argument("--depths", type=int, nargs="+", metavar="D", help="beside off and auto; for a recording, 12")
     actions.add_argument("--dataset", metavar="DIR", help="replay this LeRobot dataset's actions, with no policy")
@@ -124,7 +125,7 @@ def run(name: str, needs: tuple[str, ...], options: Options, stream: TextIO | No
     module = name
     if "dataset" in options:
         module, needs = "recorded", ("engine",)
-        _refuse(options, MODEL_OPTIONS, "--dataset replays a recording, and runs no policy")
+        _refuse(options, (*MODEL_OPTIONS, "draft"), "--dataset replays a recording, and runs no policy")
     else:
         _refuse(options, REPLAY_OPTIONS, "Only a replay, with --dataset, chooses its codecs")
     extras.require(*needs)

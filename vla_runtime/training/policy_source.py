@@ -25,7 +25,7 @@ from vla_runtime.rollout.virtual_link import VirtualLink
 from vla_runtime.runners.tokens import TokenRunner
 from vla_runtime.speculation.sequence import Sequence
 from vla_runtime.speculation.stats import Stats
-from vla_runtime.training.samples import Sample
+from vla_runtime.training.samples import Sample, SampleStore
 
 HELD_OUT_EPISODES = 10
 FIRST_SEED = 10**6  # The seeds below it stay unseen, for the user's own rollouts.
@@ -93,7 +93,7 @@ class PolicySource:
         self.network = network_for(self._policy, options.wanted_backend)
         self.target = target_of(options.policy, self.network)
 
-    def samples(self, taps: tuple[int, ...], first_input: int) -> Iterator[tuple[Sample, int]]:
+    def samples(self, taps: tuple[int, ...], earlier: SampleStore) -> Iterator[tuple[Sample, int]]:
         tokens = token_runner(self.network, 1, taps=taps)
         finished: list[Sample] = []
         errors: list[str] = []
@@ -107,7 +107,7 @@ class PolicySource:
         tokens.on_finish = harvest
         runner = self._runner(tokens, "off")
         fruitless = 0
-        for number in islice(count(), max(first_input, self._held_out), self._episodes.total):
+        for number in islice(count(), max(earlier.inputs_begun, self._held_out), self._episodes.total):
             self._episodes.play(runner, number)
             fruitless = 0 if finished else fruitless + 1
             if fruitless == MAX_FRUITLESS_EPISODES:

@@ -110,7 +110,11 @@ def _train(
     sample_bytes = _room_for_samples(source, disk_bytes)
     _claim(work, source.identity | {"format_version": FORMAT_VERSION, "seed": seed, "taps": taps})
     store = SampleStore(work / "samples")
-    _collect(source, store, taps, tokens, sample_bytes, on_progress)
+    # Without this mark, one more sample might fit on resuming, and the training would have to start again.
+    collected = work / f"collected-{tokens}-{sample_bytes:.0f}"
+    if not collected.exists():
+        _collect(source, store, taps, tokens, sample_bytes, on_progress)
+        collected.touch()
     if not (samples := [sample for sample in store if sample.written > 1]):
         raise InputError(f"{source.target.name} wrote no two tokens in a row, so there is nothing to learn from.")
     with torch.random.fork_rng([]):
@@ -151,7 +155,7 @@ def _collect(
     if store.written_tokens >= tokens:
         return
     try:
-        for sample, inputs_begun in source.samples(taps, store.inputs_begun):
+        for sample, inputs_begun in source.samples(taps, store):
             if store.size_bytes + sample.size_bytes > most_bytes:
                 message = "The disk's limit holds only %d of the %d tokens. --max-disk-gb raises it."
                 logging.getLogger(__name__).warning(message, store.written_tokens, tokens)

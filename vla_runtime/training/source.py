@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from vla_runtime.models.heads.config import Target
 from vla_runtime.models.loading import AnyNetwork
 from vla_runtime.speculation.stats import Stats
-from vla_runtime.training.samples import Sample
+from vla_runtime.training.samples import Sample, SampleStore
 
 
 class Source(Protocol):
@@ -17,8 +17,8 @@ class Source(Protocol):
     network: AnyNetwork
     identity: dict[str, Any]  # A run resumes only if this is the same.
 
-    def samples(self, taps: tuple[int, ...], first_input: int) -> Iterator[tuple[Sample, int]]:
-        """Each comes with the count of the inputs that have been begun. It ends only if the inputs do."""
+    def samples(self, taps: tuple[int, ...], earlier: SampleStore) -> Iterator[tuple[Sample, int]]:
+        """Those that `earlier` lacks, each with the count of the inputs begun. It ends only if the inputs do."""
 
     def try_out(self, head: Path | None, depth: int) -> Stats:
         """Runs the held-out inputs through the engine, with this head or else with the untrained drafter."""

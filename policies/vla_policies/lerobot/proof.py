@@ -11,6 +11,7 @@ import torch
 from lerobot.processor.relative_action_processor import bind_relative_anchor
 
 from vla_policies.lerobot.routes import Route, WholeChunks, actions_of
+from vla_runtime.common.exclusive import engine_held
 from vla_runtime.contracts import ChunkRequest, Floats, Observation
 from vla_runtime.errors import named
 
@@ -121,10 +122,11 @@ def _seed(seed: int) -> None:
 
 @contextmanager
 def _own_randomness() -> Iterator[None]:
+    """The generators are the whole process's, so an engine that serves another policy must not step meanwhile."""
     of_python = random.getstate()
     of_numpy = np.random.get_state()
     try:
-        with torch.random.fork_rng([]):
+        with engine_held(), torch.random.fork_rng([]):
             yield
     finally:
         random.setstate(of_python)

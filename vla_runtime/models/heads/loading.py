@@ -2,7 +2,7 @@
 
 from vla_runtime.backends.choose import make_backend
 from vla_runtime.models import budget
-from vla_runtime.models.heads.config import Target
+from vla_runtime.models.heads.config import HeadCheckpoint, Target
 from vla_runtime.models.heads.dflash import DFlash
 from vla_runtime.models.heads.eagle import Eagle
 from vla_runtime.models.heads.formats import read_head
@@ -15,9 +15,13 @@ def target_of(name: str, network: AnyNetwork) -> Target:
 
 
 def load_head(ref: str, target_name: str, target: AnyNetwork, rounded: bool = True) -> HeadNetwork:
-    """On a CPU its weights are rounded to 8 bits, which costs next to no acceptance and changes no output."""
     checkpoint = read_head(ref, target_of(target_name, target))
-    device = target.backend.device
-    backend = make_backend(target.backend.name, device, target.backend.dtype, "int8" if rounded else None)
-    with budget.memory_for(f"the weights of the head {ref}", device, "Leave out --draft."):
-        return (Eagle if checkpoint.config.kind == "eagle3" else DFlash)(checkpoint, target, backend)
+    with budget.memory_for(f"the weights of the head {ref}", target.backend.device, "Leave out --draft."):
+        return build_head(checkpoint, target, rounded)
+
+
+def build_head(checkpoint: HeadCheckpoint, target: AnyNetwork, rounded: bool = True) -> HeadNetwork:
+    """On a CPU its weights are rounded to 8 bits, which changes no output."""
+    of_target = target.backend
+    backend = make_backend(of_target.name, of_target.device, of_target.dtype, "int8" if rounded else None)
+    return (Eagle if checkpoint.config.kind == "eagle3" else DFlash)(checkpoint, target, backend)
