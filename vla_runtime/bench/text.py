@@ -37,8 +37,10 @@ def measure(
     runs = [(ours, mode) for mode in ("auto", "off", *(str(resolve_depth(depth)) for depth in dict.fromkeys(depths)))]
     stock = [Contender(TRANSFORMERS, name, model, draft, device) for name in ("float32", "bfloat16") if transformers]
     stock_modes = ["plain", "prompt lookup"]
-    if stock and draft != "lookup" and not _is_head(draft):
-        stock_modes.append("assisted")
+    if stock and draft != "lookup":
+        from vla_runtime.models.heads.formats import names_head  # It brings torch, which only the workers need.
+
+        stock_modes += [] if names_head(draft) else ["assisted"]
     runs += [(who, mode) for who in stock for mode in stock_modes]
     runs += [(Contender(url), "as served") for url in dict.fromkeys(peer_urls)]
     asked = [("chat", prompt) for prompt in CHAT] if spec_bench is None else read_spec_bench(spec_bench)
@@ -69,14 +71,6 @@ def measure(
     reference = results[(stock[0], "plain") if stock else (ours, "off")]
     figures = _figures(results, [group for group, _ in tasks], reference, limit)
     return settings | figures | {"draft_step": draft_step} | lossy
-
-
-def _is_head(draft: str) -> bool:
-    """transformers drafts with no head."""
-    from vla_runtime.models.heads.formats import is_head
-    from vla_runtime.text.checkpoint import fetch
-
-    return is_head(fetch(draft, ["config.json"]))
 
 
 def plot(figures: dict[str, Any], path: Path) -> None:

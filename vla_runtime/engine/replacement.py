@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from vla_runtime.backends.choose import resolve_placement
 from vla_runtime.common import checkpoints, plugins
+from vla_runtime.common.collector import collect_frozen
 from vla_runtime.common.compatibility import Layout
 from vla_runtime.common.exclusive import engine_held
 from vla_runtime.common.overrides import overridden
@@ -95,6 +96,8 @@ def _check_memory(options: EngineOptions) -> None:
             parameters += sum(math.prod(weights.get_slice(name).get_shape()) for name in weights.offset_keys())
     device, dtype = resolve_placement(options)
     needed = LOAD_MEMORY * parameters * dtype.itemsize
+    if needed > budget.free_bytes(device):
+        collect_frozen()  # A policy that was swapped away may still be there.
     if needed > (free := budget.free_bytes(device)):
         raise InputError(
             f"It needs about {budget.gigabytes(needed)} beside the old one, and {device} has {budget.gigabytes(free)} "

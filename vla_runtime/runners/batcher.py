@@ -17,12 +17,12 @@ class Batcher:
     They are recomputed later, to the same output. The first can always run, since a context fits in the budget.
     """
 
-    def __init__(self, pool: BlockPool, max_batch: int, stats: Stats, on_release: Callable[[Sequence], None]) -> None:
+    def __init__(self, pool: BlockPool, max_batch: int, stats: Stats) -> None:
         self.sequences: list[Sequence] = []  # The unfinished ones, by age.
         self._pool = pool
         self._max_batch = max_batch
         self._stats = stats
-        self._on_release = on_release
+        self.on_release: Callable[[Sequence], None] = lambda _: None
 
     def admit(self) -> list[Sequence]:
         """The sequences for the next pass, each with room for all its tokens so far."""
@@ -79,7 +79,7 @@ class Batcher:
         else:
             self._pool.share(sequence.table, sequence.block_keys()[: sequence.table.length // BLOCK_TOKENS])
         self._pool.release(sequence.table)
-        self._on_release(sequence)
+        self.on_release(sequence)
 
 
 def chunk_prefills(uncached: dict[Sequence, int], prefill_rows: int) -> dict[Sequence, int]:

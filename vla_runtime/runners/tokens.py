@@ -52,9 +52,9 @@ class TokenRunner(Runner[None]):
         self.batching = batching or Batching()
         self.stats = Stats()
         self.context_tokens = min(model.context_tokens, model.pool.limit_blocks * BLOCK_TOKENS)
+        self._batcher = Batcher(model.pool, self.batching.max_batch, self.stats)
         self._drafter = drafter
         self.plan_with(model.costs)
-        self._batcher = Batcher(model.pool, self.batching.max_batch, self.stats, self._release)
         self._shortest_window = min(filter(None, model.network.windows), default=model.context_tokens)
         self._round: Generator[Progress, None, None] | None = None
         self._progress: Progress | None = None  # Where the round stands. It is None between rounds.
@@ -77,6 +77,8 @@ class TokenRunner(Runner[None]):
         self.speculator = (
             HeadSpeculator(costs, drafter) if isinstance(drafter, HeadDrafter) else Speculator(costs, drafter)
         )
+        # A method of our own would make a cycle, and a swap would then need a full collection to free the weights.
+        self._batcher.on_release = self.speculator.release
 
     def add(self, sequence: Sequence) -> None:
         """It joins the next round. One that needs no pass at all is finished on return."""
@@ -285,9 +287,6 @@ class TokenRunner(Runner[None]):
 
     def _passes_s(self) -> float:
         return self.model.busy_s + self.speculator.busy_s
-
-    def _release(self, sequence: Sequence) -> None:
-        self.speculator.release(sequence)
 
     def _check(self, sequence: Sequence) -> None:
         prompt = sequence.prompt

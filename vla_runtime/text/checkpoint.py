@@ -2,8 +2,7 @@
 
 import glob
 import json
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -28,7 +27,7 @@ class Checkpoint:
 
     def __init__(self, ref: str) -> None:
         self.ref = ref
-        folder = self._folder = fetch(self.ref, hub.SMALL_FILES)
+        folder = self._folder = hub.model_folder(self.ref, hub.SMALL_FILES)
         if not (folder / "config.json").is_file():
             raise DecodeError(f"{ref} has no config.json. Name a transformers model's folder or Hugging Face id.")
         with self._reading("configuration"):
@@ -64,7 +63,7 @@ class Checkpoint:
     def weight_files(self) -> WeightFiles:
         with self._reading("weights"):
             shards = _indexed_shards(self._folder)
-        folder = fetch(
+        folder = hub.model_folder(
             self.ref, [WEIGHTS, *map(glob.escape, shards)] if shards else [WEIGHTS, SHARDS], show_progress=True
         )
         # A folder that was saved into twice may hold stale files. They are chosen among as transformers does.
@@ -113,18 +112,6 @@ class Checkpoint:
             yield
         except Exception as error:  # a broken file raises nearly anything
             raise DecodeError(f"Cannot read the {part} of {self.ref}: {first_line(error)}.") from error
-
-
-def fetch(ref: str, files: Sequence[str], show_progress: bool = False) -> Path:
-    if os.path.isdir(folder := os.path.expanduser(ref)):  # noqa: PTH112 (Path.is_dir may raise)
-        return Path(folder)
-    try:
-        return hub.download(ref, files, show_progress=show_progress)
-    except hub.HubError as error:
-        raise DecodeError(
-            f"The model {ref!r} is not a folder, and cannot be fetched from Hugging Face ({error}). "
-            "Check its name, your access to it and the network."
-        ) from error
 
 
 def _indexed_shards(folder: Path) -> list[str]:

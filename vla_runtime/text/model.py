@@ -7,12 +7,12 @@ from vla_runtime.backends.choose import INT8, make_backend, resolve_placement
 from vla_runtime.config import Placement
 from vla_runtime.models import budget
 from vla_runtime.models.heads.config import Target
-from vla_runtime.models.heads.formats import is_head
+from vla_runtime.models.heads.formats import names_head
 from vla_runtime.models.heads.loading import load_head, target_of
 from vla_runtime.models.heads.network import HeadNetwork
 from vla_runtime.models.loading import AnyNetwork, from_files, from_module, language_half
 from vla_runtime.models.vision import VisionTower
-from vla_runtime.text.checkpoint import Checkpoint, fetch
+from vla_runtime.text.checkpoint import Checkpoint
 from vla_runtime.text.tiling import ImageEncoder
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -39,7 +39,7 @@ class TextModel:
         placement = placement or Placement()
         device, dtype = resolve_placement(placement)
         checkpoint = Checkpoint(model)
-        is_head_named = draft != "lookup" and is_head(fetch(draft, ["config.json"]))
+        is_head_named = draft != "lookup" and names_head(draft)
         small = None if draft == "lookup" or is_head_named else Checkpoint(draft)
         if small is not None:
             small.require_same_tokenizer(checkpoint)

@@ -41,6 +41,11 @@ def is_head(folder: Path) -> bool:
         return False
 
 
+def names_head(ref: str) -> bool:
+    """For a folder or a Hugging Face id, of which only config.json is fetched."""
+    return is_head(hub.model_folder(ref, [CONFIG]))
+
+
 def read_head(ref: str, target: Target) -> HeadCheckpoint:
     """`ref` is a folder or a Hugging Face id. The weights are fetched only once the configuration suits the target."""
     try:
@@ -143,15 +148,7 @@ def _warn_of_untrained_norm(ref: str, settings: Settings, tensors: dict[str, Ten
 
 
 def _fetch(ref: str, files: Sequence[str], show_progress: bool = False) -> Path:
-    if os.path.isdir(folder := os.path.expanduser(ref)):  # noqa: PTH112 (Path.is_dir may raise)
-        return Path(folder)
-    try:
-        return hub.download(ref, files, show_progress=show_progress)
-    except hub.HubError as error:
-        raise DecodeError(
-            f"The head {ref!r} is not a folder, and cannot be fetched from Hugging Face ({error}). "
-            "Check its name, your access to it and the network."
-        ) from error
+    return hub.model_folder(ref, files, show_progress, "head")
 
 
 def _read_settings(folder: Path, name: str = CONFIG) -> Settings:

@@ -11,7 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from vla_runtime.common.compatibility import changes_between
+from vla_runtime.common.collector import collect_frozen
+from vla_runtime.common.compatibility import changes_between, replan_ticks
 from vla_runtime.common.exclusive import beside_engine
 from vla_runtime.config import EngineOptions
 from vla_runtime.engine.policy import PolicyRunner
@@ -23,6 +24,7 @@ from vla_runtime.server.loop import Loop
 from vla_runtime.server.zeromq import Server
 
 Result = TypeVar("Result")
+COLLECTION_S = 0.6  # A full collection takes half of this at most.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +91,7 @@ class Swapper:
                 outcome = self._record(swap)
                 self.current = None
                 self._prepared = None
-                _free(old)
+                self._free(old)
         return outcome
 
     def abandon(self, reason: str) -> None:
@@ -110,6 +112,17 @@ class Swapper:
         }
         self._server.events.write("swap", **outcome, by=swap.by)
         return outcome
+
+    def _free(self, policy: weakref.ref[Any]) -> None:
+        """A policy may hold cycles, and the one that the server began with is frozen, where no collection looks.
+
+        If a robot could run out of actions meanwhile, that one is left until a later swap needs its memory.
+        """
+        gc.collect()
+        specs = [client.welcome.policy for client in list(self._server.reception.clients.values())]
+        reserves_s = [(spec.chunk_steps - replan_ticks(spec)) / spec.rate_hz for spec in specs]
+        if policy() is not None and all(seconds > COLLECTION_S for seconds in reserves_s):
+            collect_frozen()
 
     def _load(self, swap: Swap, same_spec: bool, loaded: Future[PolicyRunner]) -> None:
         try:
@@ -157,12 +170,3 @@ class Swapper:
             if work.cancel() or self._prepared is None or work.exception() is not None:
                 self.abandon("Whoever ordered it did not wait for it.")
             raise
-
-
-def _free(policy: weakref.ref[Any]) -> None:
-    """A policy is full of cycles, and the one that the server began with is frozen, where no collection looks."""
-    gc.collect()
-    if policy() is not None:
-        gc.unfreeze()
-        gc.collect()
-        gc.freeze()
