@@ -111,7 +111,7 @@ def test_training_for_fast_resumes_and_saves_its_tokenizer(tmp_path, monkeypatch
     monkeypatch.setattr(training, "FAST_SIZES", SMALL)
     monkeypatch.setattr(fitting, "SAVE_EVERY_STEPS", 2)
     out = tmp_path / "policy"
-    settings = {"seed": 0, "effort": 0.001, "device": "cpu"}
+    settings = {"seed": 0, "effort": 0.004, "device": "cpu"}
     reports = []
 
     def interrupt(stage, done, total):

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vla_policies.codecs.fast import FastCodec, FastTokenizer
 from vla_policies.codecs.fitting import MOST_FITTED_CHUNKS
@@ -108,9 +109,11 @@ class FastLoss(nn.Module):
             F.embedding(shown[chunks, (positions - start - 1).clamp(min=0)], embeddings),
         )
         visible = (chunks[:, None, :, None] == chunks[:, None, None]).tril()
-        output = self.decoder.model(
-            inputs_embeds=inputs, attention_mask=visible, position_ids=positions, use_cache=False
-        )
+        # On a CPU the fused kernel's backward pass in bfloat16 takes a quarter of a step.
+        with sdpa_kernel(SDPBackend.MATH):
+            output = self.decoder.model(
+                inputs_embeds=inputs, attention_mask=visible, position_ids=positions, use_cache=False
+            )
         hidden = output.last_hidden_state.flatten(0, 1)
 
         wanted = wanted[chunks, positions].where(is_filled, PADDING).flatten()

@@ -1,4 +1,4 @@
-"""The Muon optimiser, in fp32. The one in torch uses bfloat16, which on most CPUs outlasts the backward pass."""
+"""The Muon optimiser, in fp32 unless under autocast. The one in torch uses bfloat16, which is slow on most CPUs."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,22 +16,32 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
+            # Small matrices take less time in one batch for each shape than one at a time.
+            by_shape: dict[torch.Size, list[Tensor]] = {}
             for matrix in group["params"]:
-                if matrix.grad is None:
-                    continue
-                average = self.state[matrix].setdefault("average", torch.zeros_like(matrix))
-                average.lerp_(matrix.grad, 1 - group["momentum"])
-                direction = _orthogonalise(matrix.grad.lerp(average, group["momentum"]))
-                scale = max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
-                matrix.mul_(1 - group["lr"] * group["decay"]).sub_(direction, alpha=group["lr"] * scale)
+                if matrix.grad is not None:
+                    by_shape.setdefault(matrix.shape, []).append(matrix)
+            for (rows, columns), matrices in by_shape.items():
+                momenta = torch.stack([self._momentum(matrix, group["momentum"]) for matrix in matrices])
+                scale = max(1, rows / columns) ** 0.5
+                for matrix, direction in zip(matrices, _orthogonalise(momenta), strict=True):
+                    matrix.mul_(1 - group["lr"] * group["decay"]).sub_(direction, alpha=group["lr"] * scale)
+
+    def _momentum(self, matrix: Tensor, momentum: float) -> Tensor:
+        assert matrix.grad is not None
+        state = self.state[matrix]
+        if "average" not in state:
+            state["average"] = torch.zeros_like(matrix)
+        return matrix.grad.lerp(state["average"].lerp_(matrix.grad, 1 - momentum), momentum)
 
 
-def _orthogonalise(matrix: Tensor) -> Tensor:
-    """Five quintic Newton-Schulz steps, on the wide orientation, where the Gram matrix is the smaller."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return _orthogonalise(matrix.T).T
-    matrix = matrix / matrix.norm().clamp(min=1e-7)
+def _orthogonalise(matrices: Tensor) -> Tensor:
+    """Five quintic Newton-Schulz steps on [count, rows, columns], turned so that the Gram matrix is the smaller."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return _orthogonalise(matrices.mT.contiguous()).mT
+    matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(5):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445)
-    return matrix
+        gram = matrices @ matrices.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=3.4445)
+    return matrices

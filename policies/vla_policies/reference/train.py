@@ -32,7 +32,7 @@ from vla_runtime.errors import InputError
 
 # In the work folder.
 FRAMES_FILE, LOCATOR_FILE, EXAMPLES_FILE = "frames.safetensors", "locator.safetensors", "examples.safetensors"
-FAST_SIZES = {"hidden": 256, "layers": 4, "heads": 4, "intermediate": 512}
+FAST_SIZES: dict[str, Any] = {"hidden": 256, "layers": 4, "heads": 4, "intermediate": 512}
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class DatasetRecipe(Recipe):
 @dataclass(frozen=True)
 class FastRecipe(Recipe):
     locator_steps: int = 0  # It takes the shipped policy's locator.
-    decoder_steps: int = 5000
+    decoder_steps: int = 1000
     episodes: int = 1000
 
 
