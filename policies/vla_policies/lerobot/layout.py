@@ -12,6 +12,7 @@ from vla_policies.lerobot.saved import ACTION, MASKING_TYPES, MAX_SIZE, PADDING_
 from vla_policies.lerobot.statistics import Statistics, trained_state_width
 from vla_runtime.common.checkpoints import read_json
 from vla_runtime.common.compatibility import MAX_RATE_HZ, names_of_scene
+from vla_runtime.common.datasets import camera_name, value_names
 from vla_runtime.contracts import PolicySpec
 from vla_runtime.errors import InputError
 
@@ -77,19 +78,6 @@ def read_spec(saved: Saved, wiring: Wiring, options: Reading) -> PolicySpec:
         replan_steps=options.replan_steps or replan_steps,
         history_ticks=wiring.ages_ticks[0],
     )
-
-
-def camera_name(key: str) -> str:
-    """What a robot calls the camera that LeRobot keeps under this key."""
-    return key.removeprefix("observation.images.").removeprefix("observation.")
-
-
-def value_names(names: Any, width: int) -> tuple[str, ...]:
-    """From a feature's `names`. Empty, unless each of its values has one of its own."""
-    if isinstance(names, dict):  # in groups, as in {"motors": [...]}
-        names = [name for group in names.values() if isinstance(group, list) for name in group]
-    usable = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-    return tuple(names) if usable and len(names) == len(set(names)) == width else ()
 
 
 def _steps(saved: Saved, wiring: Wiring) -> tuple[int, int]:

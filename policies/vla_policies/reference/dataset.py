@@ -1,29 +1,32 @@
 """Reads a LeRobotDataset, through LeRobot's own class, into a configuration and training tensors of bounded size."""
 
 import math
-import os
-import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from vla_policies.lerobot.layout import camera_name, value_names
-from vla_policies.lerobot.saved import ACTION, SCENE, STATE
 from vla_policies.reference.config import ReferenceConfig, split_words
 from vla_policies.reference.fitting import Examples
 from vla_policies.reference.losses import FORESIGHT_CHUNKS
 from vla_policies.reference.network import shrink
-from vla_runtime.common.checkpoints import read_json
 from vla_runtime.common.compatibility import names_of_scene
+from vla_runtime.common.datasets import (
+    ACTION,
+    SCENE,
+    STATE,
+    camera_keys,
+    feature_names,
+    picture,
+    reading,
+    repo_and_root,
+)
+from vla_runtime.common.datasets import locate as locate
 from vla_runtime.common.progress import OnProgress
-from vla_runtime.errors import InputError, first_line
+from vla_runtime.errors import InputError
 
 STEPS = FORESIGHT_CHUNKS * ReferenceConfig.chunk_steps
 LONGEST_SIDE, KEYPOINTS = 128, 8
@@ -33,25 +36,11 @@ READ_FRAMES = 16  # at a time, at the cameras' full size
 FOLLOWING = 0.5  # a state value measures an axis if it stays this close to the command, in the command's spread
 
 
-def locate(dataset: str) -> Path | str:
-    """A dataset's folder, or a Hugging Face id."""
-    folder = Path(os.path.expanduser(dataset))
-    if not dataset or not os.path.exists(folder):  # noqa: PTH110 (Path.exists may raise)
-        if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", dataset):
-            return dataset
-        raise InputError(f"There is no folder {dataset!r}. Name a LeRobotDataset's folder, or its Hugging Face id.")
-    if not (info := read_json(folder / "meta/info.json")):
-        raise InputError(f"{dataset} has no meta/info.json. Name the folder of a LeRobotDataset.")
-    if (version := str(info.get("codebase_version"))).startswith(("v1", "v2")):
-        raise InputError(_conversion(version, "--repo-id=local/dataset --root=THE_COPY"))
-    return folder.resolve()
-
-
 def read(source: Path | str, most_frames: int, on_progress: OnProgress) -> tuple[ReferenceConfig, Examples]:
     """Frames spread evenly over the dataset, each with the next STEPS actions as `labels`, in units of bins."""
-    with _reading(source):
+    with reading(source):
         dataset = _open(source)
-        cameras = _cameras(dataset.meta)
+        cameras = camera_keys(dataset.meta)
         first = dataset[0]
     config = _layout(dataset.meta, cameras, first)
     views = [config.view_shape(name) for name in cameras]
@@ -68,13 +57,13 @@ def read(source: Path | str, most_frames: int, on_progress: OnProgress) -> tuple
     frames = {name: torch.empty(count, *shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
     indices, tasks = np.linspace(0, len(dataset) - 1, count).round().astype(int).tolist(), list[str]()
     for start in range(0, count, READ_FRAMES):
-        with _reading(source):
+        with reading(source):
             for row, item in enumerate(dataset.__getitems__(indices[start : start + READ_FRAMES]), start):
                 frames["labels"][row] = item[ACTION].reshape(STEPS, axes)
                 frames["counted"][row] = ~item[f"{ACTION}_is_pad"][:, None]
                 frames["state"][row] = torch.cat([item.get(key, torch.zeros(0)).flatten() for key in (STATE, SCENE)])
                 for camera, key in enumerate(cameras.values()):
-                    frames[f"images.{camera}"][row] = shrink(_picture(item[key]), views[camera])
+                    frames[f"images.{camera}"][row] = shrink(picture(item[key]), views[camera])
                 tasks.append(item["task"])
         on_progress("frames", len(tasks), count)
     for name, what in (("labels", "an action"), ("state", "a state")):
@@ -90,8 +79,7 @@ def read(source: Path | str, most_frames: int, on_progress: OnProgress) -> tuple
 def _open(source: Path | str) -> Any:
     from lerobot.datasets import LeRobotDataset, LeRobotDatasetMetadata
 
-    # LeRobot fills gaps in a folder from the hub. An absolute path is no valid id, so nobody's files can land there.
-    where = (str(source), source) if isinstance(source, Path) else (source, None)
+    where = repo_and_root(source)
     meta = LeRobotDatasetMetadata(*where)
     if ACTION not in meta.features or not 0 < math.prod(meta.features[ACTION]["shape"]) <= MAX_AXES:
         raise InputError(f"{source} needs a feature {ACTION!r} of 1 to {MAX_AXES} values.")
@@ -101,51 +89,9 @@ def _open(source: Path | str) -> Any:
     return LeRobotDataset(*where, delta_timestamps=ahead, return_uint8=True)
 
 
-@contextmanager
-def _reading(source: Path | str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # LeRobot passes on what the hub's client, Arrow and the video decoders raise
-        if type(error).__name__ == "BackwardCompatibilityError" and isinstance(source, str):
-            raise InputError(_conversion("v2", f"--repo-id={source}")) from error
-        cause = first_line(error)
-        if isinstance(source, str):
-            raise InputError(
-                f"There is no folder {source}, and LeRobot could not get it from Hugging Face ({cause}). "
-                "Check the name; a private dataset needs `hf auth login`."
-            ) from error
-        if type(error).__name__ == "HFValidationError":  # it turned to the hub
-            cause = "some of its files are missing"
-        raise InputError(f"LeRobot cannot read {source}: {cause}. Is it whole, and was it finalised?") from error
-
-
-def _conversion(version: str, arguments: str) -> str:
-    return (
-        f"The dataset has LeRobot's format {version}, and LeRobot reads only v3. For v2.1, convert a copy:\n"
-        f"python -m lerobot.scripts.convert_dataset_v21_to_v30 {arguments} --push-to-hub=false"
-    )
-
-
-def _cameras(meta: Any) -> dict[str, str]:
-    """The robot's name for each camera -> its key. Depth maps are left out."""
-    keys = [key for key in meta.camera_keys if key not in meta.depth_keys]
-    cameras = {camera_name(key): key for key in keys}
-    if len(cameras) < len(keys):
-        raise InputError(f"Two of the dataset's cameras have one name: {', '.join(keys)}. Rename one.")
-    return cameras
-
-
-def _picture(image: Tensor) -> Tensor:
-    """LeRobot's [channels, height, width], in bytes or from 0 to 1 -> uint8 [height, width, 3]."""
-    pixels = (image * 255).round().byte() if image.is_floating_point() else image
-    return pixels[:3].expand(3, -1, -1).permute(1, 2, 0)
-
-
 def _layout(meta: Any, cameras: dict[str, str], first: dict[str, Any]) -> ReferenceConfig:
     """Names and sizes, with statistics that change nothing."""
-    actions, states, scene = (_names(meta.features.get(key)) for key in (ACTION, STATE, SCENE))
+    actions, states, scene = (feature_names(meta.features.get(key)) for key in (ACTION, STATE, SCENE))
     states += names_of_scene(len(scene))
     if not cameras and not states:
         raise InputError(f"The dataset has no camera, no {STATE!r} and no {SCENE!r}, so a policy would see nothing.")
@@ -167,14 +113,6 @@ def _layout(meta: Any, cameras: dict[str, str], first: dict[str, Any]) -> Refere
         words=[],
         task_words=max([ReferenceConfig.task_words, *(len(split_words(str(task))) for task in meta.tasks.index)]),
     )
-
-
-def _names(feature: dict[str, Any] | None) -> list[str]:
-    """Empty names, unless the feature gives each of its values one of its own."""
-    if feature is None:
-        return []
-    width = math.prod(feature["shape"])
-    return list(value_names(feature.get("names"), width)) or [""] * width
 
 
 def _with_statistics(config: ReferenceConfig, frames: Examples, tasks: list[str]) -> ReferenceConfig:
