@@ -7,7 +7,6 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -144,7 +143,7 @@ def locate(ref: str) -> Location:
 
 def family_of(folder: Path) -> Family:
     """Only installed families are asked: a checkpoint must not be able to name code to run."""
-    families = entry_points(group=FAMILIES)
+    families = plugins.installed(FAMILIES)
     for entry in sorted(families, key=lambda entry: entry.name):
         family: Family = entry.load()
         if family.recognises(folder):

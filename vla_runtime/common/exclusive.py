@@ -1,37 +1,52 @@
 """Lets a policy be loaded on one thread while the engine serves on another.
 
-Most of a load can run beside the engine. A part that changes the whole process, or that is timed, asks for the engine
-to be held between two of its steps.
+A second thread that runs Python more than halves the engine's speed, because they share the interpreter. So a load
+gives way between its parts. A part that is short, is timed or changes the whole process holds the engine instead.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
-LONGEST_REST_S = 0.05
-_step_lock: ContextVar[AbstractContextManager[Any] | None] = ContextVar("step_lock", default=None)
+LOOK_EVERY_S = 0.001
+LONGEST_WAIT_S = 0.1  # An engine that always has a robot waiting gives up a turn this often.
+
+
+class Serving(NamedTuple):
+    step_lock: AbstractContextManager[Any]  # The engine holds it during each step.
+    robots_wait: Callable[[], bool]
+
+
+_serving: ContextVar[Serving | None] = ContextVar("serving", default=None)
 
 
 @contextmanager
-def beside_engine(step_lock: AbstractContextManager[Any]) -> Iterator[None]:
-    """The engine holds `step_lock` during each step. It must be reentrant."""
-    token = _step_lock.set(step_lock)
+def beside_engine(serving: Serving | None) -> Iterator[None]:
+    token = _serving.set(serving)
     try:
         yield
     finally:
-        _step_lock.reset(token)
+        _serving.reset(token)
+
+
+def give_way() -> None:
+    """Lets the engine catch up with its robots. Like `engine_held`, it does nothing unless `beside_engine`."""
+    if (serving := _serving.get()) is None:
+        return
+    gives_up_at = time.monotonic() + LONGEST_WAIT_S
+    time.sleep(LOOK_EVERY_S)  # The engine first reads what has come meanwhile.
+    while serving.robots_wait() and time.monotonic() < gives_up_at:
+        time.sleep(LOOK_EVERY_S)
 
 
 @contextmanager
 def engine_held() -> Iterator[None]:
-    """It does nothing unless this thread is `beside_engine`."""
-    if (step_lock := _step_lock.get()) is None:
+    """Takes a turn between two of the engine's steps."""
+    if (serving := _serving.get()) is None:
         yield
         return
-    with step_lock:
-        began = time.monotonic()
+    give_way()
+    with serving.step_lock, beside_engine(None):
         yield
-    # Locks are not fair, so without a rest this thread could take the next turn too.
-    time.sleep(min(time.monotonic() - began, LONGEST_REST_S))

@@ -5,11 +5,12 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from typing import Any, Literal, cast
 
 from vla_runtime.common import tables
+from vla_runtime.common.exclusive import engine_held
 from vla_runtime.errors import InputError
 
 Kind = Literal["policy", "env", "robot", "trainer", "codec"]
@@ -22,12 +23,17 @@ GROUPS = {
 }
 
 
+def installed(group: str) -> EntryPoints:
+    with engine_held():  # It reads a file of every package, each of which would interrupt the engine.
+        return entry_points(group=group)
+
+
 def is_named(kind: Kind, ref: str) -> bool:
-    return ref in entry_points(group=GROUPS[kind]).names
+    return ref in installed(GROUPS[kind]).names
 
 
 def find(kind: Kind, ref: str) -> Callable[..., Any]:
-    registered = entry_points(group=GROUPS[kind])
+    registered = installed(GROUPS[kind])
     if ref in registered.names:
         factory: Callable[..., Any] = registered[ref].load()
         return factory

@@ -6,6 +6,7 @@ from typing import Any
 
 from vla_runtime.backends.choose import INT8, make_backend, resolve_placement
 from vla_runtime.common import checkpoints, plugins
+from vla_runtime.common.exclusive import give_way
 from vla_runtime.config import Batching, EngineOptions
 from vla_runtime.contracts import AnyPolicy, BatchPolicy, Policy, TokenPolicy
 from vla_runtime.errors import InputError
@@ -31,6 +32,7 @@ def load_policy(ref: str, options: Mapping[str, Any] | None = None, **placement:
         location.fetch_weights()
     else:
         factory, folders = plugins.find("policy", ref), []
+    give_way()
     policy = plugins.call(factory, f"policy {ref!r}", folders, options, placement)
     if not isinstance(policy, Policy | BatchPolicy | TokenPolicy):
         raise InputError(
@@ -52,6 +54,7 @@ def load_placed_policy(options: EngineOptions) -> AnyPolicy:
 
 def network_for(policy: TokenPolicy, backend: str) -> AnyNetwork:
     """Takes the policy's decoder over. Our own policies also get the back end's help with their vision passes."""
+    give_way()
     decoder = policy.decoder
     device = decoder.device
     with budget.memory_for("the policy's decoder and its vision pass", device, SMALLER):

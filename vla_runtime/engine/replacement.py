@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -23,7 +23,7 @@ from vla_runtime.errors import InputError
 from vla_runtime.models import budget
 
 LOAD_MEMORY = 1.3  # A load takes up to so many times the weights' size.
-MAX_TRIALS = 16
+MAX_TRIALS = 8
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,10 @@ def swap_options(options: EngineOptions, ref: str) -> EngineOptions:
 
 def warm_replacement(runner: PolicyRunner, trials: Sequence[Trial]) -> None:
     """Every chunk must be whole and finite. Without any robot's request, it is tried on a blank one."""
-    for trial in trials[:MAX_TRIALS]:
+    for number, trial in enumerate(trials[:MAX_TRIALS]):
         try:
-            run_chunks(runner, _without_prefix(trial.request), trial.layout, 1)
+            # The first chunk may compile, so the engine is not held for it.
+            run_chunks(runner, _without_prefix(trial.request), trial.layout, 1, engine_held if number else nullcontext)
         except Exception as error:  # A policy's own check of the task may raise anything.
             raise InputError(f"It fails on what the robot {trial.robot} last saw. {error}") from error
     try:

@@ -9,6 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from vla_runtime.backends.base import Backend
 from vla_runtime.backends.weights import Architecture, LayerWeights, Linear, Rope, Weights
+from vla_runtime.common.exclusive import give_way
 from vla_runtime.models.limits import context_tokens, layer_windows
 from vla_runtime.models.transformer import Transformer
 
@@ -97,6 +98,7 @@ def build_transformer(
 
     layers = []
     for number, window in enumerate(layer_windows(config)):
+        give_way()
         attention = f"model.layers.{number}.self_attn"
         mlp = f"model.layers.{number}.mlp"
         layers.append(

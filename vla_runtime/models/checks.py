@@ -11,6 +11,7 @@ from vla_runtime.backends.cache import KVCache
 from vla_runtime.backends.choices import Choices, RowRule, Sampled
 from vla_runtime.backends.reference import sampler
 from vla_runtime.backends.reference.backend import TorchExecutor
+from vla_runtime.common.exclusive import give_way
 from vla_runtime.errors import DecodeError, named
 from vla_runtime.models.limits import context_tokens
 
@@ -24,6 +25,7 @@ PROBE_BLOCKS = 3  # A cache needs this many for `backend_problem`.
 
 def plain_logits(model: Any, backend: Backend) -> Tensor:
     """What a transformers model makes of the two probes, [2, tokens, vocabulary]."""
+    give_way()
     config = model.config.get_text_config()
     probes = _probes(len(model.get_input_embeddings().weight), min(PROBE_TOKENS, context_tokens(config)))
     with torch.inference_mode():
@@ -83,6 +85,7 @@ def _reference_executor(network: "AnyNetwork") -> Executor:
 
 
 def _run(executor: Executor, segments: list[Segment], choices: Choices | None = None) -> Sampled:
+    give_way()
     batch = Batch(segments)
     count = len(batch.logit_rows)
     sampled = completed(executor.run(batch, choices or Choices([0] * count, [1] * count), False))

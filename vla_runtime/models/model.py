@@ -13,6 +13,7 @@ from vla_runtime.backends.batch import BLOCK_TOKENS, Batch, BlockTable, Segment
 from vla_runtime.backends.cache import KVCache, Taps
 from vla_runtime.backends.choices import Choices, Sampled
 from vla_runtime.backends.reference.backend import TorchExecutor
+from vla_runtime.common.exclusive import engine_held
 from vla_runtime.config import Batching
 from vla_runtime.errors import DecodeError, named
 from vla_runtime.models import budget, checks
@@ -168,7 +169,8 @@ class Model:
         until = time.perf_counter() + TIMING_S
         for _ in range(5):
             for rows in sizes:
-                seconds[rows] = min(seconds[rows], self._time_pass(rows))
+                with engine_held():
+                    seconds[rows] = min(seconds[rows], self._time_pass(rows))
             if time.perf_counter() > until:
                 break
         return CostModel(seconds, padded_rows)

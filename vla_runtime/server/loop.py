@@ -55,7 +55,7 @@ class Loop:
         self._policies = [] if server is None else [served.runner for served in server.fleet.policies.values()]
         self._engine = Engine(self._policies, [text.runner for text in self._texts], text_share)
         self._has_exchanged = False
-        self.step_lock = threading.RLock()  # Another thread that takes it holds the engine between two steps.
+        self.step_lock = threading.Lock()  # Another thread that takes it holds the engine between two steps.
         self._replacements: deque[tuple[str, PolicyRunner, Future[None]]] = deque()
         # The warm-up's times are kept, since later ones would learn from a hang to expect the next.
         self._warm_chunk_s = {policy: policy.meter.chunk_s for policy in self._policies}
@@ -69,7 +69,7 @@ class Loop:
         # On a GPU the exchange happens while the device works, so that sockets, JPEGs and text never keep it waiting.
         if not self._has_exchanged:
             self._exchange()
-        elif self._server is not None and not any(policy.busy for policy in self._policies):
+        elif self._server is not None and not self.robots_wait():
             # A robot that asked during the last item would otherwise wait for the next item of text too.
             self._server.receive()
         self._has_exchanged = False
@@ -84,6 +84,10 @@ class Loop:
         done = Future[None]()
         self._replacements.append((name, runner, done))
         return done
+
+    def robots_wait(self) -> bool:
+        """Any thread may ask."""
+        return any(policy.busy for policy in self._policies)
 
     def run(self, bell: Bell | None = None) -> NoReturn:
         sources: list[Any] = [] if bell is None else [bell.receiver.fileno()]

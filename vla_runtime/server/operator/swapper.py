@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from vla_runtime.common.collector import collect_frozen
 from vla_runtime.common.compatibility import changes_between, replan_ticks
-from vla_runtime.common.exclusive import beside_engine
+from vla_runtime.common.exclusive import Serving, beside_engine
 from vla_runtime.config import EngineOptions
 from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.engine.replacement import Trial, load_replacement, swap_options, warm_replacement
@@ -126,7 +126,7 @@ class Swapper:
 
     def _load(self, swap: Swap, same_spec: bool, loaded: Future[PolicyRunner]) -> None:
         try:
-            with beside_engine(self._loop.step_lock):
+            with beside_engine(Serving(self._loop.step_lock, self._loop.robots_wait)):
                 self._loaded_with = swap_options(self.options[swap.policy], swap.ref)
                 runner = load_replacement(self._loaded_with)
                 self._check(swap.policy, runner, same_spec)
