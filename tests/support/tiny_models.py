@@ -84,7 +84,7 @@ class Scripted:
 
 def reachable(name):
     try:
-        Checkpoint(name)
+        assert Checkpoint(name).weight_files  # A forked server cannot download them.
     except DecodeError as error:
         if "cannot be fetched" not in str(error):
             raise

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import vla_policies.reference
-from operating import POLICY, answer, events_in, lab, sent
+from operating import POLICY, events_in, lab, sent
 from peers import Relay
 from probes import own_loop
 from processes import ANY_PORTS, eventually, serving
@@ -102,7 +102,7 @@ def test_a_swap_that_its_operator_gives_up_never_happens(engine):
         waiting.close()
         eventually(lambda: engine.fleet.status()["policies"][0]["swapping_to"] is None)
         (engine.folder / "loaded").touch()
-        eventually(lambda: answer(sent(engine.http, "/fleet/swap", {"policy": POLICY, "ref": "first"}))[0] == 200)
+        engine.fleet.swap(POLICY, "first")
         probe.runs()
         assert marks(probe) == [1]
 

@@ -154,7 +154,9 @@ def test_kernels_that_do_not_compile_are_reported_and_the_text_is_the_same(tmp_p
 
     folder = save_text_model(tmp_path)
     expected = TextGenerator(folder, backend="torch", kv_cache_mb=1).generate("a", max_tokens=12).token_ids
-    monkeypatch.setattr(f"vla_runtime.backends.cpu.{part}._library", refuse)
+    monkeypatch.setattr(
+        f"vla_runtime.backends.cpu.{part}.{'compiled_pass' if part == 'executor' else '_library'}", refuse
+    )
     generator = TextGenerator(folder, backend="cpu", kv_cache_mb=1)
     assert (generator.backend, generator.generate("a", max_tokens=12).token_ids) == ("torch", expected)
     assert caplog.text.count("Using the torch back end") == caplog.text.count("LLVM IR parsing error") == 1

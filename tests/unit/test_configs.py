@@ -58,7 +58,7 @@ def test_an_option_wins_over_the_file_and_the_files_top_is_its_models_default(tm
         (serving, '[models.a]\nref = "x"\nkv_cache = 1', "'models.a.kv_cache'. Did you mean 'kv_cache_mb'?"),
         (serving, "[models.a]", "models.a.ref is missing"),
         (serving, '[policies]\nref = "x"', "[policies.NAME]"),
-        (serving, 'draft = "x"', "there is no --model"),
+        (serving, "kv_cache_mb = 5", "there is no --model"),
         (serving, 'insecure = "false"', "insecure must be true or false, not 'false'"),
         (serving, "max_robots = 2.5", "must be a whole number"),
         (serving, "text_share = 10", "at most 0.9"),

@@ -9,6 +9,7 @@ from vla_envs.conveyor.simulator import Conveyor
 from vla_envs.conveyor.tasks import Task
 
 from vla_runtime import InputError
+from vla_runtime.robot.drivers import make_driver
 
 
 @pytest.fixture(scope="module")
@@ -83,3 +84,9 @@ def test_the_camera_sees_the_whole_belt(world):
     near_edge = np.array([[x, -0.085, scene.BELT_TOP] for x in np.linspace(-0.05, 0.55, 13)])
     x, y = world.camera.project(near_edge).astype(int).T
     assert (world.observe().images["front"][y, x] < 90).all()
+
+
+def test_standing_in_for_a_robot_it_has_the_block_that_the_task_names():
+    for colour in "red", "green", "blue":
+        driver = make_driver("conveyor", {}, task=f"put the {colour} block in the left bin")
+        assert colour in driver._robot.colours

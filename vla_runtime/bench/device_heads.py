@@ -43,6 +43,7 @@ def time_heads(target: AnyNetwork, workload: Workload) -> list[dict[str, Any]]:
     runner.add(sequence)
     while not sequence.output:
         runner.step()
+    model.pool.reserve(sequence.table, sequence.length)
     rows = []
     for is_eagle in (True, False):
         drafter = HeadDrafter(build_head(_random_head(target, taps, is_eagle), target), model, 1)

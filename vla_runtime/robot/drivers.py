@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from vla_runtime.common import extras, plugins
 from vla_runtime.common.tables import check_keys
-from vla_runtime.contracts import Driver, Floats, Observation, RobotSpec
+from vla_runtime.contracts import Driver, Floats, Observation, RobotSpec, Simulator
 from vla_runtime.errors import DriverError, InputError, named
 
 LEROBOT = "lerobot"  # the entry point that takes every type which has none of its own
@@ -35,13 +35,16 @@ class AlwaysOn:
             self._robot.disconnect(release)
 
 
-def make_driver(robot: Any, options: dict[str, Any], rate_hz: int | None = None) -> Driver:
+def make_driver(robot: Any, options: dict[str, Any], rate_hz: int | None = None, task: str | None = None) -> Driver:
     rate = {} if rate_hz is None else {"rate_hz": rate_hz}
     with blaming_driver("be made"):
         made = _call_factory(robot, options, rate) if isinstance(robot, str) else robot
         if isinstance(made, str) or hasattr(made, "action_features"):
             extras.require("lerobot")
             made = plugins.find("robot", LEROBOT)(made, options if isinstance(made, str) else {}, **rate)
+        if isinstance(robot, str) and plugins.is_named("env", robot) and isinstance(made, Simulator):
+            with suppress(InputError):  # The task is for the policy to judge.
+                made.reset(0, task)  # Its scene then holds the things that the task speaks of.
     if not (isinstance(getattr(made, "spec", None), RobotSpec) and {"observe", "send_action"} <= set(dir(made))):
         raise InputError(
             f"{robot} gave a {type(made).__name__}, which is not a robot. "

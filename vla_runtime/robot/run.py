@@ -60,7 +60,7 @@ def run(settings: RobotConfig, may_exit: bool) -> dict[str, Any]:
     if settings.task is None:
         raise InputError("The robot needs a task. Give --task, or task in the --config file.")
     recorder = Recorder(settings.record, settings.rerun, settings.append)
-    driver = make_driver(settings.robot, settings.options, settings.rate_hz)
+    driver = make_driver(settings.robot, settings.options, settings.rate_hz, settings.task)
     robot_type = settings.robot if isinstance(settings.robot, str) else type(driver).__name__
     watched = WatchedDriver(driver)
     console = Console(watched.alarm)

@@ -1,5 +1,6 @@
 """A replica's further routes. With them the front door swaps in two stages, so that all replicas change or none."""
 
+import asyncio
 from typing import TYPE_CHECKING, cast
 
 from starlette.requests import Request
@@ -9,6 +10,8 @@ from vla_runtime.server.operator.routes import Desk, Json, OperatorApi, SwapBody
 
 if TYPE_CHECKING:
     from vla_runtime.server.operator.desk import EngineDesk
+
+LOOK_EVERY_S = 0.01
 
 
 def stage_routes(api: OperatorApi) -> list[Route]:
@@ -31,6 +34,9 @@ async def commit(request: Request, desk: Desk) -> Json:
 
 async def abandon(request: Request, desk: Desk) -> Json:
     swapper = cast("EngineDesk", desk).swapper
-    if swapper.is_prepared:  # One that is still loading ends when its own request does.
+    # One that is still loading ends when its own request does, which the front door has closed.
+    while swapper.current is not None and not swapper.is_prepared and not await request.is_disconnected():
+        await asyncio.sleep(LOOK_EVERY_S)
+    if swapper.is_prepared:
         swapper.abandon("Not every replica could make the swap.")
     return {}

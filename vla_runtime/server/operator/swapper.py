@@ -63,15 +63,14 @@ class Swapper:
         if policy not in self.options:
             message = f"The engine has no policy {policy[:200]!r}. It has: {', '.join(self.options)}."
             raise ApiError(404, message, code="unknown_policy")
-        if self.current is not None or (self._loader is not None and self._loader.is_alive()):
+        if self.current is not None:
             raise ApiError(409, "Another swap is still loading. Try again when it has ended.", code="swap_in_progress")
         self.current = Swap(policy=policy, ref=ref, by=by, began=time.monotonic())
         self._server.events.write("swap_ordered", policy=policy, ref=ref, by=by)
         loaded = Future[PolicyRunner]()
         # A load cannot be interrupted, and must not keep the server from ending, so it is no executor's.
-        self._loader = threading.Thread(
-            target=self._load, args=(self.current, same_spec, loaded), name="vla-swap", daemon=True
-        )
+        arguments = self.current, same_spec, loaded, self._loader
+        self._loader = threading.Thread(target=self._load, args=arguments, name="vla-swap", daemon=True)
         self._loader.start()
         self._prepared = await self._awaited(loaded)
         return self._prepared.fingerprint
@@ -124,7 +123,13 @@ class Swapper:
         if policy() is not None and all(seconds > COLLECTION_S for seconds in reserves_s):
             collect_frozen()
 
-    def _load(self, swap: Swap, same_spec: bool, loaded: Future[PolicyRunner]) -> None:
+    def _load(
+        self, swap: Swap, same_spec: bool, loaded: Future[PolicyRunner], earlier: threading.Thread | None
+    ) -> None:
+        if earlier is not None:  # A swap that was called off may still be loading.
+            earlier.join()
+        if loaded.cancelled():
+            return
         try:
             with beside_engine(Serving(self._loop.step_lock, self._loop.robots_wait)):
                 self._loaded_with = swap_options(self.options[swap.policy], swap.ref)
