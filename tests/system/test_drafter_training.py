@@ -93,7 +93,7 @@ def test_an_interrupted_run_carries_on_and_stays_under_its_limit(model, tmp_path
     assert 1.5e6 < max(sizes) < 2.6e6
 
 
-def test_a_policys_head_learns_on_rollouts_and_changes_no_action(tmp_path, monkeypatch):
+def test_a_policys_head_learns_on_rollouts_and_changes_no_action(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("vla_runtime.training.policy_source.HELD_OUT_EPISODES", 1)
     report = train_drafter(policy="reference", out=tmp_path / "head", tokens=800, epochs=1)
     assert report["held_out_tokens"] > 100 and report["acceptance"] > 0
@@ -101,6 +101,7 @@ def test_a_policys_head_learns_on_rollouts_and_changes_no_action(tmp_path, monke
     plain = run_rollout(**options, out=tmp_path / "plain")
     drafted = run_rollout(**options, draft=tmp_path / "head", out=tmp_path / "drafted")
     assert (drafted["actions_sha256"], drafted["settings"]["engine"][-11:]) == (plain["actions_sha256"], "with a head")
+    assert "failed" not in caplog.text and "torch back end" not in caplog.text
     with pytest.raises(InputError, match="reference-flow writes no tokens"):
         run_rollout("reference-flow", **options, draft=tmp_path / "head", out=tmp_path / "flow")
 

@@ -10,6 +10,7 @@ from tiny_heads import eagle_for, runner_with, student_for, watch_drafts
 from tiny_models import finish, fixed_costs, model_of, tiny
 
 from vla_runtime.backends.base import Stage
+from vla_runtime.models.heads.loading import build_head
 from vla_runtime.models.sampling import Sampling
 from vla_runtime.runners.tokens import TokenRunner
 from vla_runtime.speculation.acceptance import Acceptance
@@ -147,6 +148,12 @@ def test_a_head_that_fails_fails_no_sequence_and_is_given_up(caplog):
     runner.speculator.drafter._passes.draft = failing
     assert finish(runner, Sequence(prompt=[1], max_tokens=12, depth=4)).output == answer
     assert caplog.text.count("The head failed") == 3
+
+
+def test_a_wide_heads_weights_pass_the_check_of_their_rounding(caplog):
+    network = model_of(tiny(hidden_size=1024, num_hidden_layers=3, head_dim=16)).network
+    head = build_head(student_for(network).checkpoint(), network)
+    assert (head.backend.name, caplog.text) == (network.backend.name, "")
 
 
 def test_the_chain_joins_the_tree_and_goes_on_beyond_the_head():

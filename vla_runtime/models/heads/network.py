@@ -10,6 +10,7 @@ from torch import Tensor
 from vla_runtime.backends.base import Backend, DraftBuffer, LayerOps
 from vla_runtime.backends.batch import Batch, BlockTable
 from vla_runtime.backends.cache import LayerShape, Taps, token_bytes
+from vla_runtime.backends.choose import make_backend
 from vla_runtime.backends.reference.sampler import hashed_noise
 from vla_runtime.backends.weights import LayerWeights, Linear
 from vla_runtime.errors import DecodeError
@@ -70,7 +71,9 @@ class HeadNetwork(ABC):
         self.taps = Taps(tuple(sorted(set(self.config.taps))), target.hidden_size)
         columns = [self.taps.layers.index(tap) for tap in self.config.taps]
         self._columns = None if self.config.taps == self.taps.layers else torch.tensor(columns, device=backend.device)
-        self._fc = self._linear(["fc"])
+        # A few of its weights are far larger than the rest, which rounding would lose.
+        unrounded = make_backend(backend.name, backend.device, backend.dtype)
+        self._fc = self._linear(["fc"], unrounded)
         self._input_norm = self._norm("input_norm") if self.config.norm_before_fc else None
         self._tap_norms = None
         if self.config.fc_norm:
@@ -145,14 +148,15 @@ class HeadNetwork(ABC):
     def _norm(self, name: str) -> Tensor:
         return self._tensors[f"{name}.weight"].to(self.backend.device, torch.float32, copy=True)
 
-    def _linear(self, names: list[str]) -> Linear:
+    def _linear(self, names: list[str], backend: Backend | None = None) -> Linear:
+        backend = backend or self.backend
         is_head = names == [building.HEAD]
         if is_head and "lm_head.weight" not in self._tensors:
             if self._target.weights is not None:
                 return self._target.weights.head
-            return self.backend.linear([self._target.readout()[1]], None, is_head)
+            return backend.linear([self._target.readout()[1]], None, is_head)
         names = [name.removeprefix("model.") for name in names]
         has_bias = f"{names[0]}.bias" in self._tensors
         bias = torch.cat([self._tensors[f"{name}.bias"] for name in names]) if has_bias else None
         # The clones do not depend on the file, which may be overwritten while we serve.
-        return self.backend.linear([self._tensors[f"{name}.weight"].clone() for name in names], bias, is_head)
+        return backend.linear([self._tensors[f"{name}.weight"].clone() for name in names], bias, is_head)

@@ -12,7 +12,7 @@ import numpy as np
 from vla_runtime.protocol.frames import to_thumbnail
 from vla_runtime.server.clients import Client, Sight
 
-SHARE = 0.008  # Of one core. Beyond it the pictures are renewed less often, the oldest first.
+SHARE = 0.003  # Of one core. Beyond it the pictures are renewed less often, the oldest first.
 MOST_SAVED_S = 0.012
 
 
