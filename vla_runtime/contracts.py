@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Image: TypeAlias = NDArray[np.uint8]  # [height, width, 3], RGB
 
+MAX_SUBTASK_CHARACTERS = 1000  # At four bytes each, this is well within what the first release reads in one text.
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -86,6 +88,7 @@ class ActionChunk:
     queue_ns: int = 0  # that the request waited in the engine
     engine_ns: int = 0  # from then until this piece
     fingerprint: str | None = None  # Of the policy that made it, which a swap changes.
+    subtask: str | None = None  # What the policy says that it is doing in these steps, if it writes such a text.
 
 
 class ActionCodec(Protocol):

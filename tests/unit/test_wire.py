@@ -1,5 +1,5 @@
 import contextlib
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import msgpack
 import numpy as np
@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vla_runtime.common.compatibility import Layout
-from vla_runtime.contracts import ActionChunk, ChunkRequest, Observation, PolicySpec
+from vla_runtime.contracts import MAX_SUBTASK_CHARACTERS, ActionChunk, ChunkRequest, Observation, PolicySpec
 from vla_runtime.protocol import wire
 
 
@@ -81,6 +81,20 @@ def test_the_other_messages_round_trip():
     }
     piece = wire.decode(wire.encode(ActionChunk(request_id=1, first_step=2, actions=np.eye(2)[::-1], fault="bad")))
     assert (piece.actions.tolist(), piece.first_step, piece.fault) == ([[0, 1], [1, 0]], 2, "bad")
+
+
+def test_a_chunk_carries_a_subtask_up_to_the_limit_and_an_older_engine_sends_none():
+    longest = replace(MESSAGES[-1], subtask="🦾" * MAX_SUBTASK_CHARACTERS)
+    assert wire.decode(wire.encode(longest)).subtask == longest.subtask
+    raw = msgpack.unpackb(wire.encode(longest), max_str_len=16_384)  # The first release's limit.
+    with pytest.raises(wire.WireError, match="1001 characters"):
+        wire.encode(replace(longest, subtask="a" * 1001))
+    with pytest.raises(wire.WireError, match="1001 characters"):
+        wire.decode(msgpack.packb(raw | {"subtask": "a" * 1001}))
+    with pytest.raises(wire.WireError, match="subtask has the wrong type"):
+        wire.decode(msgpack.packb(raw | {"subtask": 7}))
+    del raw["subtask"]
+    assert wire.decode(msgpack.packb(raw)).subtask is None
 
 
 @pytest.mark.parametrize(

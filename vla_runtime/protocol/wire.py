@@ -11,7 +11,7 @@ import numpy as np
 
 from vla_runtime.common.compatibility import Layout
 from vla_runtime.common.structuring import WrongType, make_converter, mistakes
-from vla_runtime.contracts import ActionChunk, ChunkRequest, PolicySpec
+from vla_runtime.contracts import MAX_SUBTASK_CHARACTERS, ActionChunk, ChunkRequest, PolicySpec
 
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 32 * 2**20
@@ -166,6 +166,7 @@ TYPES = {name: kind for kind, name in NAMES.items()}
 
 
 def encode(message: Message) -> bytes:
+    _check_subtask(message)
     header = {"version": PROTOCOL_VERSION, "type": NAMES[type(message)]}
     frame: bytes = msgpack.packb(header | _plain(message), default=_plain, unicode_errors="replace")
     check_size(len(frame))
@@ -210,6 +211,7 @@ def decode(frame: bytes | memoryview) -> Message:
         if isinstance(first.error, WireError):
             raise WireError(f"{where} {first.error}") from None
         raise WireError(f"{where} is missing." if first.is_missing_key else f"{where} has the wrong type.") from None
+    _check_subtask(message)
     return message
 
 
@@ -217,6 +219,11 @@ def check_size(size: int, limit: int = MAX_MESSAGE_BYTES) -> None:
     """Also before sending: ZeroMQ would lose the message without a word."""
     if size > limit:
         raise WireError(f"A message of {size} bytes is over the limit of {limit}. Send smaller images, or JPEG.")
+
+
+def _check_subtask(message: Message) -> None:
+    if isinstance(message, ActionChunk) and (length := len(message.subtask or "")) > MAX_SUBTASK_CHARACTERS:
+        raise WireError(f"chunk.subtask has {length} characters, and the limit is {MAX_SUBTASK_CHARACTERS}.")
 
 
 def _plain(value: Any) -> Any:
