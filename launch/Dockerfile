@@ -1,5 +1,13 @@
-# The engine, for an NVIDIA GPU. See docs/deploy.md. From the project's root:
+# The engine, for an NVIDIA GPU. The host needs the NVIDIA Container Toolkit, and a driver for CUDA 13.
+# Set VLA_API_KEY and VLA_OPERATOR_KEY to two different secrets (see docs/fleet.md). Then, from the project's root:
 #   docker build -f launch/Dockerfile -t vla-engine .
+#   launch/vla keys lab left-arm right-arm
+#   sudo cp -r lab/engine /srv/vla-keys && sudo chown -R 10001 /srv/vla-keys
+#   docker run -d --gpus all --restart on-failure:5 -p 5570:5570 -p 127.0.0.1:8000:8000 \
+#       -e VLA_API_KEY -e VLA_OPERATOR_KEY -v /srv/vla-keys:/keys:ro -v vla-cache:/cache -v vla-logs:/logs \
+#       vla-engine --policy owner/checkpoint --device cuda
+# `--device cuda` makes a missing GPU an error. Docker does not restart a container whose health check fails.
+
 # torch's wheels bring the CUDA libraries, and `docker run --gpus` brings the driver, so the base needs neither.
 FROM python:3.12-slim-bookworm
 

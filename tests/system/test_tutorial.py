@@ -53,9 +53,8 @@ def test_record_train_run_and_match_lerobot_s_own_evaluation(monkeypatch, backgr
             ready = background.enter_context(serving(*arguments[1:], *ANY_PORTS)).ready
             fleet = FleetClient(ready["http"])
         elif name == "vla" and arguments[0] == "robot":
-            if "--teleop" not in arguments:  # That one needs motors, which test_lerobot_robots.py has.
-                background.enter_context(running(*arguments, "--server", ready["bind"], stdin=subprocess.DEVNULL))
-                eventually(lambda fleet=fleet: robot_named(fleet, "belt").get("ticks"))
+            background.enter_context(running(*arguments, "--server", ready["bind"], stdin=subprocess.DEVNULL))
+            eventually(lambda fleet=fleet: robot_named(fleet, "belt").get("ticks"))
         elif name == "vla":
             address = ["--http", ready["http"]] if arguments[0] == "fleet" else []
             assert main(arguments + address + SMALLER.get(f"{program} {arguments[0]}", [])) == 0
