@@ -1,4 +1,8 @@
-"""openpi's checkpoints, against a plain reference and through openpi's own client."""
+"""openpi's checkpoints, against a plain reference and through openpi's own client.
+
+Once, outside these tests, all 17 set-ups were compared with openpi's own policy at commit 15a9616, with its PyTorch
+network shrunk and in float32. They agreed within 5e-5.
+"""
 
 import json
 import shutil

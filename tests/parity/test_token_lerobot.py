@@ -1,4 +1,8 @@
-"""pi0_fast against LeRobot's own class, and VLA-0-Smol against LeRobot's processors and transformers' generate."""
+"""pi0_fast against LeRobot's own class, and VLA-0-Smol against LeRobot's processors and transformers' generate.
+
+Once, outside these tests, VLA-0-Smol's lerobot-experiments at 977a9c0 on transformers 4.57.1 gave the same prompt and
+logits for the real SmolVLM2-256M, and the same tokens up to its first minus sign.
+"""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""OpenVLA, against transformers' own DINOv2, SigLIP and Llama holding the same weights."""
+"""OpenVLA, against transformers' own DINOv2, SigLIP and Llama holding the same weights.
+
+Once, outside these tests, openvla/openvla at c8f03f4 on transformers 4.40.1 and timm 0.9.16 gave the same tokens and
+actions, with random vision towers of full size and a small Llama.
+"""
 
 import shutil
 

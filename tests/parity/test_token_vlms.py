@@ -1,4 +1,8 @@
-"""VLA-0 and one's own vision-language model, against transformers' generate."""
+"""VLA-0 and one's own vision-language model, against transformers' generate.
+
+Once, outside these tests, NVlabs/vla0 at 731bef2 on transformers 4.57.1 gave the same tokens and actions for a small
+model.
+"""
 
 import pickle
 import shlex

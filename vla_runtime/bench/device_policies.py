@@ -1,6 +1,10 @@
 """Times LeRobot's five common policies on random weights, from request to reply, beside LeRobot's own call.
 
 Each contender has a process to itself, one after another, since three copies of pi0.5 do not fit most GPUs.
+
+`ms` runs from the requests to the last reply, and `plain_ms` is the same with speculation off. `host_ms` leaves out the
+graphs' replays, and `waits` counts the waits for the device. `lerobot_ms` and `compiled_ms` are LeRobot's own batched
+call, and `speed_up` is the first over ours. pi0 and pi0.5 need over 23 GB here, and have run only with --shape tiny.
 """
 
 import logging

@@ -2,6 +2,11 @@
 
 A recording has no previous chunk and no predictions past a miss, other than the answer itself. So a drafter sees only
 the chunk's verified tokens and, in the rows that say so, the actions before its first tick.
+
+The rows `repeat`, `extrapolate` and `lookup` are baselines: the last value, the last move, and the text drafter.
+`action` is the runtime's drafter, and `tree` spends the same depth on a tree, whose chances it learns as the replay
+goes on. A codec's `module:factory` is called with `low`, `high` and `chunk_steps`, and with `others`, the episodes to
+fit on, if it names them.
 """
 
 import sys

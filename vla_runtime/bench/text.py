@@ -1,4 +1,15 @@
-"""Greedy text, prompt included, against transformers in each of its modes and dtypes, and against other servers."""
+"""Greedy text, prompt included, against transformers in each of its modes and dtypes, and against other servers.
+
+The figures in docs/performance.md are against llama-server from the source in llama-cpp-python 0.3.38, built with GCC
+12 and GGML_NATIVE, without a BLAS library. It had an f16 target, a q8_0 drafter, 2 threads and huge pages. Of its three
+settings, the two with `--spec-type draft-simple` were chosen after a short search:
+
+    plain                 -np 8 -kvu
+    depth 3               --spec-draft-n-max 3
+    depth 8 while sure    --spec-draft-n-max 8 --spec-draft-p-min 0.5 -fa off
+
+llama.cpp rounds otherwise than we do, so it wrote our text for only 10 or 11 of the 12 prompts.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Spreads items of work over workers that are slow to start. Each item's result comes once, whoever is lost."""
+"""Spreads items of work over workers that are slow to start. Each item's result comes once, whoever is lost.
+
+A worker that hangs on a live node is waited for.
+"""
 
 import logging
 import time

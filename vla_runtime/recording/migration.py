@@ -1,4 +1,7 @@
-"""Gives a dataset the column for interventions, so that a person's corrections can follow its episodes."""
+"""Gives a dataset the column for interventions, so that a person's corrections can follow its episodes.
+
+The earlier episodes get false, and the column gets no statistics. The disk needs room for a copy of data/.
+"""
 
 import json
 from pathlib import Path

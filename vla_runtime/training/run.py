@@ -1,4 +1,9 @@
-"""A whole run: collect the target's outputs, fit a head, save it, and try it on inputs that it has not seen."""
+"""A whole run: collect the target's outputs, fit a head, save it, and try it on inputs that it has not seen.
+
+The head is an EAGLE-3 in the format of vllm-project/speculators. It reads the stream after the target's last layer,
+which another engine may not offer. Until the end, each token takes 6 bytes of disk for each unit of the target's hidden
+size.
+"""
 
 import json
 import logging

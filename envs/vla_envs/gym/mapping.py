@@ -1,4 +1,9 @@
-"""Which of an environment's observations is which of a policy's features."""
+"""Which of an environment's observations is which of a policy's features.
+
+A camera takes the picture of its name. A lone camera takes the only picture, or else `render`, which is what the
+environment draws. `state` takes the keys named like its values, or a usual key such as `agent_pos`, or the only key of
+its width. A --map may also name `info.KEY`, and nested keys are joined by dots.
+"""
 
 import shlex
 from collections.abc import Mapping

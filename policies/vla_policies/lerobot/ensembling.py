@@ -1,4 +1,7 @@
-"""ACT's temporal ensembling: each tick's action is a weighted mean of every chunk that covered that tick."""
+"""ACT's temporal ensembling: each tick's action is a weighted mean of every chunk that covered that tick.
+
+A robot that does not ask on every tick averages fewer chunks. A new episode or task starts afresh.
+"""
 
 from dataclasses import dataclass
 

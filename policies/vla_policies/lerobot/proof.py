@@ -1,4 +1,8 @@
-"""Compares a route with LeRobot's own loop, on made-up observations, before a robot can connect."""
+"""Compares a route with LeRobot's own loop, on made-up observations, before a robot can connect.
+
+The tests compare groot, flux3, nat_vla, xvla, evo1 and lingbot_vla_v2 in the same way. The other types of
+`PROVED_TYPES` were compared once, on tiny random networks.
+"""
 
 import random
 from collections.abc import Callable, Iterator

@@ -1,4 +1,7 @@
-"""Tells whether LeRobot 0.4 saved a checkpoint. It gave some networks other inputs, and no file names its release."""
+"""Tells whether LeRobot 0.4 saved a checkpoint. It gave some networks other inputs, and no file names its release.
+
+A SmolVLA that was trained on transformers 4.53 has no shifted patches, and needs as_lerobot_04=false.
+"""
 
 from vla_policies.lerobot.saved import Saved
 from vla_policies.tensors import read_small, weight_files

@@ -30,6 +30,7 @@ def recognises(folder: Path) -> bool:
 class Options:
     dataset: str | None = None
     crop_area: float | None = None  # this and the next are LIBERO's by default, if the dataset is
+    # With "dataset" it goes from 0, closed, to 1. With "libero", 1 closes and -1 opens.
     gripper: Literal["dataset", "libero"] | None = None
     rate_hz: int = 0
     deltas: bool = True  # as in all of Open X-Embodiment

@@ -1,4 +1,9 @@
-"""Recognises and describes LeRobot's pi0_fast checkpoints."""
+"""Recognises and describes LeRobot's pi0_fast checkpoints.
+
+Decoding is greedy, so `temperature` and `max_decoding_steps` are not read. In a still scene a chunk with the wrong
+number of coefficients may recur, for which there is `relaxed_decoding`. The inputs of LeRobot 0.4 follow its source,
+and no chunk of that release was compared.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, fields

@@ -1,4 +1,9 @@
-"""Trains the reference architecture: the locator first, then the decoder on what the locator sees."""
+"""Trains the reference architecture: the locator first, then the decoder on what the locator sees.
+
+On the conveyor the expert is disturbed as it works, and each tick is labelled with what it would do from there, so the
+policy learns to correct a bad prefix. Another processor or number of threads gives an equivalent policy, not the same
+bits.
+"""
 
 import json
 import shutil

@@ -65,15 +65,17 @@ class State(Vector):
 
 @dataclass(frozen=True, kw_only=True)
 class CodecSettings:
+    """`integers` needs a tokenizer that spells numbers digit by digit. `fast` scales each range to -1 to 1."""
+
     type: Literal["integers", "bins", "fast"] = "integers"
-    bins: int = 256
-    centres: bool = False
-    leading_space: bool = False
-    end: str | None = None
-    first_id: int | None = None
-    shared: bool = True
-    descending: bool = False
-    tokenizer: str = "action_tokenizer"
+    bins: int = 256  # As integers, they are evenly spaced values from low to high.
+    centres: bool = False  # The integers stand for the centres of that many bins instead.
+    leading_space: bool = False  # A space comes before the first number too.
+    end: str | None = None  # The token after a chunk. By default it is the end of the sequence.
+    first_id: int | None = None  # The token of the first bin or code.
+    shared: bool = True  # If not, each axis has the next block of ids.
+    descending: bool = False  # FAST's codes count down from first_id.
+    tokenizer: str = "action_tokenizer"  # The subfolder that holds FAST's tokenizer.
 
 
 CODEC_KEYS = {
@@ -93,7 +95,7 @@ class Manifest:
     cameras: dict[str, Any] = field(default_factory=dict)  # name -> [height, width], or null for any size
     images: Framing = field(default_factory=Framing)
     processor: dict[str, Any] = field(default_factory=dict)
-    shifted_patches: bool = False
+    shifted_patches: bool = False  # This is for a SmolVLM trained in float32 on transformers 4.55 to 4.57.
     prompt: Wording = field(default_factory=Wording)
     codec: CodecSettings = field(default_factory=CodecSettings)
     action: Action = field(default_factory=Action)

@@ -1,4 +1,8 @@
-"""VLA-0's checkpoints: a Qwen2.5-VL folder, with the run's config.yaml and statistics in it or beside it."""
+"""VLA-0's checkpoints: a Qwen2.5-VL folder, with the run's config.yaml and statistics in it or beside it.
+
+Our grammar is narrower than VLA-0's own, so the tokens are its tokens whenever those are a well-formed chunk. Actions
+are in the dataset's own terms, and no file says whether they are deltas.
+"""
 
 import logging
 import os

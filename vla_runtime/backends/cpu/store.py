@@ -1,4 +1,7 @@
-"""Keeps compiled kernels on disk. A file that is missing, damaged or another user's is compiled again."""
+"""Keeps compiled kernels on disk. A file that is missing, damaged or another user's is compiled again.
+
+They lie in ~/.cache/vla-runtime, or under XDG_CACHE_HOME.
+"""
 
 import contextlib
 import hashlib

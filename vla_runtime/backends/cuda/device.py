@@ -1,4 +1,8 @@
-"""What the cuda back end asks of its device: to copy, to record work as a graph, and to be waited for."""
+"""What the cuda back end asks of its device: to copy, to record work as a graph, and to be waited for.
+
+With TRITON_INTERPRET=1, `--backend cuda --device cpu` runs this back end in Triton's interpreter, which has no
+bfloat16. The interpreter of Triton 3.5 and 3.6 fails with numpy 2.5, and works with 2.3.
+"""
 
 import gc
 import warnings

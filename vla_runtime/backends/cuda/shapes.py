@@ -1,4 +1,8 @@
-"""The padded shapes for which graphs are recorded, and how attention is launched for each."""
+"""The padded shapes for which graphs are recorded, and how attention is launched for each.
+
+A batch that fits no shape runs the same kernels without a graph. For a vocabulary of 150,000 in 16 bits, the graphs'
+logits take about 1.1 GB while they are recorded, and 0.6 GB afterwards.
+"""
 
 from bisect import bisect_left
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""Draws a robot, a policy, a link and their faults from a seed."""
+"""Draws a robot, a policy, a link and their faults from a seed.
+
+Schedules leave out the false readings that no robot could tell from true ones.
+"""
 
 from dataclasses import dataclass
 from random import Random

@@ -1,4 +1,8 @@
-"""DFlash: one pass over the newest token and a block of masks guesses all the block's tokens at once."""
+"""DFlash: one pass over the newest token and a block of masks guesses all the block's tokens at once.
+
+A sliding window is counted from each row, as in SpecForge. speculators counts it from the block's start, so past the
+window its heads guess a little worse here.
+"""
 
 import torch
 from torch import Tensor

@@ -26,13 +26,15 @@ class GatewayConfig:
     name, scheme = "", ""  # of its option and table; of its address
 
     bind: str
-    policy: str | None = None
+    policy: str | None = None  # It must be named if the engine serves several.
     task: str | None = None  # for clients that send none
-    task_key: str | None = None
+    task_key: str | None = None  # The client's key that holds the task.
     rename_cameras: dict[str, str] = field(default_factory=dict)  # the client's key -> the policy's camera
     state: dict[str, Span] = field(default_factory=dict)  # the client's key -> its place in the policy's state
-    rate_hz: int | None = None
-    replan_steps: int | None = None  # that clients play of a chunk, which neither protocol says
+    rate_hz: int | None = None  # The robots' rate, for admission, if the checkpoint has none. It is 30 by default.
+    # The steps that clients play of a chunk, which neither protocol says. Ticks are counted by it, so a wrong number
+    # makes drafts worse, and changes which noise a sampling policy draws.
+    replan_steps: int | None = None
 
     def __post_init__(self) -> None:
         Address.parse(self.bind, self.scheme)

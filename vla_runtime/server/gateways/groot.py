@@ -1,4 +1,10 @@
-"""Isaac-GR00T's protocol: ZeroMQ requests and replies, each one frame of msgpack that names an endpoint."""
+"""Isaac-GR00T's protocol: ZeroMQ requests and replies, each one frame of msgpack that names an endpoint.
+
+It is that of gr00t/policy/server_client.py, from N1.6 on. `get_action` takes `video`, `state` and `language`, nested or
+flat, and its time dimension holds the policy's history and the present. Actions are float32 [batch, steps, values].
+They come under `action`, or under the state's own keys if the policy's names show which is which. An error is {"error":
+text}. The API key is inside the message, so ZeroMQ takes a stranger's message in before it can be refused.
+"""
 
 import asyncio
 import contextlib

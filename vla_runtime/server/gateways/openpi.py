@@ -1,4 +1,10 @@
-"""openpi's protocol: over a WebSocket, the server sends its metadata, then one map of actions for each observation."""
+"""openpi's protocol: over a WebSocket, the server sends its metadata, then one map of actions for each observation.
+
+The metadata are the policy's name and spec. Nested keys are joined by `/`, and an image's channels may come first or
+last. A reply has `actions`, as float64 [steps, axes], and `server_timing`, `policy_timing` and `speculation`. An error
+is a text frame, and then the close code 1011. GET /healthz is 200 while the engine is warm and not stuck. A handshake
+with an Origin header is refused, which shuts web pages out.
+"""
 
 import asyncio
 import contextlib

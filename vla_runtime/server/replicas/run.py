@@ -1,4 +1,12 @@
-"""`vla serve --replicas`: this process is the front door, and Ray runs the engines."""
+"""`vla serve --replicas`: this process is the front door, and Ray runs the engines.
+
+Each replica has every policy and model, and takes a GPU or else a share of the cores. `max_robots` and `max_queue` are
+for each replica. One on another machine listens on Ray's network, whatever `bind` and `http` say.
+
+When a replica is lost its robots hold and move, and a text request is tried on one other replica. A stream that has
+begun ends with the error `replica_lost`. Robots do not move back to a restarted replica, and one that meets other
+weights pauses. A replica that serves only text and hangs is passed over until it recovers, and is not restarted.
+"""
 
 import time
 from collections.abc import Callable, Mapping
