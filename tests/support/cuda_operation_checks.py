@@ -7,6 +7,7 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
+from tiny_models import mask_of
 from cuda_support import assert_close
 
 pytest.importorskip("triton")
@@ -197,6 +198,19 @@ class OperationChecks:
         ]
         choices = Choices([0, 0, 10] + [0] * 6, [2**31, size, 20] + [size] * 6, rules)
         assert self.check_sampler(pair, logits, choices) == [size - 1, 5, 15, 5, 8, 8, *[NO_TOKEN] * 3]
+
+    def test_masks(self, pair):
+        size = SIZES.vocabulary
+        logits = torch.randn(7, size, generator=torch.Generator().manual_seed(0)).clamp(-3, 3)
+        logits[0, [62, 63, 64]] = torch.tensor([9.0, 8, 9])  # The last bit of a word is its sign.
+        logits[1, 7] = math.nan  # It is not allowed, so it does no harm.
+        sets = [[0, 63, 65], [size - 1], [5, 9], range(1, size, 3), range(2, size, 3), [40], []]
+        rules = [RowRule(row=row, mask=mask_of(tokens)) for row, tokens in enumerate(sets)]
+        rules[2].edits = {4: (1.0, 90.0), 9: (1.0, 20.0)}
+        rules[3] = replace(rules[3], temperature=1.0, noise_key=3)
+        rules[4] = replace(rules[4], temperature=2.0, noise_key=4, top_k=9, top_p=0.8)
+        tokens = self.check_sampler(pair, logits, Choices([0] * 7, [size] * 7, rules))
+        assert (tokens[:3], tokens[3] % 3, tokens[4] % 3, tokens[5:]) == ([63, size - 1, 9], 1, 2, [40, NO_TOKEN])
 
     def test_draws(self, pair):
         logits = torch.randn(12, SIZES.vocabulary, generator=torch.Generator().manual_seed(0))

@@ -2,12 +2,14 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from vla_runtime.backends.choices import TokenMask
 from vla_runtime.backends.choose import make_backend
 from vla_runtime.errors import DecodeError
 from vla_runtime.models.costs import CostModel
@@ -58,6 +60,13 @@ def model_of(module, backend="auto", dtype=torch.float32, device="cpu", rounding
 def fixed_costs(seconds_by_rows):
     """With these, what the planner does depends on no timing."""
     return CostModel(seconds_by_rows, learns=False)
+
+
+def mask_of(tokens):
+    """It is no wider than it has to be, as a target's mask may be narrower than its drafter's vocabulary."""
+    flags = np.zeros(32 * (max(tokens, default=0) // 32 + 1), bool)
+    flags[list(tokens)] = True
+    return TokenMask(np.packbits(flags, bitorder="little"))
 
 
 def finish(runner, *sequences):

@@ -194,7 +194,7 @@ def image(url):
     [
         ({"model": "gpt"}, 404, "model", "'gpt' is not served"),
         ({"messages": []}, 400, "messages", "at least 1"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, 400, "messages[0].role", "user"),
+        ({"messages": [{"role": "robot", "content": "x"}]}, 400, "messages[0].role", "user"),
         ({"messages": [{"role": "user"}]}, 400, "messages[0].content", "required"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, 400, "messages[0].content[0].text", "requ"),
         ({"messages": [{"role": "user", "content": "x" * CONTEXT}]}, 400, "messages", "holds 30000"),
@@ -208,8 +208,7 @@ def image(url):
         ({"n": 13}, 400, "n", "12 choices"),
         ({"top_logprobs": 2}, 400, "top_logprobs", "logprobs set"),
         ({"logit_bias": {"999": 1}}, 400, "logit_bias", "vocabulary"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools", "not supported"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format", "not supported"),
+        ({"functions": [{"name": "f"}]}, 400, "functions", "not supported"),
         ({"extra_body": {"temprature": 1}}, 400, "temprature", "not supported"),
         (image("picture.png"), 400, "messages", "No URL or path is fetched"),
         (image("data:image/png;base64,!"), 400, "messages", "base64"),

@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from vla_runtime.backends.base import Backend, Executor, completed
 from vla_runtime.backends.batch import BLOCK_TOKENS, Batch, BlockTable, Segment
 from vla_runtime.backends.cache import KVCache
-from vla_runtime.backends.choices import Choices, RowRule, Sampled
+from vla_runtime.backends.choices import Choices, RowRule, Sampled, TokenMask
 from vla_runtime.backends.reference import sampler
 from vla_runtime.backends.reference.backend import TorchExecutor
 from vla_runtime.common.exclusive import give_way
@@ -95,8 +96,9 @@ def _run(executor: Executor, segments: list[Segment], choices: Choices | None = 
 
 
 def _varied_choices(rows: int, vocabulary: int) -> Choices:
+    mask = TokenMask(np.full(4 * -(-vocabulary // 32), 0b01001011, np.uint8))
     rules = [
-        RowRule(row=1, temperature=0.8, top_k=min(40, vocabulary), noise_key=1),
+        RowRule(row=1, mask=mask, temperature=0.8, top_k=min(40, vocabulary), noise_key=1),
         RowRule(row=2, allowed=list(range(0, vocabulary, 7)), edits={0: (1.3, -0.5)}),
     ]
     return Choices([0] * rows, [vocabulary] * rows, [rule for rule in rules if rule.row < rows])

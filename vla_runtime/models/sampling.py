@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vla_runtime.backends.choices import Choices, RowRule
+from vla_runtime.backends.choices import Choices, RowRule, TokenMask
 from vla_runtime.backends.memory import to_device
 from vla_runtime.errors import DecodeError
 from vla_runtime.models.limits import check_ids
@@ -108,7 +108,9 @@ def add_rows(
     rules = []
     for row, (path, tokens) in enumerate(zip(paths, allowed, strict=True), len(choices.low)):
         rule = RowRule(row=row, edits=output_edits)
-        if type(tokens) is not range or tokens.step != 1 or tokens.start < 0:
+        if isinstance(tokens, TokenMask):
+            rule.mask = tokens
+        elif type(tokens) is not range or tokens.step != 1 or tokens.start < 0:
             rule.allowed = sorted(tokens)
         if sampling.edits_logits and path:
             rule.edits = output_edits | {token: _edit(sampling, token, (output + path).count(token)) for token in path}
@@ -125,9 +127,11 @@ def add_rows(
         rules.append(rule)
     for rule, tokens in zip(rules, allowed, strict=True):
         run = tokens if rule.allowed is None and isinstance(tokens, range) else range(0)
+        if rule.mask is not None:
+            run = range(vocabulary)
         choices.low.append(run.start)
         choices.high.append(run.stop)
-        if rule.allowed is not None or rule.edits or rule.temperature:
+        if rule.allowed is not None or rule.mask is not None or rule.edits or rule.temperature:
             choices.rules.append(rule)
 
 

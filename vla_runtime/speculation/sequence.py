@@ -1,6 +1,8 @@
 """One sequence being decoded, and what its drafter must offer."""
 
 import hashlib
+import math
+import time
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -11,17 +13,30 @@ import numpy as np
 from torch import Tensor
 
 from vla_runtime.backends.batch import BLOCK_TOKENS, BlockTable, Segment
-from vla_runtime.backends.choices import NO_TOKEN, Choices
+from vla_runtime.backends.choices import NO_TOKEN, Choices, TokenMask
 from vla_runtime.models.sampling import Logprobs, Sampling, add_argmax_rows, add_rows
 from vla_runtime.speculation.acceptance import Belief
 from vla_runtime.speculation.draft import Draft
 
 # It takes the output so far, and gives the tokens that may follow. If there are none, the output is complete.
+# A set that may be as wide as the vocabulary comes as a `TokenMask`.
 Grammar = Callable[[list[int]], Collection[int]]
 FinishReason = Literal["stop", "length", "error", "cancelled"]
 ANY_TOKEN = range(2**31)
 GREEDY = Sampling()
 SHORT_ROWS = 8  # So few uncached tokens, such as one and those that its grammar fixed, do not count as a prefill.
+MASKING_S = 0.004  # Masks take time, and robots may be waiting. After so long, a draft or a run of fixed tokens is cut.
+
+
+class DeadEnd(tuple[int, ...]):
+    """A grammar's answer where no token may follow, although the output is not complete. A draft ends before it."""
+
+    reason: str
+
+    def __new__(cls, reason: str) -> "DeadEnd":
+        dead_end = super().__new__(cls)
+        dead_end.reason = reason
+        return dead_end
 
 
 class Drafter(Protocol):
@@ -55,7 +70,9 @@ class Sequence:
     finish_reason: FinishReason | None = None
     error: str | None = None
     allowed: Collection[int] = ANY_TOKEN  # What the grammar lets follow the output.
-    logprobs: list[Logprobs] = field(default_factory=list)  # One for each chosen token.
+    logprobs: list[Logprobs] = field(
+        default_factory=list
+    )  # One for each token, since none is then left to the grammar.
     table: BlockTable = field(default_factory=BlockTable)
     acceptance_offsets: dict[str, Belief] = field(default_factory=lambda: defaultdict(Belief))  # By drafter.
     prompt_length: int = 0
@@ -147,17 +164,28 @@ class Sequence:
         self.finish_reason = "error"
         self.error = cause if isinstance(cause, str) else f"{type(cause).__name__}: {cause}"
 
+    def is_chosen_from(self, allowed: Collection[int]) -> bool:
+        """Whether the token needs the target. One that the grammar fixes does only for its log-probability."""
+        return len(allowed) > 1 or self.top_logprobs is not None
+
+    def masking_deadline(self) -> float:
+        """By `time.perf_counter`. Other grammars have none, so that a run on the virtual clock repeats."""
+        return time.perf_counter() + MASKING_S if isinstance(self.allowed, TokenMask) else math.inf
+
     def follow_grammar(self) -> None:
         """Appends the tokens that the grammar fixes, which need no pass, and ends the sequence when it is due."""
+        deadline = self.masking_deadline()
         while self.finish_reason is None:
             if self.grammar is not None:
                 self.allowed = self.grammar(self.output)
             count = len(self.allowed)
-            if count == 0:
+            if isinstance(self.allowed, DeadEnd):
+                self.fail(self.allowed.reason)
+            elif count == 0:
                 self.finish_reason = "stop"
             elif len(self.output) >= self.max_tokens:
                 self.finish_reason = "length"
-            elif count == 1:
+            elif not self.is_chosen_from(self.allowed) and time.perf_counter() < deadline:
                 self.output += self.allowed
                 self.grammar_tokens += 1
                 if self.output[-1] in self.stop_tokens:

@@ -1,5 +1,6 @@
 """Makes a draft fit to be verified, and afterwards keeps just the part of it that the target itself chose."""
 
+import time
 from collections.abc import Collection
 
 from vla_runtime.backends.batch import MAX_TREE_NODES
@@ -22,12 +23,13 @@ def prune(sequence: Sequence, draft: Draft, room: int, vocabulary: int, window: 
     following = sequence.allowed
     allowed = [following]
     text = sequence.output.copy() if grammar is not None and draft.tokens else []
+    deadline = sequence.masking_deadline()
     for token in draft.tokens[: room if room < deepest else deepest]:
         if token not in following or token in stop_tokens or not 0 <= token < vocabulary:
             break
         if grammar is not None:
             text.append(token)
-            if not (following := grammar(text)):
+            if time.perf_counter() > deadline or not (following := grammar(text)):
                 break
         allowed.append(following)
     return draft.first(len(allowed) - 1), allowed
@@ -48,7 +50,10 @@ def _prune_tree(sequence: Sequence, tree: Draft, deepest: int, vocabulary: int) 
     allowed = [sequence.allowed]
     paths: list[list[int]] = [[]]
     rows = {-1: 0}  # By the original tree's numbers.
+    deadline = sequence.masking_deadline()
     for node in trunk[1:] + branches:
+        if time.perf_counter() > deadline:
+            break
         token = tree.tokens[node]
         parent_row = rows.get(tree.parents[node])
         if parent_row is None or len(paths[parent_row]) >= deepest or token not in allowed[parent_row]:
@@ -98,11 +103,11 @@ def commit(sequence: Sequence, draft: Draft, allowed: Allowed, chosen: list[int]
     free_rows = []
     for row in accepted:
         output.append(chosen[row])
-        if len(allowed[row]) > 1:
+        if row == 0 or sequence.is_chosen_from(allowed[row]):
             free_rows.append(row)
     sequence.chosen_tokens += len(free_rows)
     sequence.grammar_tokens += len(accepted) - len(free_rows)
-    if len(allowed[last]) > 1:
+    if last == 0 or sequence.is_chosen_from(allowed[last]):
         free_rows.append(last)
         sequence.commit(chosen[last])
     else:

@@ -4,15 +4,18 @@ import copy
 import re
 import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 from vla_runtime.common.encoding import is_utf8
 from vla_runtime.errors import DecodeError, PromptTooLong
 from vla_runtime.text.pictures import MAX_IMAGES, Picture
+from vla_runtime.text.structured.calls import Call, describe, result_text
+from vla_runtime.text.structured.shape import Tool
 from vla_runtime.text.tiling import MARKERS, Tiling
 
-ROLES = ("system", "user", "assistant")
+ROLES = ("system", "user", "assistant", "tool")
 SLICE_CHARACTERS = 2**14  # A long text is checked in slices, so that checks can end early and share the GIL.
 USUAL_TOKEN_CHARACTERS = 6  # Prose has fewer for each token, so prose that fits is not tokenised twice.
 
@@ -22,6 +25,12 @@ class Turn:
     role: str
     parts: Sequence[str | Picture]
     name: str | None = None
+    calls: Sequence[Call] = ()  # An assistant's.
+    call_id: str | None = None  # The call that a tool's turn answers.
+
+
+class TemplateRefusal(DecodeError):
+    """The model's chat template has raised."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +68,20 @@ class Prompter:
         if count > MAX_IMAGES:
             raise DecodeError(f"A prompt may have {MAX_IMAGES} images at most, and this one has {count}.")
 
-    def chat(self, turns: list[Turn]) -> Prompt:
+    def chat(self, turns: list[Turn], tools: Sequence[Tool] = ()) -> Prompt:
         """What a turn says stays text, even if it spells one of the template's own tokens."""
+        first, *others = turns = _with_calls_as_text(turns)
+        if not tools:
+            return self._chat(turns)
+        described = describe(tools)
+        if first.role == "system":
+            return self._chat([replace(first, parts=[*first.parts, "\n" + described]), *others])
+        try:
+            return self._chat([Turn("system", [described]), *turns])
+        except TemplateRefusal:  # Some templates have no system role.
+            return self._chat([replace(first, parts=[described + "\n", *first.parts]), *others])
+
+    def _chat(self, turns: list[Turn]) -> Prompt:
         pictures = [part for turn in turns for part in turn.parts if isinstance(part, Picture)]
         self.check_images(len(pictures))
         if not self.chats:
@@ -74,7 +95,7 @@ class Prompter:
         try:
             text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         except Exception as error:  # a template may raise whatever it likes, as on roles that do not alternate
-            raise DecodeError(f"The model's chat template refuses these messages: {str(error)[:200]}") from error
+            raise TemplateRefusal(f"The model's chat template refuses these messages: {str(error)[:200]}") from error
         self._refuse_far_too_long(text.replace(self._escape, ""))  # Only now, since a template may leave text out.
         if self._tiling is None:
             return Prompt(self._encode(text))
@@ -141,6 +162,32 @@ class Prompter:
             f"The prompt has {len(text)} characters, and the context holds {self._context_tokens} tokens. "
             "Shorten the prompt."
         )
+
+
+def _with_calls_as_text(turns: list[Turn]) -> list[Turn]:
+    """Every template can then show them. Results become one turn of the user's, in the order of their calls."""
+    plain = []
+    places: dict[str | None, int] = {}  # By a call's id.
+    for are_results, group in groupby(turns, lambda turn: turn.role == "tool"):
+        run = list(group)
+        if any(turn.calls and turn.role != "assistant" for turn in run):
+            raise DecodeError("Only an assistant's message may have tool_calls.")
+        if any((turn.call_id is not None) != are_results for turn in run):
+            raise DecodeError("A message has a tool_call_id if its role is 'tool', and only then.")
+        if not are_results:
+            for turn in run:
+                places.update({call.id: place for place, call in enumerate(turn.calls)})
+                parts = [*filter(None, turn.parts), *(call.as_text() for call in turn.calls)]
+                plain.append(replace(turn, parts=parts) if turn.calls else turn)
+            continue
+        if strays := [turn.call_id for turn in run if turn.call_id not in places]:
+            raise DecodeError(f"The tool_call_id {strays[0]!a:.80} is that of no call in an earlier message.")
+        results: list[str | Picture] = []
+        for turn in sorted(run, key=lambda turn: places[turn.call_id]):
+            results += [part for part in turn.parts if isinstance(part, Picture)]
+            results.append(result_text("\n".join(part for part in turn.parts if isinstance(part, str))))
+        plain.append(Turn("user", results))
+    return plain
 
 
 def _slices(text: str) -> Iterator[str]:

@@ -20,6 +20,7 @@ from vla_runtime.text.job import Delta, TextJob
 from vla_runtime.text.model import TextModel
 from vla_runtime.text.prompts import Prompt, Prompter
 from vla_runtime.text.settings import Settings
+from vla_runtime.text.structured.compiler import Compiled, Compiler
 
 VISION_SHARE = 2  # The vision tower gets this many seconds for each that the decoding of other jobs gets.
 VISION_ITEM_S = 0.2  # The longest that it runs at a time.
@@ -49,6 +50,7 @@ class TextRunner(Runner[tuple[TextJob, Delta]]):
         self.tokens = TokenRunner(target, drafter, batching)
         self.prompter = Prompter(model.checkpoint.tokenizer, model.checkpoint.tiling, self.tokens.context_tokens)
         self.token_bytes = TokenBytes(model.checkpoint.tokenizer)
+        self.compiler = Compiler(model.checkpoint.tokenizer, model.checkpoint.stop_tokens, target.vocabulary)
         self.jobs: dict[TextJob, None] = {}  # The unfinished ones, by age.
         self._checkpoint = model.checkpoint
         self._images = model.images
@@ -58,21 +60,26 @@ class TextRunner(Runner[tuple[TextJob, Delta]]):
         self._vision_slice_s = 0.0  # What the last one took.
         self._decoding_since: float | None = None  # It is set between the launch and the finish of a token item.
 
-    def prepare(self, prompt: Prompt, settings: Settings) -> TextJob:
+    def prepare(self, prompt: Prompt, settings: Settings, compiled: Compiled | None = None) -> TextJob:
         """Refuses what cannot run. It changes nothing, so another thread may call it."""
         self.tokens.check_length(len(prompt.ids))
         self.tokens.check_tokens([token for token in prompt.ids if token >= 0 or not prompt.pictures])
         self.tokens.check_tokens(settings.logit_bias)
+        if compiled is not None:
+            compiled.shape.check_stops(settings.stops)
         sequence = Sequence(
             prompt=prompt.ids,
             max_tokens=settings.max_tokens,
             sampling=settings.sampling(),
             stop_tokens=self._checkpoint.stop_tokens,
+            grammar=None if compiled is None else compiled.grammar(),
             drafter=LookupDrafter(),
             depth=resolve_depth(settings.speculation),
             top_logprobs=settings.logprobs,
         )
-        return TextJob(prompt, sequence, settings.stops, Detokenizer(self._checkpoint.tokenizer, prompt.ids))
+        detokenizer = Detokenizer(self._checkpoint.tokenizer, prompt.ids)
+        calls = None if compiled is None else compiled.call_reader()
+        return TextJob(prompt, sequence, settings.stops, detokenizer, calls)
 
     def submit(self, job: TextJob) -> None:
         if job.prompt.pictures:

@@ -3,19 +3,20 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import Any
 
 from vla_runtime.config import resolve_depth
 from vla_runtime.errors import DecodeError
 from vla_runtime.models.sampling import Sampling
+from vla_runtime.text.structured.shape import Shape, ShapeKeywords, read_shape
 
 MAX_STOPS = 16
 MAX_STOP_CHARACTERS = 256
 MAX_TOP_LOGPROBS = 20
 
 
-class Keywords(TypedDict, total=False):
-    """`Settings`, as keyword arguments."""
+class Keywords(ShapeKeywords, total=False):
+    """`Settings` and the answer's shape, as keyword arguments."""
 
     max_tokens: int
     temperature: float
@@ -69,3 +70,11 @@ class Settings:
             frequency_penalty=self.frequency_penalty,
             logit_bias=self.logit_bias,
         )
+
+
+def read_keywords(keywords: Mapping[str, Any]) -> tuple[Settings, Shape | None]:
+    of_shape = {name: value for name, value in keywords.items() if name in ShapeKeywords.__annotations__}
+    settings = Settings(**{name: value for name, value in keywords.items() if name not in of_shape})
+    if (shape := read_shape(**of_shape)) is not None:
+        shape.check_stops(settings.stops)
+    return settings, shape

@@ -11,7 +11,7 @@ from vla_runtime.backends.batch import BLOCK_TOKENS, Batch
 from vla_runtime.backends.cache import KVCache
 from vla_runtime.backends.choices import Choices, Sampled
 from vla_runtime.backends.cuda.device import Device, Work
-from vla_runtime.backends.cuda.inputs import Layout
+from vla_runtime.backends.cuda.inputs import Layout, mask_words
 from vla_runtime.backends.cuda.ops import CudaOps
 from vla_runtime.backends.cuda.shapes import MAX_PADDED_LOGIT_ROWS, PADDED_ROWS, Shape, Shapes
 from vla_runtime.backends.weights import Weights
@@ -55,6 +55,7 @@ class CudaExecutor:
         layouts = [self._layout(shape) for shape in self._shapes.padded.values()]
         table_entries = max_batch * (context_tokens // BLOCK_TOKENS + 1)
         input_size = max(layout.tail_start for layout in layouts) + table_entries + LIST_ENTRIES
+        input_size += MAX_PADDED_LOGIT_ROWS * mask_words(weights.architecture.vocabulary)
         self._buffers = Buffers(weights, cache, input_size, PADDED_ROWS[-1], MAX_PADDED_LOGIT_ROWS)
         # The largest goes first, so that the others find its memory in the pool that they share.
         self._graphs = {layout.shape: (layout, self._record(layout)) for layout in reversed(layouts)}

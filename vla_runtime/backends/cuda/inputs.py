@@ -1,7 +1,7 @@
 """Packs a batch and its choices into one buffer of int64, so that a step is one upload.
 
 The buffer starts with the columns, padded to the shape. Then comes a tail of any length, with the block tables and the
-sampler's lists, of which only the part in use is uploaded.
+sampler's lists and masks, of which only the part in use is uploaded.
 """
 
 import numpy as np
@@ -37,12 +37,13 @@ class Layout:
         self._padding = np.zeros(self.tail_start, np.int64)
         self._padding[self._places["indices"]] = -1
         settings = self._padding[self._places["settings"]].reshape(-1, len(SETTINGS))
-        settings[:, [COLUMN["count"], COLUMN["list_start"]]] = -1
+        settings[:, [COLUMN["count"], COLUMN["list_start"], COLUMN["mask_start"]]] = -1
 
     def size(self, batch: Batch, choices: Choices) -> int:
         """How much of a buffer they take."""
         lists = sum(len(rule.allowed or ()) + 3 * len(rule.edits) for rule in choices.rules)
-        return self.tail_start + len(batch.blocks) + lists
+        masks = sum(rule.mask is not None for rule in choices.rules)
+        return self.tail_start + len(batch.blocks) + lists + masks * mask_words(self._vocabulary)
 
     def views(self, buffer: Tensor) -> dict[str, Tensor]:
         return {name: buffer[place] for name, place in self._places.items()} | {"tail": buffer[self.tail_start :]}
@@ -66,7 +67,7 @@ class Layout:
         counts = np.minimum(choices.high, self._vocabulary) - settings[:, COLUMN["low"]]
         settings[:, COLUMN["count"]] = np.maximum(counts, 0)
         for rule in choices.rules:
-            used = _write_rule(rule, settings[rule.row], tail, used)
+            used = _write_rule(rule, settings[rule.row], tail, used, self._vocabulary)
 
     def _write(self, buffer: np.ndarray, name: str, values: list[int] | np.ndarray) -> None:
         start = self._places[name].start
@@ -81,7 +82,12 @@ class Layout:
         return tiles
 
 
-def _write_rule(rule: RowRule, settings: np.ndarray, tail: np.ndarray, used: int) -> int:
+def mask_words(vocabulary: int) -> int:
+    """How much of the tail one row's mask takes."""
+    return -(-vocabulary // 64)
+
+
+def _write_rule(rule: RowRule, settings: np.ndarray, tail: np.ndarray, used: int, vocabulary: int) -> int:
     """Returns how much of the tail is then in use."""
     if rule.temperature:
         settings[COLUMN["top_k"]] = min(rule.top_k, 2**62)
@@ -94,6 +100,12 @@ def _write_rule(rule: RowRule, settings: np.ndarray, tail: np.ndarray, used: int
         settings[COLUMN["count"]] = len(rule.allowed)
         tail[used : used + len(rule.allowed)] = rule.allowed
         used += len(rule.allowed)
+    if rule.mask is not None:
+        settings[COLUMN["mask_start"]] = used
+        bits = tail[used : used + mask_words(vocabulary)].view(np.uint8)
+        bits[: len(rule.mask.bits)] = rule.mask.bits[: len(bits)]
+        bits[len(rule.mask.bits) :] = 0
+        used += mask_words(vocabulary)
     if count := len(rule.edits):
         settings[COLUMN["edit_start"]] = used
         settings[COLUMN["edit_count"]] = count

@@ -12,8 +12,19 @@ NO_TOKEN = tl.constexpr(choices.NO_TOKEN)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 
 # A row's settings are these int64s. Those named as floats hold the bits of a float64. The starts are places in `tail`.
-SETTINGS = ("low", "count", "list_start", "edit_start", "edit_count", "top_k", "noise_key", "temperature", "top_p")
-LOW, COUNT, LIST_START, EDIT_START, EDIT_COUNT, TOP_K, NOISE_KEY, TEMPERATURE, TOP_P, WIDTH = map(
+SETTINGS = (
+    "low",
+    "count",
+    "list_start",
+    "mask_start",
+    "edit_start",
+    "edit_count",
+    "top_k",
+    "noise_key",
+    "temperature",
+    "top_p",
+)
+LOW, COUNT, LIST_START, MASK_START, EDIT_START, EDIT_COUNT, TOP_K, NOISE_KEY, TEMPERATURE, TOP_P, WIDTH = map(
     tl.constexpr, range(len(SETTINGS) + 1)
 )
 
@@ -43,14 +54,13 @@ def choose(scores, logits, settings, tail, wants_probabilities, results, VOCABUL
     count = tl.load(settings + COUNT).to(tl.int32)
     if count < 0:  # This is a padding row.
         return
-    low = tl.load(settings + LOW)
-    list_start = tl.load(settings + LIST_START)
+    allowed = (tl.load(settings + LOW), tl.load(settings + LIST_START), tl.load(settings + MASK_START))
     temperature = _as_float(tl.load(settings + TEMPERATURE))
 
     lane_best = tl.full([BLOCK], float("-inf"), tl.float32)
     lane_token = tl.zeros([BLOCK], tl.int64)
     for start in range(0, count, BLOCK):
-        tokens, run = _candidates(scores, tail, low, list_start, count, start, BLOCK)
+        tokens, run = _candidates(scores, tail, allowed, count, start, BLOCK)
         run = tl.where(run != run, float("inf"), run)
         lane_token = tl.where(run > lane_best, tokens, lane_token)
         lane_best = tl.maximum(run, lane_best)
@@ -64,15 +74,15 @@ def choose(scores, logits, settings, tail, wants_probabilities, results, VOCABUL
         top_k = tl.load(settings + TOP_K).to(tl.float32)
         top_p = _as_float(tl.load(settings + TOP_P))
         if top_k > 0:
-            reach = _least_reach(scores, tail, low, list_start, count, best, temperature, top_k, False, BLOCK)
+            reach = _least_reach(scores, tail, allowed, count, best, temperature, top_k, False, BLOCK)
         if top_p < 1:
-            mass = top_p * _within(scores, tail, low, list_start, count, best, temperature, reach, True, BLOCK)
-            by_mass = _least_reach(scores, tail, low, list_start, count, best, temperature, mass, True, BLOCK)
+            mass = top_p * _within(scores, tail, allowed, count, best, temperature, reach, True, BLOCK)
+            by_mass = _least_reach(scores, tail, allowed, count, best, temperature, mass, True, BLOCK)
             reach = tl.minimum(reach, by_mass)
         noise_key = tl.load(settings + NOISE_KEY)
         lane_best = tl.full([BLOCK], float("-inf"), tl.float32)
         for start in range(0, count, BLOCK):
-            tokens, run = _candidates(scores, tail, low, list_start, count, start, BLOCK)
+            tokens, run = _candidates(scores, tail, allowed, count, start, BLOCK)
             gap = (best - run) / temperature
             perturbed = tl.where(gap <= reach, _gumbel_noise(noise_key, tokens) - gap, float("-inf"))
             lane_token = tl.where(perturbed > lane_best, tokens, lane_token)
@@ -90,22 +100,26 @@ def _as_float(bits):
 
 
 @triton.jit
-def _candidates(scores, tail, low, list_start, count, start, BLOCK: tl.constexpr):
-    """The next tokens that the row may choose, from its list or else from its range, and their scores."""
+def _candidates(scores, tail, allowed, count, start, BLOCK: tl.constexpr):
+    """The next tokens of the row's list, or else of its range, and their scores. One outside its mask scores -inf."""
+    low, list_start, mask_start = allowed
     n = start + tl.arange(0, BLOCK)
     inside = n < count
     tokens = low + n
     if list_start >= 0:
         tokens = tl.load(tail + list_start + n, inside, 0)
+    if mask_start >= 0:
+        words = tl.load(tail + mask_start + (tokens >> 6), inside, 0)
+        inside = inside & (((words >> (tokens & 63)) & 1) != 0)
     return tokens, tl.load(scores + tokens, inside, float("-inf"))
 
 
 @triton.jit
-def _within(scores, tail, low, list_start, count, best, temperature, reach, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
+def _within(scores, tail, allowed, count, best, temperature, reach, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
     """How many tokens lie within this reach, or else their probability mass, with the best token's as 1."""
     total = tl.zeros([BLOCK], tl.float32)
     for start in range(0, count, BLOCK):
-        _, run = _candidates(scores, tail, low, list_start, count, start, BLOCK)
+        _, run = _candidates(scores, tail, allowed, count, start, BLOCK)
         gap = (best - run) / temperature
         if BY_MASS:
             total += tl.where(gap <= reach, tl.exp(-gap), 0.0)
@@ -115,16 +129,14 @@ def _within(scores, tail, low, list_start, count, best, temperature, reach, BY_M
 
 
 @triton.jit
-def _least_reach(
-    scores, tail, low, list_start, count, best, temperature, wanted, BY_MASS: tl.constexpr, BLOCK: tl.constexpr
-):
+def _least_reach(scores, tail, allowed, count, best, temperature, wanted, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
     """Floats that are not negative have the order of their bits, so bisecting those finds it exactly, with no sort."""
     too_low = tl.full([], -1, tl.int32)
     enough = tl.full([], INFINITY_BITS, tl.int32)
     for _ in range(31):
         middle = enough - (enough - too_low) // 2
         reach = middle.to(tl.float32, bitcast=True)
-        suffices = _within(scores, tail, low, list_start, count, best, temperature, reach, BY_MASS, BLOCK) >= wanted
+        suffices = _within(scores, tail, allowed, count, best, temperature, reach, BY_MASS, BLOCK) >= wanted
         enough = tl.where(suffices, middle, enough)
         too_low = tl.where(suffices, too_low, middle)
     return enough.to(tl.float32, bitcast=True)

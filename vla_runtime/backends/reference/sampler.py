@@ -32,10 +32,15 @@ def apply_rules_on_cpu(
     """Replaces the tokens of the rows that have a rule, a few rows at a time."""
     demanding = []
     for rule in choices.rules:
-        if rule.allowed is not None and not rule.temperature and not rule.edits:
-            tokens[rule.row] = _best(logits[rule.row].float().numpy()[rule.allowed], rule.allowed)
-        else:
+        row = rule.row
+        if rule.temperature or rule.edits:
             demanding.append(rule)
+        elif rule.allowed is not None:
+            tokens[row] = _best(logits[row].float().numpy()[rule.allowed], rule.allowed)
+        elif rule.mask is not None and tokens[row] not in rule.mask:  # The best of all is usually allowed.
+            scores = np.where(rule.mask.flags(logits.shape[1]), logits[row].float().numpy(), -np.inf)
+            run = range(choices.low[row], choices.high[row])
+            tokens[row] = _best(scores[run.start : run.stop], run)
     at_once = max(LOGITS_IN_A_SLICE // logits.shape[1], 1)
     for start in range(0, len(demanding), at_once):
         if sliced:
@@ -62,7 +67,7 @@ def _best(scores: np.ndarray, tokens: Sequence[int]) -> int:
 
 def _choose(logits: Tensor, low: list[int], high: list[int], rules: dict[int, RowRule]) -> Tensor:
     scores = _edited(logits.float(), rules)
-    scores = _constrained(scores, low, high, rules)
+    scores = _masked(_constrained(scores, low, high, rules), rules)
     if random := {row: rule for row, rule in rules.items() if rule.temperature > 0}:
         rows = to_device(list(random), scores.device)
         scores = scores.index_copy(0, rows, _perturbed(scores[rows], list(random.values())))
@@ -91,6 +96,23 @@ def _constrained(scores: Tensor, low: list[int], high: list[int], rules: dict[in
     forbidden = (tokens < ends[0, :, None]) | (tokens >= ends[1, :, None])
     if listed:
         forbidden.index_put_(_entries(listed, scores.device), forbidden.new_zeros(()))
+    return scores.masked_fill(forbidden, -math.inf)
+
+
+def _masked(scores: Tensor, rules: dict[int, RowRule]) -> Tensor:
+    masks = {row: rule.mask for row, rule in rules.items() if rule.mask is not None}
+    if not masks:
+        return scores
+    rows, vocabulary = scores.shape
+    bits = np.full((rows, -(-vocabulary // 8)), 255, np.uint8)
+    for row, mask in masks.items():
+        bits[row] = 0
+        bits[row, : len(mask.bits)] = mask.bits[: bits.shape[1]]
+    if scores.is_cpu:
+        forbidden = torch.from_numpy(np.unpackbits(~bits, axis=1, count=vocabulary, bitorder="little").view(np.bool_))
+    else:  # The masks travel as bits.
+        places = torch.arange(8, dtype=torch.uint8, device=scores.device)
+        forbidden = (to_device(bits, scores.device, np.uint8)[:, :, None] >> places & 1 == 0).flatten(1)[:, :vocabulary]
     return scores.masked_fill(forbidden, -math.inf)
 
 

@@ -17,9 +17,13 @@ from vla_runtime.text.pictures import MAX_IMAGES, Picture
 from vla_runtime.text.prompts import Prompt, Prompter, Turn
 from vla_runtime.text.runner import TextRunner
 from vla_runtime.text.settings import Settings
+from vla_runtime.text.structured.calls import Call
+from vla_runtime.text.structured.compiler import Compiled
+from vla_runtime.text.structured.shape import ShapeError, read_shape
 
 SEEDS = 2**64  # choice i has the seed `seed + i * SEEDS`, so that it is no other request's first choice
 PART_CHARACTERS = 16  # A chat's template adds about so many to each message, or part of one.
+TOOL_CHARACTERS = 512  # A tool's description has about so many.
 BASE64_SLICE = 2**16  # Decoding holds the GIL, so an image is decoded in slices of this many characters.
 
 Source: TypeAlias = str | list[int] | ChatRequest  # What one prompt is made from.
@@ -45,6 +49,21 @@ def make_settings(
         runner.tokens.check_tokens(settings.logit_bias)
     seed = secrets.randbelow(SEEDS) if request.seed is None else request.seed % SEEDS
     return [replace(settings, seed=seed + i * SEEDS) for i in range(request.n)]
+
+
+def has_shape(request: ChatRequest | CompletionRequest) -> bool:
+    tool_options = (request.tools, request.tool_choice) if isinstance(request, ChatRequest) else ()
+    return any(option is not None for option in (request.response_format, *tool_options))
+
+
+def compile_shape(request: ChatRequest | CompletionRequest, runner: TextRunner) -> Compiled | None:
+    with _blaming("response_format"):
+        if isinstance(request, ChatRequest):
+            is_parallel = request.parallel_tool_calls is not False
+            shape = read_shape(request.response_format, request.tools, request.tool_choice, is_parallel)
+        else:
+            shape = read_shape(request.response_format)
+        return None if shape is None else runner.compiler.compile(shape)
 
 
 def image_urls(request: ChatRequest | CompletionRequest) -> list[ImageUrl]:
@@ -73,8 +92,9 @@ def size_of(source: Source) -> int:
     """In characters or tokens. A chat's images do not count, since they are read by then."""
     if not isinstance(source, ChatRequest):
         return len(source)
-    size = 0
+    size = len(source.tools or ()) * TOOL_CHARACTERS
     for message in source.messages:
+        size += sum(PART_CHARACTERS + len(call.function.arguments) for call in message.tool_calls)
         if isinstance(message.content, str):
             size += PART_CHARACTERS + len(message.content)
         else:
@@ -89,11 +109,13 @@ def make_prompt(
     pictures: list[Picture],
     prompter: Prompter,
     runner: TextRunner,
+    compiled: Compiled | None,
 ) -> Prompt:
     with _blaming(_prompt_field(request)):
         if isinstance(source, ChatRequest):
             unused = iter(pictures)
-            prompt = prompter.chat([_turn(message, unused) for message in source.messages])
+            tools = () if compiled is None else compiled.shape.tools
+            prompt = prompter.chat([_turn(message, unused) for message in source.messages], tools)
         else:
             prompt = prompter.raw(source) if isinstance(source, str) else Prompt(source)
         runner.tokens.check_length(len(prompt.ids))
@@ -110,10 +132,14 @@ def make_prompt(
 
 
 def make_job(
-    request: ChatRequest | CompletionRequest, prompt: Prompt, settings: Settings, runner: TextRunner
+    request: ChatRequest | CompletionRequest,
+    prompt: Prompt,
+    settings: Settings,
+    runner: TextRunner,
+    compiled: Compiled | None,
 ) -> TextJob:
     with _blaming(_prompt_field(request)):
-        return runner.prepare(prompt, settings)
+        return runner.prepare(prompt, settings, compiled)
 
 
 def count_characters(prompt: str | list[int], runner: TextRunner) -> int:
@@ -128,10 +154,11 @@ def _prompt_field(request: ChatRequest | CompletionRequest) -> str:
 
 def _turn(message: Message, pictures: Iterator[Picture]) -> Turn:
     role = "system" if message.role == "developer" else message.role
+    calls = [Call(call.function.arguments, call.id, call.function.name) for call in message.tool_calls]
     if isinstance(message.content, str):
-        return Turn(role, [message.content], message.name)
+        return Turn(role, [message.content], message.name, calls, message.tool_call_id)
     parts = [part.text if isinstance(part, TextPart) else next(pictures) for part in message.content]
-    return Turn(role, parts, message.name)
+    return Turn(role, parts, message.name, calls, message.tool_call_id)
 
 
 def _file(url: str) -> bytes:
@@ -153,4 +180,4 @@ def _blaming(param: str) -> Iterator[None]:
         yield
     except DecodeError as error:
         code = "context_length_exceeded" if isinstance(error, PromptTooLong) else "invalid_value"
-        raise ApiError(400, str(error), param, code) from error
+        raise ApiError(400, str(error), error.param if isinstance(error, ShapeError) else param, code) from error

@@ -16,15 +16,16 @@ Result = TypeVar("Result")
 
 
 class Preparer:
-    """Short inputs, long inputs and images have a thread each. A request has one step waiting, so requests take turns.
+    """Short inputs, long inputs, images and schemas have a thread each.
 
-    Cancelling a call drops the steps that have not begun.
+    A request has one step waiting, so requests take turns. Cancelling a call drops the steps that have not begun.
     """
 
     def __init__(self) -> None:
         self._short = ThreadPoolExecutor(1, "vla-prompts")
         self._long = ThreadPoolExecutor(1, "vla-long-prompts")
         self._images = ThreadPoolExecutor(1, "vla-images")
+        self._schemas = ThreadPoolExecutor(1, "vla-schemas")
 
     async def parse(self, body: bytes, kind: type[ChatRequest | CompletionRequest]) -> ChatRequest | CompletionRequest:
         request = await _run(self._thread_for(len(body)), schema.parse, body, kind)
@@ -35,14 +36,15 @@ class Preparer:
         """Gives one job for each choice, or refuses the request at its first fault."""
         runner = service.runner
         settings = await _run(self._short, jobs.make_settings, request, runner, service.speculation)
+        compiled = await _run(self._schemas, jobs.compile_shape, request, runner) if jobs.has_shape(request) else None
         pictures = await self._pictures(request, service)
         made = []
         for source in jobs.sources(request):
             thread = self._thread_for(jobs.size_of(source))
             prompter = service.long_prompter if thread is self._long else runner.prompter
-            prompt = await _run(thread, jobs.make_prompt, request, source, pictures, prompter, runner)
+            prompt = await _run(thread, jobs.make_prompt, request, source, pictures, prompter, runner, compiled)
             for choice in settings:
-                made.append(await _run(thread, jobs.make_job, request, prompt, choice, runner))
+                made.append(await _run(thread, jobs.make_job, request, prompt, choice, runner, compiled))
         for job in made[-(-runner.tokens.batching.max_batch // 2) :]:
             job.sequence.weight = 0.99  # Beyond half a batch, a request's choices give way to later requests.
         return made

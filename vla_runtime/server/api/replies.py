@@ -8,6 +8,7 @@ from typing import Any
 
 from vla_runtime.server.api.schema import ChatRequest, CompletionRequest
 from vla_runtime.text.job import Delta, TextJob, Token
+from vla_runtime.text.structured.calls import Call, joined
 
 Json = dict[str, Any]
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -30,7 +31,8 @@ class Reply(ABC):
         for index, own in enumerate(deltas):
             text = self._lead(index) + "".join(delta.text for delta in own)
             tokens = [token for delta in own for token in delta.tokens]
-            choices.append(self._choice(index, self._message(text), tokens, own[-1].finish_reason))
+            calls = joined(piece for delta in own for piece in delta.calls)
+            choices.append(self._choice(index, self._message(text, calls), tokens, own[-1].finish_reason))
         return self._head | {"object": self.kind, "choices": choices, "usage": self._usage()}
 
     @abstractmethod
@@ -38,7 +40,7 @@ class Reply(ABC):
         """The chunks before any text."""
 
     def chunk(self, index: int, delta: Delta) -> Json:
-        return self._chunk([self._choice(index, self._piece(delta.text), delta.tokens, delta.finish_reason)])
+        return self._chunk([self._choice(index, self._piece(delta), delta.tokens, delta.finish_reason)])
 
     def closing(self) -> list[Json]:
         return [self._chunk([]) | {"usage": self._usage()}] if self._streams_usage else []
@@ -69,10 +71,10 @@ class Reply(ABC):
         return ""
 
     @abstractmethod
-    def _message(self, text: str) -> Json: ...
+    def _message(self, text: str, calls: list[Call]) -> Json: ...
 
     @abstractmethod
-    def _piece(self, text: str) -> Json: ...
+    def _piece(self, delta: Delta) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, index: int, tokens: list[Token]) -> Json: ...
@@ -85,11 +87,17 @@ class ChatReply(Reply):
         role = {"delta": {"role": "assistant", "content": ""}}
         return [self._chunk([self._choice(index, role, [], None)]) for index in range(len(self._jobs))]
 
-    def _message(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def _message(self, text: str, calls: list[Call]) -> Json:
+        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if calls:
+            message |= {"content": text or None, "tool_calls": [call.as_json() for call in calls]}
+        return {"message": message}
 
-    def _piece(self, text: str) -> Json:
-        return {"delta": {"content": text} if text else {}}
+    def _piece(self, delta: Delta) -> Json:
+        piece: Json = {"content": delta.text} if delta.text else {}
+        if delta.calls:
+            piece["tool_calls"] = [{"index": call.index} | call.as_json() for call in delta.calls]
+        return {"delta": piece}
 
     def _logprobs(self, index: int, tokens: list[Token]) -> Json:
         content = [
@@ -125,11 +133,11 @@ class CompletionReply(Reply):
         assert isinstance(self._request, CompletionRequest)
         return str(self._request.prompts[index // self._request.n]) if self._request.echo else ""
 
-    def _message(self, text: str) -> Json:
+    def _message(self, text: str, calls: list[Call]) -> Json:
         return {"text": text}
 
-    def _piece(self, text: str) -> Json:
-        return {"text": text}
+    def _piece(self, delta: Delta) -> Json:
+        return {"text": delta.text}
 
     def _logprobs(self, index: int, tokens: list[Token]) -> Json:
         known = [(token, token.logprobs) for token in tokens if token.logprobs is not None]

@@ -32,6 +32,7 @@ IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "include_obfuscation": (False,),
 }
+TOOL_OPTIONS = ("parallel_tool_calls", "tool_choice")  # They ask for nothing only on a route that has no tools.
 
 
 class Strict(BaseModel):
@@ -42,9 +43,13 @@ class Strict(BaseModel):
     def _drop_what_asks_for_nothing(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        asked = {key: value for key, value in data.items() if value not in (None, *IDLE_VALUES.get(key, ()))}
-        # Only the first unknown key is kept, since pydantic holds the GIL while it lists an error for each.
         fields = cls.model_fields
+        asked = {
+            key: value
+            for key, value in data.items()
+            if value not in (None, *IDLE_VALUES.get(key, ())) or (key in TOOL_OPTIONS and key in fields)
+        }
+        # Only the first unknown key is kept, since pydantic holds the GIL while it lists an error for each.
         unknown = next((key for key in asked if key not in fields), None)
         return {key: value for key, value in asked.items() if key in fields or key == unknown}
 
@@ -70,6 +75,7 @@ class Request(Strict):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = {}
+    response_format: Any = None  # This and a chat's tools are checked by `read_shape`.
     stream: bool = False
     stream_options: StreamOptions | None = None
     user: str | None = None  # it names the caller, and asks for nothing
@@ -120,14 +126,39 @@ class ImagePart(Strict):
 Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 
 
+class FunctionCall(Strict):
+    name: str = Field(max_length=256)
+    arguments: str
+    parsed_arguments: Any = None  # OpenAI's client adds this to a reply, and sends it back with it.
+
+
+class ToolCall(Strict):
+    id: str = Field(max_length=256)
+    type: Literal["function"] = "function"
+    function: FunctionCall
+    index: int | None = None  # A streamed reply has it.
+
+
 class Message(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     name: str | None = Field(None, max_length=256)  # The chat template may show it.
     content: str | Annotated[list[Part], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    tool_call_id: str | None = Field(None, max_length=256)
+    parsed: Any = None  # OpenAI's client adds this to a reply, and sends it back with it.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _calls_need_no_content(cls, data: Any) -> Any:
+        has_only_calls = isinstance(data, dict) and data.get("tool_calls") and data.get("content") is None
+        return data | {"content": ""} if has_only_calls else data
 
 
 class ChatRequest(Request):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 

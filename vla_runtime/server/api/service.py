@@ -18,6 +18,7 @@ class TextService:
     def __init__(self, runner: TextRunner, speculation: str | int, wake: Callable[[], None]) -> None:
         self.runner = runner
         self.long_prompter = runner.prompter.copy()  # Short prompts are tokenised meanwhile, on another thread.
+        runner.compiler.warm_up()
         self.speculation = speculation
         self.created = int(time.time())
         self.full_pass_s = runner.tokens.model.costs.seconds_for_rows(runner.tokens.batching.max_batch)
