@@ -7,8 +7,8 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
-from tiny_models import mask_of
 from cuda_support import assert_close
+from tiny_models import mask_of
 
 pytest.importorskip("triton")
 

@@ -22,6 +22,7 @@ from vla_runtime.bench.text_contenders import OURS, TRANSFORMERS, Contender, Tim
 from vla_runtime.common.progress import OnProgress
 from vla_runtime.common.workers import worker_pool
 from vla_runtime.config import resolve_depth
+from vla_runtime.errors import InputError
 
 Run = tuple[Contender, str]  # and its mode
 TOGETHER = "together"  # the group of the requests that arrive at once
@@ -39,12 +40,18 @@ def measure(
     depths: Sequence[int] = (),
     peer_urls: Sequence[str] = (),
     transformers: bool = True,
+    structured: bool = False,
     device: str = "auto",
     dtype: str = "auto",
     portable: bool = False,
     backend: str = "auto",
 ) -> dict[str, Any]:
     ours = Contender(OURS, dtype, model, draft, device, portable, backend)
+    if structured:
+        if spec_bench or depths or peer_urls:
+            raise InputError("--structured has its own prompts and modes. Leave out --spec-bench, --depths and peers.")
+        settings = {"model": model, "draft": draft, "prompts": prompts, "max_tokens": max_tokens}
+        return settings | {"structured": ours.structured(prompts, max_tokens, max(concurrent, 1), on_progress)}
     runs = [(ours, mode) for mode in ("auto", "off", *(str(resolve_depth(depth)) for depth in dict.fromkeys(depths)))]
     stock = [Contender(TRANSFORMERS, name, model, draft, device) for name in ("float32", "bfloat16") if transformers]
     stock_modes = ["plain", "prompt lookup"]
@@ -87,6 +94,8 @@ def measure(
 def plot(figures: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
+    if "structured" in figures:  # Its table says it all.
+        return
     figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes, groups, runs = figure.subplots(), [row["group"] for row in figures["groups"]], figures["runs"]
     for number, run in enumerate(runs):

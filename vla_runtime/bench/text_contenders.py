@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from vla_runtime.bench.machine import peak_memory_gb
+from vla_runtime.common.progress import OnProgress
 from vla_runtime.config import Placement
 from vla_runtime.errors import InputError
 
@@ -74,6 +75,11 @@ class Contender:
             return None
         reading_ms = small.weight_bytes / bandwidth_gb_per_s / 1e6
         return {"ms": draft_step_ms(Model(small, max_batch=1)), "reading_its_weights_ms": reading_ms}
+
+    def structured(self, prompts: int, max_tokens: int, concurrent: int, on_progress: OnProgress) -> list[Any]:
+        from vla_runtime.bench import text_structured
+
+        return text_structured.measure(_model(self), prompts, max_tokens, concurrent, on_progress)
 
     def quality(self, prompts: list[str], max_tokens: int) -> dict[str, float]:
         """Against the exact weights, at each token of their own answers."""

@@ -65,6 +65,7 @@ def register(commands: Any) -> None:
     about = "a server with OpenAI's chat route and the same model; may be given again"
     text.add_argument("--peer-url", dest="peer_urls", action="append", metavar="URL", help=about)
     text.add_argument("--no-transformers", dest="transformers", action="store_false", help="skip transformers")
+    text.add_argument("--structured", action="store_true", help="instead, time answers in JSON against free ones")
     text.add_argument("--depths", type=int, nargs="+", metavar="D", help="beside off and auto")
 
     device = add(
@@ -88,6 +89,7 @@ def register(commands: Any) -> None:
     load.add_argument("--requests", type=int, metavar="N", help="the fewest at one load (default: 8)")
     load.add_argument("--max-tokens", type=int, metavar="N", help="default: 48")
     load.add_argument("--no-peer", dest="peer", action="store_false", help="skip transformers")
+    text.add_argument("--structured", action="store_true", help="instead, time answers in JSON against free ones")
 
     fleet = add("fleet", "Starved ticks against the number of robots, and robots beside text.", "engine", "sim")
     shared.add_policy_and_env(fleet)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,7 +26,7 @@ LIMITS = LLParserLimits(step_lexer_fuel=200_000, step_max_items=50_000, max_lexe
 LONGEST_FIXED_RUN = 2048
 CACHED_GRAMMARS = 16
 NEVER_FAULTY = ("$defs", "definitions", "$schema", "$id", "description", "title")
-MAX_TRIALS = 48  # So many times a schema that has failed is compiled again, to find the keyword.
+BLAMING_S = 2.0  # For so long a schema that has failed is compiled again and again, to find the keyword.
 
 
 @dataclass(frozen=True)
@@ -101,9 +102,13 @@ class Compiler:
     def _refusal(self, schema: Schema, reason: str) -> DecodeError:
         """llguidance names no place. The culprit is the innermost keyword without which that fault is gone."""
         suspects = [(place, word) for place, part in schema.parts.items() for word in part if word not in NEVER_FAULTY]
-        hints = reason.replace("regex", "pattern patternProperties")
+        hints = reason.replace("regex", "pattern patternProperties").replace("too large", "allOf")
+        hints = re.sub("min/maxProperties.*", "minProperties maxProperties", hints)
         suspects.sort(key=lambda suspect: (not re.search(rf"\b{re.escape(suspect[1])}\b", hints), suspect[1] == "type"))
-        for pointer, keyword in suspects[:MAX_TRIALS]:
+        deadline = time.thread_time() + BLAMING_S
+        for pointer, keyword in suspects:
+            if time.thread_time() > deadline:
+                break
             part = schema.parts[pointer]
             whole = part.copy()
             del part[keyword]

@@ -10,9 +10,12 @@ from urllib.parse import unquote
 
 from vla_runtime.common.encoding import is_utf8
 from vla_runtime.errors import DecodeError
+from vla_runtime.text.structured.strings import FORMATS, NARROWER_FORMATS, fixed_by_pattern, narrow_pattern
 
 MAX_CHARACTERS = 2**17  # Of a response format, and of all tools together, as compact JSON.
 MAX_NESTING = 64  # Of objects and arrays, and also of the schemas that $ref leads through.
+MAX_PATTERN_CHARACTERS = 4096
+MAX_ALTERNATIVES = 256  # Optional properties, or branches of a union. Each adds to the work for a token.
 MAX_EXACT = 2**53 - 1  # llguidance reads numbers as float64, which holds whole numbers up to this one.
 
 # These assert something, in one draft or another, that no grammar here can hold. A word of no draft asserts nothing.
@@ -24,25 +27,11 @@ UNSUPPORTED = frozenset(
 # These ask for nothing, and go before llguidance can refuse them.
 IDLE = {"uniqueItems": False, "propertyNames": {"type": "string"}}
 ANNOTATIONS = ("contentSchema", "deprecated", "$vocabulary")
+DRAFTS = re.compile(r"https?://json-schema\.org/(draft-0[467]|draft/2019-09|draft/2020-12)/schema#?")
 HOLD_A_MAP = ("properties", "patternProperties")
 HOLD_SCHEMAS = ("additionalItems", "additionalProperties", "allOf", "anyOf", "items", "oneOf", "prefixItems")
 COUNTS = ("maxItems", "maxLength", "maxProperties", "minItems", "minLength", "minProperties")
 BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}  # The side that each closes.
-
-# llguidance's own dates have a year 0, a 29 February in every year and leap seconds, which readers refuse.
-YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
-DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-DATE = f"({YEAR}-{DAY}|([0-9]{{2}}{BY_FOUR}|{BY_FOUR}00)-02-29)"
-CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
-TIME = f"{CLOCK}:[0-5][0-9]([.][0-9]{{1,6}})?(Z|[+-]{CLOCK})"
-NARROWER_FORMATS: dict[str, dict[str, Any]] = {
-    "date": {"pattern": f"^{DATE}$"},
-    "date-time": {"pattern": f"^{DATE}T{TIME}$"},
-    "hostname": {"format": "hostname", "maxLength": 253},
-    "time": {"pattern": f"^{TIME}$"},
-}
-FORMATS = sorted({*NARROWER_FORMATS, "duration", "email", "ipv4", "ipv6", "uri", "uuid"})
 
 
 @dataclass(frozen=True)
@@ -116,6 +105,8 @@ class _Reader:
         inner = [self.visit(part, place, depth + 1) for part, place in self._children(schema, pointer)]
         fixed = (sum(inner) + _own_fixed_characters(schema)) * max(schema.get("minItems", 1), 1)
         _narrow_format(schema, pointer)
+        if "pattern" in schema:
+            schema["pattern"] = narrow_pattern(schema["pattern"])
         if "oneOf" in schema and "anyOf" not in schema and self._are_tagged(schema["oneOf"]):
             schema["anyOf"] = schema.pop("oneOf")
         self.parts[pointer] = schema
@@ -193,6 +184,8 @@ def _check_keywords(schema: dict[str, Any], pointer: str) -> None:
             del schema[keyword]
         elif keyword in UNSUPPORTED:
             raise refusal(keyword, pointer, "is not supported")
+        elif keyword == "$schema" and not (isinstance(value, str) and DRAFTS.fullmatch(value)):
+            raise refusal(keyword, pointer, "must name draft 4, 6, 7, 2019-09 or 2020-12. Nothing is fetched")
         elif keyword in ("$id", "id") and pointer != "#" and isinstance(value, str):
             del schema[keyword]
             if '"$ref"' in json.dumps(schema):
@@ -203,11 +196,17 @@ def _check_keywords(schema: dict[str, Any], pointer: str) -> None:
             raise refusal(keyword, pointer, "must be a list that is not empty")
         elif keyword == "required" and not (isinstance(value, list) and all(isinstance(name, str) for name in value)):
             raise refusal(keyword, pointer, "must be a list of names")
-        elif keyword == "pattern" and not isinstance(value, str):
-            raise refusal(keyword, pointer, "must be a string")
+        elif keyword == "pattern" and not (isinstance(value, str) and len(value) <= MAX_PATTERN_CHARACTERS):
+            raise refusal(keyword, pointer, f"must be a string of {MAX_PATTERN_CHARACTERS} characters at most")
         elif keyword in ("properties", "required") and re.search("[\x00-\x1f\x7f]", "".join(value)):
             # Such a name has two spellings, so it could come a second time, with any value.
             raise refusal(keyword, pointer, "has a name with a control character, which is not supported")
+    optional = schema.get("properties", {}).keys() - schema.get("required", ())
+    if len(optional) > MAX_ALTERNATIVES:
+        raise refusal("properties", pointer, f"may have {MAX_ALTERNATIVES} at most that are not required")
+    for keyword in ("anyOf", "oneOf"):
+        if len(schema.get(keyword, ())) > MAX_ALTERNATIVES:
+            raise refusal(keyword, pointer, f"may have {MAX_ALTERNATIVES} branches at most")
 
 
 def _check_numbers(schema: dict[str, Any], pointer: str) -> None:
@@ -228,10 +227,10 @@ def _check_numbers(schema: dict[str, Any], pointer: str) -> None:
             schema[keyword] = max(min(value, MAX_EXACT), -MAX_EXACT)
     for exclusive, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         bound = schema.get(inclusive) if schema.get(exclusive) is True else schema.get(exclusive)
-        if bound and type(bound) in (int, float) and schema.get("type") != "integer":
-            # A reader rounds 0.99999999999999999 up to 1, so the bound moves in by more than that.
-            side = BOUNDS[inclusive]
-            schema.setdefault("allOf", []).append({inclusive: float(f"{bound - side * abs(bound) * 1e-9:.12g}")})
+        if isinstance(bound, int | float) and not isinstance(bound, bool) and schema.get("type") != "integer":
+            # A reader takes 0.99999999999999999 for 1, and -0 for 0, so the bound moves in a little.
+            moved = bound - BOUNDS[inclusive] * (abs(bound) * 1e-9 or 1e-30)
+            schema.setdefault("allOf", []).append({inclusive: float(f"{moved:.12g}")})
     if schema.get("minProperties", 0) > len(set(schema.get("required", ()))) + 1:
         # A grammar cannot keep an answer from naming one property twice.
         raise refusal("minProperties", pointer, "may be one more than the number of required properties at most")
@@ -268,8 +267,4 @@ def _own_fixed_characters(schema: dict[str, Any]) -> float:
     fixed: float = 1 + sum(map(len, {*schema.get("properties", ()), *schema.get("required", ())}))
     fixed += max((len(json.dumps(value, ensure_ascii=False)) for value in _constants(schema)), default=0)
     fixed += schema.get("minLength", 0)
-    for pattern in (schema.get("pattern", ""), *schema.get("patternProperties", ())):
-        repeats = re.findall(r"([)}*+?]?)\{\s*([0-9]{1,9})", pattern)
-        characters = len(pattern) + sum(float(count) for after, count in repeats if not after)
-        fixed += characters * math.prod(max(float(count), 1) for after, count in repeats if after)
-    return float(fixed)
+    return fixed + sum(map(fixed_by_pattern, (schema.get("pattern", ""), *schema.get("patternProperties", ()))))

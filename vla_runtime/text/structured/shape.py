@@ -51,7 +51,7 @@ def read_shape(
 ) -> Shape | None:
     """Gives None for an answer that is free."""
     schema = None if response_format is None else _read_format(response_format)
-    offered = _read_tools(tools or [])
+    offered = () if tools is None else _read_tools(tools)
     if not isinstance(parallel_tool_calls, bool):
         raise ShapeError("parallel_tool_calls must be true or false.", "parallel_tool_calls")
     with blaming("tool_choice"):

@@ -10,11 +10,15 @@ from vla_runtime.text.detokenizer import TokenBytes
 
 SPECIAL = b"\xff"  # llguidance takes a token that starts with this byte to be no text.
 CACHED_TEXTS = 1024
+# The tokens that match one of these are let in together where they all fit, which is far quicker than one by one.
+IN_A_STRING = r'[^"\\\x00-\x1F\x7F]'
+SLICES = ["[a-z ]{1,10}", *(f"{IN_A_STRING}{{1,{most}}}" for most in (4, 7, 10, 14, 30)), f"{IN_A_STRING}+"]
 
 
 def guidance_tokenizer(tokenizer: Any, stop_tokens: Collection[int], size: int) -> LLTokenizer:
     """It holds the GIL for up to a second or two. `size` is the width of the model's logits."""
-    return LLTokenizer(TokenizerWrapper(_Spelling(tokenizer, stop_tokens, size)), eos_token=sorted(stop_tokens))
+    wrapper = TokenizerWrapper(_Spelling(tokenizer, stop_tokens, size))
+    return LLTokenizer(wrapper, eos_token=sorted(stop_tokens), slices=SLICES)
 
 
 class _Spelling:
