@@ -89,7 +89,6 @@ def register(commands: Any) -> None:
     load.add_argument("--requests", type=int, metavar="N", help="the fewest at one load (default: 8)")
     load.add_argument("--max-tokens", type=int, metavar="N", help="default: 48")
     load.add_argument("--no-peer", dest="peer", action="store_false", help="skip transformers")
-    text.add_argument("--structured", action="store_true", help="instead, time answers in JSON against free ones")
 
     fleet = add("fleet", "Starved ticks against the number of robots, and robots beside text.", "engine", "sim")
     shared.add_policy_and_env(fleet)
