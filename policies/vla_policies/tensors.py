@@ -57,6 +57,10 @@ def inside(folder: Path, name: Any) -> Path:
     return folder / name
 
 
+def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(entry["shape"]) for file in weight_files(folder) for name, entry in _header(file)[0].items()}
+
+
 def read_small(file: Path, wanted: Callable[[str], Any] = bool) -> dict[str, Floats]:
     """Its floating-point tensors with a wanted name."""
     (entries, start), tensors = _header(file), {}

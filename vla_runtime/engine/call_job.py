@@ -1,5 +1,6 @@
 """A chunk that a policy without tokens computes whole: in one call, or by denoising."""
 
+from dataclasses import replace
 from typing import Any
 
 from vla_runtime.contracts import ActionChunk, BatchPolicy, ChunkRequest, Policy, PolicySpec
@@ -22,6 +23,7 @@ class CallJob(Job):
         self._runner = runner
         self._depth = depth
         self._call: Call | None = None
+        self.subtask: str | Exception | None = None  # The policy is given this in place of the task.
         self.memory: Any = None
         if isinstance(last, CallJob) and last.request.episode == request.episode:
             self.memory = last.memory
@@ -39,10 +41,16 @@ class CallJob(Job):
             self._runner.cancel(self._call)
 
     def _begin(self) -> None:
+        if isinstance(self.subtask, Exception):
+            raise self.subtask
+        request = self.request
+        if self.subtask is not None:
+            history = tuple(replace(earlier, task=self.subtask) for earlier in request.history)
+            request = replace(request, observation=replace(request.observation, task=self.subtask), history=history)
         if self.memory is None and hasattr(self._policy, "new_memory"):
             self.memory = self._policy.new_memory()
         self._call = Call(
-            request=self.request,
+            request=request,
             memory=self.memory,
             deadline_ns=self.deadline_ns,
             weight=self.weight,
@@ -56,4 +64,4 @@ class CallJob(Job):
         if isinstance(self._call.result, Exception):
             raise self._call.result
         self.actions = self._call.result
-        return self._unsent_steps(now_ns, final=True, passes=self._call.passes)
+        return self._unsent_steps(now_ns, final=True, passes=self._call.passes, subtask=self.subtask)

@@ -45,7 +45,7 @@ class Engine:
         if (left_s := self._scheduler.owed_s(work) - spent_s) <= 0:
             return None
         part = work.runner.propose(self._clock())
-        if part is None or part.seconds > left_s:
+        if part is None or part.deadline_ns is not None or part.seconds > left_s:
             return None
         part.budget_s = left_s
         return part

@@ -98,6 +98,9 @@ class Fleet:
             self._homes[after] = self._homes.pop(before)
             if old.spec.action_names == runner.spec.action_names:  # A plan is in its policy's order of axes.
                 after.inherited_plan = before.plan
+            if runner.subtasks is not None:
+                after.subtasks = runner.subtasks.inherited(before.subtasks)
+            old.cancel(before)
             before.last_job = None
         runner.meter.robots = old.meter.robots
         runner.meter.outcomes = old.meter.outcomes

@@ -48,6 +48,7 @@ class Job(ABC):
         self.weight = 1.0
         self.started_ns: int | None = None
         self.deadline_ns = 0  # When its robot runs out of actions, less the link's delay.
+        self.is_held = False  # It cannot start until its subtask has been written.
         self._check_task = policy.check_task
         self._arrived_ns = 0
         self._demotion_ns = 0
@@ -60,11 +61,19 @@ class Job(ABC):
         self._demotion_ns = demotion_ns
         self._set_deadline()
 
+    def check(self) -> None:
+        self._check_task(self.request.observation.task)
+        check_request(self.spec, self.request)
+
+    @property
+    def runs_out_ns(self) -> int:
+        """When the next chunk must leave the engine, if the robot has this one whole."""
+        return self._arrived_ns + self.shape[0] * self.tick_ns - min(max(self.request.link_ns, 0), MAX_BUDGET_NS)
+
     def start(self, now_ns: int) -> None:
         self.started_ns = now_ns
         try:
-            self._check_task(self.request.observation.task)
-            check_request(self.spec, self.request)
+            self.check()
             self._begin()
         except Exception as error:
             self._error = error
@@ -101,7 +110,7 @@ class Job(ABC):
     @abstractmethod
     def _new_steps(self, now_ns: int) -> ActionChunk | None: ...
 
-    def _unsent_steps(self, now_ns: int, final: bool, **counts: int) -> ActionChunk | None:
+    def _unsent_steps(self, now_ns: int, final: bool, **counts: Any) -> ActionChunk | None:
         if final and self.actions.shape != self.shape:
             raise ValueError(f"the policy's chunk has shape {self.actions.shape}, not {self.shape}")
         first = self._next_step

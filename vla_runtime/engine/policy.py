@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from vla_runtime.common.clock import SECOND_NS
@@ -15,6 +15,7 @@ from vla_runtime.engine.jobs import Job, Plan
 from vla_runtime.engine.load_meter import LoadMeter
 from vla_runtime.engine.loading import load_placed_policy, network_for, require_tokens, token_runner
 from vla_runtime.engine.reordering import Reordering
+from vla_runtime.engine.subtasks import RobotSubtasks, Subtasks
 from vla_runtime.engine.token_job import TokenJob
 from vla_runtime.errors import InputError
 from vla_runtime.models.costs import CostModel
@@ -24,6 +25,7 @@ from vla_runtime.models.model import FIXED_COSTS
 from vla_runtime.runners.base import Runner, WorkItem
 from vla_runtime.runners.denoising import DenoisingRunner
 from vla_runtime.runners.opaque import OpaqueRunner
+from vla_runtime.runners.subtasks import TokenSubtasks
 from vla_runtime.runners.tokens import TokenRunner
 from vla_runtime.speculation.drafters.actions import ActionDrafters
 
@@ -46,6 +48,7 @@ class Session:
     inherited_plan: Plan | None = None  # The last from before a swap.
     waiting: tuple[ChunkRequest, int] | None = None  # A request that continues the unfinished one, and when it came.
     paid_until_ns: int = 0  # Each request moves this on. It runs ahead of the clock while the robot asks too often.
+    subtasks: RobotSubtasks = field(default_factory=RobotSubtasks)
 
     @property
     def plan(self) -> Plan | None:
@@ -57,7 +60,10 @@ class Session:
 
 
 class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
-    """Its work items are a token policy's prompts, with their vision passes, and the items of the runner inside it."""
+    """Its work items are a token policy's prompts, with their vision passes, and the items of the runner inside it.
+
+    If the policy writes subtasks, their items come in between.
+    """
 
     def __init__(
         self,
@@ -87,6 +93,12 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         else:
             self._inner = OpaqueRunner(policy, max_batch, clock)
             self.max_batch = self._inner.max_batch
+        self.subtasks: Subtasks | None = None
+        if self.tokens is None and (writer := getattr(policy, "subtask_writer", None)) is not None:
+            self.subtasks = Subtasks(writer, self.max_batch, clock)
+        self.unmetered_ns = 0  # The time for subtasks that are written in the slack, which admission leaves out.
+        self._subtask_is_proposed = False
+        self._subtask_is_launched = False
         self._jobs: dict[Session, Job] = {}
         self._unstarted: list[Job] = []
         self._starting_ns = 0  # The time spent on prompts since the last pass.
@@ -123,6 +135,9 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
     @property
     def path(self) -> str:
         """How the policy is run, for reports."""
+        return self._chunks_path() + ("" if self.subtasks is None else ", with subtasks")
+
+    def _chunks_path(self) -> str:
         depth = "auto" if self._depth is None else self._depth
         if isinstance(self._inner, DenoisingRunner):
             denoiser = self._inner.denoiser
@@ -141,6 +156,8 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
             self.tokens.plan_with(CostModel(FIXED_COSTS, learns=False))
         elif isinstance(self._inner, DenoisingRunner):
             self._inner.plan_repeatably()
+        if self.subtasks is not None and isinstance(self.subtasks.runner, TokenSubtasks):
+            self.subtasks.runner.tokens.plan_with(CostModel(FIXED_COSTS, learns=False))
 
     def open_session(self, task: str, robot: Layout | None = None) -> Session:
         spec = with_stand_ins(self.spec) if robot is None else check_robot(self.spec, robot)
@@ -164,7 +181,7 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
             self._add(session, request, self.clock())
 
     def _add(self, session: Session, request: ChunkRequest, now_ns: int) -> None:
-        self.cancel(session)
+        self._drop_job(session)
         period_ns = SECOND_NS / session.chunks_per_second
         if request.prefix_steps > len(request.prefix):
             period_ns /= OVERLAP_RATE
@@ -184,18 +201,34 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         session.paid_until_ns = now_ns + min(owed_ns + price_ns, 2 * BURST_REQUESTS * price_ns)
         job.arrive(now_ns, DEMOTION_NS if owed_ns > BURST_REQUESTS * price_ns else 0)
         self._jobs[session] = session.last_job = job
-        self._unstarted.append(job)
+        if self.subtasks is not None:
+            self.subtasks.assign(session.subtasks, cast(CallJob, job), session.depth)
+        if not job.is_held:
+            self._unstarted.append(job)
         self._weighed_at_ns = None
 
     def cancel(self, session: Session) -> None:
+        self._drop_job(session)
+        if self.subtasks is not None:
+            self.subtasks.leave(session.subtasks)
+
+    def _drop_job(self, session: Session) -> None:
+        """A subtask that is being written goes on, since the robot's next request can use it."""
+        session.subtasks.held = None
         session.waiting = None
         if (job := self._jobs.pop(session, None)) is not None:
-            if job.started_ns is None:
+            if job.started_ns is None and not job.is_held:
                 self._unstarted.remove(job)
             job.cancel()
             self._weighed_at_ns = None
 
     def propose(self, now_ns: int) -> WorkItem | None:
+        if self.subtasks is not None:
+            work = self.subtasks.propose(now_ns, self.meter.chunk_s)
+            has_chunks = not all(job.is_held for job in self._jobs.values())
+            self._subtask_is_proposed = work is not None and (work.deadline_ns is not None or not has_chunks)
+            if work is not None and self._subtask_is_proposed:
+                return replace(work, runner=self)
         if not self._jobs:
             return None
         if self._weighed_at_ns is None or now_ns - self._weighed_at_ns > REWEIGH_NS:
@@ -205,6 +238,9 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
 
     def launch(self, work: WorkItem) -> bool:
         self._launched_at_ns = self.clock()
+        if self.subtasks is not None and self._subtask_is_proposed:
+            self._subtask_is_launched = True
+            return self.subtasks.launch(work)
         # A token policy's prompts are an item of their own. For other policies, starting a job only checks it.
         if self._unstarted and self._start_jobs() and self.tokens is not None:
             return False
@@ -213,6 +249,13 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         return self._inner.launch(work)
 
     def finish(self) -> None:
+        if self.subtasks is not None and self._subtask_is_launched:
+            self._subtask_is_launched = False
+            self._unstarted += self.subtasks.finish()
+            self._weighed_at_ns = None
+            if not self.subtasks.writer.waits:
+                self.unmetered_ns += self.clock() - self._launched_at_ns
+                return
         if self._inner_is_launched:
             self._inner_is_launched = False
             self._inner.finish()
@@ -231,8 +274,10 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
                 self._weighed_at_ns = None
                 if chunk.final:
                     self.meter.end_chunk(chunk)
+                    if self.subtasks is not None and chunk.fault is None:
+                        self.subtasks.after_chunk(session.subtasks, cast(CallJob, job), session.depth)
                     if session.waiting is None:
-                        self.cancel(session)
+                        self._drop_job(session)
                     else:
                         self._add(session, *session.waiting)
         return chunks
@@ -247,16 +292,22 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         return [least_ns / ns for ns in left_ns]
 
     def run(self, session: Session, request: ChunkRequest) -> list[ActionChunk]:
-        """All parts of one chunk, for a caller that has the runner to itself."""
+        """All parts of one chunk, for a caller that has the runner to itself.
+
+        The subtask that follows from it is written too, so a run on the virtual clock repeats.
+        """
         self.submit(session, request)
         chunks = []
         while self._jobs:
             for _, chunk in self.step():
                 chunks.append(chunk)
+        while self.subtasks is not None and (work := self.subtasks.runner.propose(self.clock())) is not None:
+            self.subtasks.launch(work)
+            self.subtasks.finish()
         return chunks
 
     def _weigh(self, now_ns: int) -> None:
-        jobs = list(self._jobs.values())
+        jobs = [job for job in self._jobs.values() if not job.is_held]
         for job, weight in zip(jobs, self.weights(jobs, now_ns), strict=True):
             job.weigh(weight)
         self._deadline_ns = min([job.deadline_ns for job in jobs])
@@ -264,7 +315,9 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
 
     def _start_jobs(self) -> bool:
         """Starts the jobs that are urgent enough for the next batch, and says whether there were any."""
-        urgent = sorted(self._jobs.values(), key=lambda job: -job.weight)[: self.max_batch]
+        urgent = sorted((job for job in self._jobs.values() if not job.is_held), key=lambda job: -job.weight)[
+            : self.max_batch
+        ]
         started_any = False
         for job in urgent:
             if job.started_ns is None and self._starting_ns < STARTING_NS:

@@ -27,6 +27,8 @@ from vla_runtime.errors import DecodeError, named
 from vla_runtime.models.denoiser import MAX_ROWS, Denoiser, Schedule
 from vla_runtime.models.expert import ActionExpert, PrefixTransformer
 from vla_runtime.models.graphs import Function, graphed
+from vla_runtime.models.subtasks import Sight
+from vla_runtime.models.transformer import Transformer
 
 GROUPS = (4, 2, 1)  # So many robots' prefixes go into one pass. Four fill a GPU.
 PADDED_TOKENS = 32  # A graph is recorded for each multiple of this many tokens for a robot.
@@ -69,6 +71,7 @@ class FlowInput(NamedTuple):
     target: np.ndarray | None = None  # [steps, axes], likewise.
     guidance: np.ndarray | None = None  # [steps]: how strongly each step is pulled to the target, from 0 to 1.
     given_steps: int = 0  # In place of guidance, the network is shown so many steps of the target, free of noise.
+    sight: Sight | None = None  # It is given if a subtask may be written from the same frames.
 
 
 class FlowNetwork:
@@ -120,11 +123,21 @@ class FlowNetwork:
             while first < len(inputs):
                 count = next(size for size in GROUPS if size <= len(inputs) - first)
                 group = slice(first, first + count)
-                encode = self._encoders.get(count, parts.senses.encode)
-                sensed = encode(self._pixels(inputs[group]), self._states[group])
+                sensed = self._sense(inputs[group], self._states[group])
                 self._sensed[: count * parts.senses.rows] = sensed.flatten(0, 1)
                 self._cache_prefixes(inputs[group], self._prefix_slots[group])
                 first += count
+
+    @torch.inference_mode()
+    def see(self, frames: Sequence[np.ndarray], sight: Sight | None) -> Tensor:
+        """One robot's rows, for senses that read no state. A batch that is being denoised is left as it is."""
+        with self._device.current():
+            own = FlowInput(frames, [], np.zeros(0), sight=sight)
+            return self._sense([own], torch.zeros_like(self._states[:1]))[0]
+
+    def decoder(self, output_tokens: int) -> Transformer:
+        """The prefix's transformer as one that writes, on the same weights. They must have been read with a head."""
+        return Transformer(self._parts.prefix.weights, self._backend, self._longest_prefix + output_tokens)
 
     def assign(self, robots: list[int]) -> None:
         expert = self._parts.expert
@@ -164,6 +177,22 @@ class FlowNetwork:
         shown = torch.where(is_given, targets, points)
         velocities = self._parts.expert.forward(own, cross, shown, row_steps, self._states[robots])
         return torch.addcmul(points, times, velocities, value=-1).lerp_(targets, torch.addcmul(given, gains, guidance))
+
+    def _sense(self, inputs: Sequence[FlowInput], states: Tensor) -> Tensor:
+        """[robots, rows, hidden]. Frames that have been encoded before are not encoded again."""
+        known = [None if own.sight is None else own.sight.rows for own in inputs]
+        if any(rows is not None for rows in known):
+            alone = (
+                self._sense([own], state[None])[0] if rows is None else rows
+                for own, state, rows in zip(inputs, states, known, strict=True)
+            )
+            return torch.stack(list(alone))
+        encode = self._encoders.get(len(inputs), self._parts.senses.encode)
+        sensed = encode(self._pixels(inputs), states)
+        for robot, own in enumerate(inputs):
+            if own.sight is not None:
+                own.sight.rows = sensed[robot]
+        return sensed
 
     def _send_vectors(self, inputs: Sequence[FlowInput]) -> None:
         states = np.zeros((len(inputs), self._parts.state_size), np.float32)

@@ -123,7 +123,7 @@ class WeightReader:
         final_norm: Tensor | None = None,
         head: Linear = NO_PRODUCT,
     ) -> Weights:
-        """A prefix has only the embedding, and an expert only the other two."""
+        """A prefix has only the embedding, unless it writes text, and an expert only the other two."""
         nothing = torch.empty(0, device=self.backend.device)
         frequencies = 1.0 / ROPE_BASE ** (torch.arange(0, sizes.head_dim, 2, dtype=torch.float32) / sizes.head_dim)
         return Weights(

@@ -15,9 +15,10 @@ from vla_policies.lerobot.loading import guarded, load_config, load_network, loa
 from vla_policies.lerobot.saved import FLOW_TYPES, TOKENIZER
 from vla_policies.lerobot.statistics import OLD_BUFFER
 from vla_policies.lerobot.stepped import SteppedPolicy
+from vla_policies.lerobot.subtask_support import cannot_write
 from vla_policies.lerobot.tuning import Tuning
 from vla_policies.lerobot.types import BATCHED_TYPES
-from vla_policies.tensors import weight_files
+from vla_policies.tensors import check_values, weight_files
 from vla_runtime.contracts import BatchPolicy
 from vla_runtime.models.denoiser import default_tolerance
 from vla_runtime.models.flow import FlowParts
@@ -39,9 +40,12 @@ def assemble(checkpoint: Checkpoint, tuning: Tuning, device: str, dtype: torch.d
         config = load_config(checkpoint, "cpu", dtype, **tuning.changes)
         processors = _load_processors(checkpoint, config)
         with guarded(checkpoint):
-            parts = _read_flow(checkpoint, config, device, dtype, backend)
+            parts = _read_flow(checkpoint, config, device, dtype, backend, writes=tuning.subtasks is not None)
         if isinstance(parts, FlowParts):
             return FlowPolicy(checkpoint, config, replace(parts, most_robots=tuning.max_batch), processors, tuning)
+        if tuning.subtasks is not None:
+            check_values(checkpoint.saved.folder)
+            raise cannot_write(checkpoint.saved, parts)
         reason = parts
     config = load_config(checkpoint, device, dtype, **tuning.changes)
     processors = _load_processors(checkpoint, config)  # It is quicker to fail than the network.
@@ -69,7 +73,9 @@ def _load_processors(checkpoint: Checkpoint, config: Any) -> tuple[Any, Any]:
     return preprocessor, postprocessor
 
 
-def _read_flow(checkpoint: Checkpoint, config: Any, device: str, dtype: torch.dtype, backend: str) -> FlowParts | str:
+def _read_flow(
+    checkpoint: Checkpoint, config: Any, device: str, dtype: torch.dtype, backend: str, writes: bool
+) -> FlowParts | str:
     """The parts, or why the weights do not fit them. Each family's module imports its own part of LeRobot."""
     family: Any
     options = {}
@@ -79,6 +85,8 @@ def _read_flow(checkpoint: Checkpoint, config: Any, device: str, dtype: torch.dt
         options["shifted_patches"] = bool(checkpoint.as_04)
     else:
         from vla_policies.lerobot import pi as family
+
+        options["writes"] = writes
     files = WeightFiles(weight_files(checkpoint.saved.folder))
     names = {family.plain_name(name): name for name in files if not OLD_BUFFER.fullmatch(name)}
     try:

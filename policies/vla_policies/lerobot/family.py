@@ -11,8 +11,10 @@ from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.options import Options
 from vla_policies.lerobot.references import backbone_keys
 from vla_policies.lerobot.saved import ACTION, FLOW_TYPES, read_config
+from vla_policies.lerobot.subtask_support import check_can_write
 from vla_policies.lerobot.tuning import DENOISING_KEYS, MAX_BATCH, Tuning
 from vla_policies.lerobot.types import BATCHED_TYPES, STEPPED_TYPES, TOKEN_TYPES, missing_packages, refusal
+from vla_policies.reading import noting
 from vla_policies.tensors import check_values
 from vla_runtime.common import extras, tables
 from vla_runtime.common.checkpoints import MANIFEST, Description, read_json
@@ -53,7 +55,7 @@ def rehearse(folder: Path, **options: Any) -> None:
 
     from vla_policies.lerobot.loading import rehearse_loading
 
-    rehearse_loading(checkpoint, tuning.changes)
+    rehearse_loading(checkpoint, tuning.changes, tuning.subtasks)
 
 
 def check_weights(folder: Path) -> None:
@@ -110,6 +112,11 @@ def _read(folder: Path, given: dict[str, Any]) -> tuple[Checkpoint, Tuning]:
     options = tables.build(Options, given)
     checkpoint = Checkpoint.read(folder, options)
     tuning = Tuning.of(checkpoint, options)
+    if tuning.subtasks is not None and not checkpoint.before_download().problems:
+        problems = [*checkpoint.problems]
+        with noting(problems):
+            check_can_write(checkpoint, options)
+        checkpoint = replace(checkpoint, problems=tuple(problems))
     return tuning.paced(checkpoint), tuning
 
 
@@ -145,6 +152,7 @@ def _facts(checkpoint: Checkpoint, tuning: Tuning) -> dict[str, str]:
         ),
         "format": "" if saved.pipelines else "older, without processor files; it is migrated in memory",
         "real-time chunking": "" if saved.type not in FLOW_TYPES else rtc,
+        "subtask": str(tuning.subtasks or ""),
         "temporal ensembling": "" if tuning.ensemble_coefficient is None else f"{tuning.ensemble_coefficient:g}",
     }
     if saved.type not in (*BATCHED_TYPES, *STEPPED_TYPES):

@@ -9,10 +9,12 @@ import torch
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.processed import Memory, ProcessedPolicy
 from vla_policies.lerobot.saved import ACTION, STATE, TOKEN_MASK, TOKENS
+from vla_policies.lerobot.subtask_writers import pi05_writer
 from vla_policies.lerobot.tuning import Tuning
 from vla_runtime.contracts import ChunkRequest, Floats
 from vla_runtime.models.denoiser import Begun
 from vla_runtime.models.flow import FlowInput, FlowParts, checked_denoiser
+from vla_runtime.models.subtasks import sight_of
 
 
 class FlowPolicy(ProcessedPolicy):
@@ -26,6 +28,13 @@ class FlowPolicy(ProcessedPolicy):
             checkpoint.wiring.cameras[key] for key in config.image_features if key in checkpoint.wiring.cameras
         ]
         self._inputs.cameras = {}
+        self.subtask_writer = None
+        if (settings := tuning.subtasks) is not None:
+            self.subtask_writer = pi05_writer(checkpoint, settings, config, processors[0], self._network, self._cameras)
+
+    def check_task(self, task: str) -> None:
+        if self.subtask_writer is not None:
+            self.subtask_writer.check_task(task)
 
     def batch_key(self, request: ChunkRequest) -> Hashable:
         return None
@@ -39,7 +48,7 @@ class FlowPolicy(ProcessedPolicy):
         inputs = []
         for row, request in enumerate(requests):
             frames = [request.observation.images[name] for name in self._cameras]
-            own = FlowInput(frames, tokens[row][masks[row]].tolist(), states[row])
+            own = FlowInput(frames, tokens[row][masks[row]].tolist(), states[row], sight=sight_of(request.observation))
             if delays is not None:
                 own = own._replace(
                     target=batch[ACTION].numpy()[row],

@@ -21,7 +21,9 @@ from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.references import CONSENT, replacing_options
 from vla_policies.lerobot.saved import FLOW_TYPES, KNOWN_TYPES, PIPELINES, name_of
 from vla_policies.lerobot.shapes import COMPARED_TYPES, check_shapes, empty_network
+from vla_policies.lerobot.subtask_writers import rehearse_writer
 from vla_policies.lerobot.weights import check_weights, copy_weights, load_compiled_parts, read_weights
+from vla_policies.subtasks import SubtaskSettings
 from vla_policies.tensors import weight_files
 from vla_runtime.common.checkpoints import MissingWeights
 from vla_runtime.common.overrides import overridden
@@ -76,12 +78,14 @@ def load_config(checkpoint: Checkpoint, device: str, dtype: torch.dtype, **chang
         return draccus.decode(types[saved.type], settings | changes)
 
 
-def rehearse_loading(checkpoint: Checkpoint, changes: dict[str, Any]) -> None:
+def rehearse_loading(checkpoint: Checkpoint, changes: dict[str, Any], subtasks: SubtaskSettings | None = None) -> None:
     config = load_config(checkpoint, "cpu", torch.float32, **changes)
     with guarded(checkpoint):
         get_policy_class(config.type)
     if checkpoint.saved.pipelines:  # An older checkpoint's statistics are among its weights.
-        load_processors(checkpoint, config)
+        preprocessor, _ = load_processors(checkpoint, config)
+        if subtasks is not None:
+            rehearse_writer(checkpoint, subtasks, config, preprocessor)
     if config.type in COMPARED_TYPES:
         with guarded(checkpoint), suppress(MissingWeights):
             if (network := _rehearse_network(config)) is not None:

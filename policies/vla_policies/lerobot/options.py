@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from vla_policies.subtasks import SubtaskOptions
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
@@ -21,7 +23,7 @@ class Reading:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Reading):
+class Options(Reading, SubtaskOptions):
     seed: int = 0
     denoising_steps: int | None = None
     tolerance: float | None = None  # how far a drafted denoising step may be off, in normalised units

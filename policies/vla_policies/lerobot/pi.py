@@ -22,7 +22,7 @@ VOCABULARY = 257_152
 UNNEEDED_BY_PI05 = (r"^state_proj\.", r"^gemma_expert\.model\..*norm\.weight$")
 
 
-def read(reader: WeightReader, config: Any, cameras: int) -> FlowParts:
+def read(reader: WeightReader, config: Any, cameras: int, writes: bool = False) -> FlowParts:
     modeling = importlib.import_module(f"lerobot.policies.{config.type}.modeling_{config.type}")
     height, width = config.image_resolution
     if height != width:
@@ -46,6 +46,7 @@ def read(reader: WeightReader, config: Any, cameras: int) -> FlowParts:
         most_tokens=config.tokenizer_max_length,
         denoising_steps=config.num_inference_steps,
         periods=(config.min_period, config.max_period),
+        writes=writes,
     )
     reader.require_all_read(except_for=UNNEEDED + (UNNEEDED_BY_PI05 if sizes.is_pi05 else ()))
     return replace(parts, most_guidance=config.rtc_config.max_guidance_weight if config.rtc_config else 0.0)

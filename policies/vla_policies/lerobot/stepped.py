@@ -17,6 +17,7 @@ from vla_policies.lerobot.loading import guarded
 from vla_policies.lerobot.recording import blank_request
 from vla_policies.lerobot.routes import Route, StepByStep, whole_chunks
 from vla_policies.lerobot.sessions import copy_state
+from vla_policies.lerobot.subtask_writers import OwnSubtaskWriter
 from vla_policies.lerobot.tuning import Tuning
 from vla_policies.lerobot.types import OWN_LOOP, STEPPED_TYPES
 from vla_runtime.contracts import ChunkRequest, Floats
@@ -47,6 +48,9 @@ class SteppedPolicy:
             )
         self._graphs: dict[str, module_graphs.Graphs] = {}
         self._route = self._choose_route(checkpoint)
+        self.subtask_writer = None
+        if tuning.subtasks is not None:
+            self.subtask_writer = OwnSubtaskWriter(checkpoint, tuning.subtasks, network, processors[0], tuning.seed)
         spec = self._route.spec
         played = checkpoint.options.replan_steps or spec.replan_steps
         self.spec = replace(spec, replan_steps=min(played, spec.chunk_steps))

@@ -11,6 +11,7 @@ from vla_policies.lerobot.ensembling import PAPER_COEFFICIENT
 from vla_policies.lerobot.layout import HORIZON_TYPES
 from vla_policies.lerobot.options import Options
 from vla_policies.lerobot.saved import FLOW_TYPES, Saved
+from vla_policies.subtasks import SubtaskSettings, subtask_settings
 from vla_runtime.errors import InputError
 
 DENOISING_KEYS = {"smolvla": "num_steps"} | dict.fromkeys(("diffusion", "pi0", "pi05"), "num_inference_steps")
@@ -27,6 +28,7 @@ class Tuning:
     trained_delay_ticks: int  # the longest for which the network has learnt to take a prefix as it is
     changes: dict[str, Any]  # to config.json
     max_batch: int = MAX_BATCH  # Caches and graphs are made for so many robots.
+    subtasks: SubtaskSettings | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, options: Options) -> Self:
@@ -59,6 +61,7 @@ class Tuning:
             rtc="rtc_config" in changes,
             trained_delay_ticks=trained_delay_ticks,
             changes=changes,
+            subtasks=subtask_settings(options),
         )
 
     def paced(self, checkpoint: Checkpoint) -> Checkpoint:

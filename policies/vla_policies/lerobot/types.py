@@ -14,6 +14,8 @@ PROVED_TYPES = (
     *("gaussian_actor", "groot", "lawam", "lingbot_vla_v2", "molmoact2", "nat_vla", "vla_jepa"),
     *("wall_oss_05", "wall_x", "xvla"),
 )
+OWN_TYPES = (*TOKEN_TYPES, *BATCHED_TYPES, *STEPPED_TYPES, *WATCHING_TYPES, *PROVED_TYPES)
+TEXT_TYPES = ("eo1", "fineart_vla", "g05", "wall_oss_05", "wall_x")  # These have a `generate_text`.
 # LeRobot has dropped these types and steps, and nothing that it has now gives the same actions.
 RETIRED = {
     "sac": ("the type sac", "0.5.1"),

@@ -7,9 +7,11 @@ from vla_policies.openpi.options import Options, chosen_setup
 from vla_policies.openpi.prompts import Prompts, find_tokenizer
 from vla_policies.openpi.shapes import read_sizes
 from vla_policies.openpi.statistics import Statistics, read_statistics
-from vla_policies.pi.layout import PiSizes
+from vla_policies.pi.layout import PiSizes, plain_name
+from vla_policies.pi.subtask_prompts import SubtaskPrompts, check_head
 from vla_policies.reading import noting
-from vla_policies.tensors import WEIGHTS, weight_files
+from vla_policies.subtasks import LEAVE_OUT, subtask_settings
+from vla_policies.tensors import WEIGHTS, tensor_shapes, weight_files
 from vla_runtime.common import extras, tables
 from vla_runtime.common.checkpoints import is_jax_checkpoint, read_json
 from vla_runtime.contracts import PolicySpec
@@ -37,6 +39,8 @@ class Checkpoint:
         self.folder = folder
         self.options = options
         self.setup = chosen_setup(options)
+        self.subtasks = subtask_settings(options)
+        self.subtask_prompts: SubtaskPrompts | None = None
         self.problems: list[InputError] = []
         self.sizes: PiSizes | None = None
         self.statistics: Statistics | None = None
@@ -54,6 +58,8 @@ class Checkpoint:
             extras.require("engine")
             self.prompts = Prompts(find_tokenizer(folder, options.tokenizer), self.setup)
             self._check_prompts(self.prompts)
+        with noting(self.problems):
+            self._read_subtask_prompts()
 
     @property
     def spec(self) -> PolicySpec:
@@ -79,6 +85,21 @@ class Checkpoint:
             raise InputError(
                 f"The network in {self.folder} has {sizes.action_size} axes, and {platform.name} needs {needed}. "
                 "Check the setup."
+            )
+
+    def _read_subtask_prompts(self) -> None:
+        if self.subtasks is None:
+            return
+        setup = self.setup
+        if not setup.is_pi05:
+            raise InputError(
+                f"Only pi0.5 was trained to write subtasks, and {self.options.setup} is for pi0. {LEAVE_OUT}"
+            )
+        if self.sizes is not None:
+            check_head({plain_name(name): shape for name, shape in tensor_shapes(self.folder).items()}, self.folder)
+        if self.prompts is not None:
+            self.subtask_prompts = SubtaskPrompts(
+                self.subtasks.prompt, self.prompts.pieces, setup.max_token_len, setup.platform.state_size
             )
 
     def _check_conversion(self) -> None:

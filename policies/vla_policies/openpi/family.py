@@ -36,6 +36,7 @@ def describe(folder: Path, **options: Any) -> Description:
         "tokenizer": str(checkpoint.prompts.file) if checkpoint.prompts else "",
         "prompt": "the task and the state" if setup.discrete_state_input else "the task",
         "default prompt": setup.default_prompt or "",
+        "subtask": str(checkpoint.subtasks or ""),
     }
     return Description(
         kind=f"openpi {MODEL_NAMES[setup.is_pi05]}",

@@ -5,6 +5,7 @@ from typing import Any
 
 from vla_policies.denoising import checked_tolerance
 from vla_policies.openpi.setups import ALOHA, SETUPS, Setup
+from vla_policies.subtasks import SubtaskOptions
 from vla_runtime.common import tables
 from vla_runtime.common.compatibility import check_task
 from vla_runtime.errors import InputError
@@ -24,7 +25,7 @@ OVERRIDES = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(SubtaskOptions):
     setup: str | None = None
     statistics: str | None = None
     tokenizer: str | None = None

@@ -14,13 +14,15 @@ from vla_policies.openpi.setups import Setup
 from vla_policies.openpi.transforms import Transforms
 from vla_policies.pi.layout import plain_name
 from vla_policies.pi.network import read_parts
+from vla_policies.pi.subtask_writer import PiSubtaskWriter
 from vla_policies.tensors import AGAIN, check_values, weight_files
 from vla_runtime.common.resizing import resize
 from vla_runtime.contracts import ChunkRequest, Floats, Observation
 from vla_runtime.errors import InputError
 from vla_runtime.models.denoiser import Begun, default_tolerance
-from vla_runtime.models.flow import FlowInput, FlowParts, checked_denoiser
+from vla_runtime.models.flow import FlowInput, FlowNetwork, FlowParts, checked_denoiser
 from vla_runtime.models.reader import Mismatch, WeightReader
+from vla_runtime.models.subtasks import sight_of
 from vla_runtime.models.weights import WeightFiles
 
 TIME_PERIODS = (4e-3, 4.0)
@@ -45,9 +47,10 @@ class OpenpiPolicy:
         parts = _read_weights(checkpoint, device, dtype, backend)
         self.max_batch = min(max_batch, parts.most_robots)
         self._network, self.denoiser = checked_denoiser(replace(parts, most_robots=self.max_batch))
+        self.subtask_writer = _subtask_writer(checkpoint, self._network, self._transforms)
 
     def check_task(self, task: str) -> None:
-        self._prompts.check_task(task)
+        (self.subtask_writer or self._prompts).check_task(task)
 
     def new_memory(self) -> None:
         """Each chunk is made from its observation alone, as in openpi."""
@@ -77,7 +80,22 @@ class OpenpiPolicy:
         """A masked camera takes no position and is never attended to, so leaving it out changes nothing."""
         state = self._transforms.state(observation.state)
         frames = [observation.images[name] for name in self.spec.cameras]
-        return FlowInput(frames, self._prompts.tokens(observation.task, state), state)
+        return FlowInput(frames, self._prompts.tokens(observation.task, state), state, sight=sight_of(observation))
+
+
+def _subtask_writer(checkpoint: Checkpoint, network: FlowNetwork, transforms: Transforms) -> PiSubtaskWriter | None:
+    if checkpoint.subtasks is None:
+        return None
+    assert checkpoint.subtask_prompts is not None
+    assert checkpoint.prompts is not None
+    return PiSubtaskWriter(
+        network,
+        checkpoint.subtasks,
+        checkpoint.subtask_prompts,
+        list(checkpoint.spec.cameras),
+        lambda observation: transforms.state(observation.state),
+        checkpoint.prompts.check_task,
+    )
 
 
 def _read_weights(checkpoint: Checkpoint, device: str, dtype: torch.dtype, backend: str) -> FlowParts:
@@ -96,6 +114,7 @@ def _read_weights(checkpoint: Checkpoint, device: str, dtype: torch.dtype, backe
             most_tokens=checkpoint.setup.max_token_len,
             denoising_steps=checkpoint.options.denoising_steps,
             periods=TIME_PERIODS,
+            writes=checkpoint.subtasks is not None,
         )
     except Mismatch as error:
         check_values(checkpoint.folder)

@@ -2,18 +2,18 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from vla_policies.openpi.setups import Setup
+from vla_policies.pi.subtask_prompts import action_prompt, cleaned
 from vla_policies.reading import reading, small_files
 from vla_runtime.contracts import Floats
 from vla_runtime.errors import InputError
 
 FILE_NAMES = ("paligemma_tokenizer.model", "tokenizer.model")
 HUB_TOKENIZER = "google/paligemma-3b-pt-224"
-# These are the lower edges of the state's 256 bins. A value below them all is written as -1.
-BIN_EDGES = np.arange(-128, 128) / 128
 
 
 class Prompts:
@@ -28,14 +28,13 @@ class Prompts:
             self._tokenizer = SentencePieceProcessor(model_proto=file.read_bytes())
             self.vocabulary: int = self._tokenizer.vocab_size()
             self._tokenizer.encode("", add_bos=True)
+        self.pieces = SentencePieceVocabulary(self._tokenizer)
 
     def tokens(self, task: str, state: Floats) -> list[int]:
         """`state` is normalised, and not padded."""
-        text = task.strip().replace("_", " ").replace("\n", " ")
         if not self._setup.discrete_state_input:
-            return [*self._tokenizer.encode(text, add_bos=True), *self._tokenizer.encode("\n")]
-        bins = " ".join(str(count - 1) for count in np.searchsorted(BIN_EDGES, state, side="right"))
-        return [*self._tokenizer.encode(f"Task: {text}, State: {bins};\nAction: ", add_bos=True)]
+            return [*self._tokenizer.encode(cleaned(task), add_bos=True), *self._tokenizer.encode("\n")]
+        return [*self._tokenizer.encode(action_prompt(task, state), add_bos=True)]
 
     def check_task(self, task: str) -> None:
         """openpi would cut a long prompt short, and with it the end of the task, or the state."""
@@ -46,6 +45,28 @@ class Prompts:
                 f"The task makes a prompt of {count} tokens, and the policy reads {self._setup.max_token_len}. "
                 "Shorten it, or raise --policy-option max_token_len."
             )
+
+
+class SentencePieceVocabulary:
+    def __init__(self, tokenizer: Any) -> None:
+        self.end_token: int | None = tokenizer.eos_id() if tokenizer.eos_id() >= 0 else None
+        self._tokenizer = tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_bos=True))
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens))
+
+    def is_special(self, token: int) -> bool:
+        return bool(self._tokenizer.is_control(token) or self._tokenizer.is_unknown(token))
+
+    def piece(self, token: int) -> str:
+        return str(self._tokenizer.id_to_piece(token))
+
+    def token(self, piece: str) -> int | None:
+        token: int = self._tokenizer.piece_to_id(piece)
+        return None if self.is_special(token) else token
 
 
 def find_tokenizer(folder: Path, given: str | None) -> Path:

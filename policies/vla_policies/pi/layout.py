@@ -8,7 +8,7 @@ LANGUAGE = "paligemma.model.language_model"
 EXPERT = "gemma_expert.model"
 # The table and the head are tied, and a checkpoint may hold either.
 EMBEDDINGS = (f"{LANGUAGE}.embed_tokens.weight", "paligemma.lm_head.weight")
-# Neither transformer writes text, and the expert reads none. Checkpoints differ in which of these they hold.
+# Only a subtask needs a head, and the expert reads no text. Checkpoints differ in which of these they hold.
 UNNEEDED = (r"lm_head\.", r"vision_tower\.head\.", r"gemma_expert\.model\.embed_tokens\.")
 
 

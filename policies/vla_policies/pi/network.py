@@ -51,12 +51,16 @@ def read_parts(
     most_tokens: int,
     denoising_steps: int,
     periods: tuple[float, float],
+    writes: bool = False,
 ) -> FlowParts:
-    """`periods` are those of the shortest and the longest wave that the time is embedded with."""
-    prefix = _read_prefix(reader, sizes)
+    """`periods` are those of the shortest and the longest wave that the time is embedded with.
+
+    A prefix that `writes` text also gets the rest of its last layer, its final norm and its head.
+    """
+    prefix = _read_prefix(reader, sizes, writes)
     senses = PiSenses(reader.within("paligemma.model"), sizes, cameras, resize)
     expert = _read_expert(reader, sizes, expert_reading.embed_times(denoising_steps, sizes.expert.width, *periods))
-    reader.tensor(f"{LANGUAGE}.norm.weight", sizes.prefix.width)  # It is never used, but a whole checkpoint has it.
+    reader.tensor(f"{LANGUAGE}.norm.weight", sizes.prefix.width)  # A whole checkpoint has it, used or not.
     return FlowParts(
         backend=reader.backend,
         senses=senses,
@@ -83,7 +87,7 @@ def _architecture(gemma: GemmaSizes, vocabulary: int) -> Architecture:
     )
 
 
-def _read_prefix(reader: WeightReader, sizes: PiSizes) -> PrefixTransformer:
+def _read_prefix(reader: WeightReader, sizes: PiSizes, writes: bool) -> PrefixTransformer:
     gemma = sizes.prefix
     table, head = EMBEDDINGS
     embedding = reader.embedding(table if table in reader else head, sizes.vocabulary, gemma.width)
@@ -93,11 +97,21 @@ def _read_prefix(reader: WeightReader, sizes: PiSizes) -> PrefixTransformer:
             f"{LANGUAGE}.layers.{number}",
             architecture,
             lambda name: 1 + reader.floats(f"{name}.weight", gemma.width),
-            keys_only=number == gemma.layers - 1,
+            keys_only=number == gemma.layers - 1 and not writes,
         )
         for number in range(gemma.layers)
     ]
-    return PrefixTransformer(weights=reader.transformer(architecture, layers, embedding=embedding))
+    if not writes:
+        return PrefixTransformer(weights=reader.transformer(architecture, layers, embedding=embedding))
+    if embedding.dtype == torch.float16:  # The decoder's kernels read a table in bfloat16, or in the model's dtype.
+        embedding = embedding.to(reader.backend.dtype)
+    if table in reader:
+        readout = reader.linear({head.removesuffix(".weight"): sizes.vocabulary}, gemma.width)
+    else:
+        readout = reader.backend.linear([embedding], None)
+    final_norm = 1 + reader.floats(f"{LANGUAGE}.norm.weight", gemma.width)
+    weights = reader.transformer(architecture, layers, embedding=embedding, final_norm=final_norm, head=readout)
+    return PrefixTransformer(weights=weights)
 
 
 @torch.no_grad()

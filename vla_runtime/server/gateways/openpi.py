@@ -102,12 +102,14 @@ class OpenpiGateway(Gateway[OpenpiConfig]):
         self._mention_masks(reading)
         (chunk,) = await self._sessions.chunks(connection, [seen])
         # openpi's ActionChunkBroker takes every array in a reply for a chunk, so the rest are plain numbers.
-        reply = {
+        reply: dict[str, object] = {
             "actions": to_openpi(chunk.actions[: self.config.reply_steps]),
             "server_timing": {"infer_ms": (time.monotonic() - began) * 1000},
             "policy_timing": {"infer_ms": chunk.engine_ns / 1e6},
             "speculation": {"tokens": chunk.tokens, "passes": chunk.passes},
         }
+        if chunk.subtask is not None:
+            reply["subtask"] = chunk.subtask
         frame: bytes = msgpack.packb(reply)
         return frame
 
