@@ -292,7 +292,8 @@ def test_openpis_pi05_writes_as_paligemma_and_acts_as_its_plain_reference(tmp_pa
             seen = request_in(light, spec, 224).observation
             state = {"observation/joint_position": seen.state[:7], "observation/gripper_position": seen.state[7]}
             socket.send(msgpack.packb({**seen.images, **state, "prompt": seen.task}, default=as_openpi))
-            assert isinstance(reply := socket.recv(60), bytes), reply
+            reply = socket.recv(60)
+            assert isinstance(reply, bytes), reply
             return msgpack.unpackb(reply)["subtask"]
 
         assert [said(False), said(True)] == [DARK, DARK]
