@@ -77,6 +77,17 @@ def test_the_answer_is_that_of_transformers(folder, generator, shapes):
     assert answers[0] != answers[1]
 
 
+def test_an_answer_about_an_image_is_held_to_its_schema(generator):
+    schema = {"type": "array", "items": {"type": "string", "maxLength": 9}, "minItems": 2, "maxItems": 2}
+    shape = {"type": "json_schema", "json_schema": {"schema": schema}}
+    first, plain, other = (
+        json.loads(generator.generate("What?", images=[noise(seed, 48, 64)], response_format=shape, speculation=depth).text)
+        for seed, depth in ((0, 8), (0, "off"), (1, 8))
+    )
+    assert first == plain != other
+    assert [len(word) <= 9 for word in first] == [True, True]
+
+
 def test_the_command_takes_an_image(folder, generator, tmp_path, capsys):
     noise(0, 48, 64).save(file := tmp_path / "a b.png")
     assert main(["generate", "<image>?", "--image", str(file), "--model", folder, "--max-tokens", "9", "--json"]) == 0

@@ -138,6 +138,16 @@ def test_a_benchmarks_server_gets_its_options(vla, monkeypatch):
     assert got == options | {"portable": True}
 
 
+def test_bench_text_pairs_constrained_answers_with_free_ones(vla, model):
+    sizes = "--prompts", "1", "--max-tokens", "12", "--out", "run"
+    table = vla("bench", "text", "--structured", "--model", model, "--draft", "lookup", *sizes)
+    rows = json.loads(Path("run/text.json").read_text())["structured"]
+    assert [row["speculation"] for row in rows] == ["off", "auto"] * 3
+    assert all(row["ratio"] == row["constrained"] / row["free"] and row["tokens"] > row["fixed_tokens"] for row in rows[2:])
+    assert rows[0]["fixed_tokens"] > 0
+    assert "one string" in table
+
+
 def test_bench_text(vla, model, one_worker, served_once):
     sizes = "--prompts", "1", "--max-tokens", "8", "--concurrent", "2", "--out", "run"
     peer = served_once(model=model, http="127.0.0.1:0")

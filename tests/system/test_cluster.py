@@ -280,6 +280,16 @@ def test_text_is_balanced_and_ends_when_its_client_leaves(door):
     eventually(lambda: by_replica(door, "requests_finished_total", reason="cancelled") == [4, 4])
 
 
+def test_replicas_hold_an_answer_to_its_schema(door):
+    asked = {"model": door.model, "messages": [{"role": "user", "content": "abc"}]}
+    tools = [{"type": "function", "function": {"name": "halt"}}]
+    done = door.text.chat.completions.create(**asked, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    assert [call.function.name for call in done.choices[0].message.tool_calls] == ["halt"]
+    shape = {"type": "json_schema", "json_schema": {"name": "side", "schema": {"enum": ["left", "right"]}}}
+    chunks = door.text.chat.completions.create(**asked, response_format=shape, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) in ('"left"', '"right"')
+
+
 def test_an_operator_reaches_robots_on_every_replica_and_swaps_them_all(door, monkeypatch):
     monkeypatch.setattr(channel, "NAME_PATIENCE_S", 0)
     fleet, bind = door.fleet, door.ready["bind"]

@@ -267,4 +267,5 @@ def _own_fixed_characters(schema: dict[str, Any]) -> float:
     fixed: float = 1 + sum(map(len, {*schema.get("properties", ()), *schema.get("required", ())}))
     fixed += max((len(json.dumps(value, ensure_ascii=False)) for value in _constants(schema)), default=0)
     fixed += schema.get("minLength", 0)
-    return fixed + sum(map(fixed_by_pattern, (schema.get("pattern", ""), *schema.get("patternProperties", ()))))
+    patterns = [schema.get("pattern", ""), *schema.get("patternProperties", ())]
+    return float(fixed + sum(map(fixed_by_pattern, patterns)))
