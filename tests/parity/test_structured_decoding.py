@@ -127,7 +127,7 @@ def test_the_tokens_are_those_of_plain_constrained_decoding(folder, backend, dra
 
 
 def test_a_preempted_answer_goes_on_where_it_was(folder):
-    stats, _ = answer_all(folder, loaded(folder), Batching(kv_cache_mb=0.08), speculation=4)
+    stats, _ = answer_all(folder, loaded(folder), Batching(kv_cache_mb=0.05), speculation=4)
     assert stats.preemptions > 0
 
 
@@ -163,8 +163,13 @@ def test_an_answer_that_is_all_fixed_needs_no_pass(generator):
 
 
 def test_a_grammar_that_runs_out_of_fuel_fails_its_answer_by_name(generator):
-    wide = {"anyOf": [{"anyOf": [{"prefixItems": [{"const": n + 250 * m}], "type": "array"} for n in range(250)]} for m in range(5)]}
-    with pytest.raises(DecodeError, match="cannot be|Cannot use"):
+    wide = {
+        "anyOf": [
+            {"anyOf": [{"prefixItems": [{"const": n + 250 * m}], "type": "array"} for n in range(250)]}
+            for m in range(5)
+        ]
+    }
+    with pytest.raises(DecodeError, match="the schema cannot be followed after 1 tokens"):
         generator.generate("Go", response_format=held_to({"type": "array", "items": wide, "minItems": 1}))
 
 
@@ -190,7 +195,9 @@ def test_the_command_takes_a_schema_from_a_file_and_prints_calls(folder, generat
     (file := tmp_path / "order.json").write_text(json.dumps(ORDER), encoding="utf-16")
     command = ["generate", "Go", "--model", folder]
     assert main([*command, "--response-format", str(file)]) == 0
-    assert json.loads(capsys.readouterr().out) == json.loads(generator.generate("Go", response_format=held_to(ORDER)).text)
+    assert json.loads(capsys.readouterr().out) == json.loads(
+        generator.generate("Go", response_format=held_to(ORDER)).text
+    )
     assert main([*command, "--tools", json.dumps(TOOLS), "--tool-choice", "pick_none"]) == 0
     assert capsys.readouterr().out == "pick_none({})\n"
     assert main(["generate", "Go", "--model", "absent", "--response-format", '{"not": {}}']) != 0

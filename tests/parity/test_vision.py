@@ -81,7 +81,9 @@ def test_an_answer_about_an_image_is_held_to_its_schema(generator):
     schema = {"type": "array", "items": {"type": "string", "maxLength": 9}, "minItems": 2, "maxItems": 2}
     shape = {"type": "json_schema", "json_schema": {"schema": schema}}
     first, plain, other = (
-        json.loads(generator.generate("What?", images=[noise(seed, 48, 64)], response_format=shape, speculation=depth).text)
+        json.loads(
+            generator.generate("What?", images=[noise(seed, 48, 64)], response_format=shape, speculation=depth).text
+        )
         for seed, depth in ((0, 8), (0, "off"), (1, 8))
     )
     assert first == plain != other

@@ -41,7 +41,9 @@ def merging_tokenizer():
     backend = type(backend).from_str(json.dumps(json.loads(backend.to_str()) | {"added_tokens": []}))
     backend.train_from_iterator(CORPUS, trainer)
     template = byte_tokenizer().chat_template
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<pad>", chat_template=template)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", pad_token="<pad>", chat_template=template
+    )
 
 
 def save_model(folder):

@@ -143,7 +143,9 @@ def test_bench_text_pairs_constrained_answers_with_free_ones(vla, model):
     table = vla("bench", "text", "--structured", "--model", model, "--draft", "lookup", *sizes)
     rows = json.loads(Path("run/text.json").read_text())["structured"]
     assert [row["speculation"] for row in rows] == ["off", "auto"] * 3
-    assert all(row["ratio"] == row["constrained"] / row["free"] and row["tokens"] > row["fixed_tokens"] for row in rows[2:])
+    assert all(
+        row["ratio"] == row["constrained"] / row["free"] and row["tokens"] > row["fixed_tokens"] for row in rows[2:]
+    )
     assert rows[0]["fixed_tokens"] > 0
     assert "one string" in table
 

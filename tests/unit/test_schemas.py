@@ -77,7 +77,8 @@ def test_every_answer_that_the_grammar_allows_is_valid(schema):
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
-        ({"type": "number", "exclusiveMaximum": 1}, "0.999999", "0." + "9" * 20),
+        ({"type": "number", "exclusiveMaximum": 1}, "0.9", "0." + "9" * 20),
+        ({"exclusiveMinimum": -2.5}, "-2.49", "-2.4" + "9" * 20),
         ({"type": "number", "minimum": -0.25, "exclusiveMaximum": 0}, "-0.001", "-0"),
         ({"format": "date-time"}, '"2024-02-29T23:59:59.5+01:00"', '"2024-02-29T23:59:60Z"'),
         ({"pattern": r"^\W$"}, '"-"', '"é"'),
@@ -241,7 +242,8 @@ def test_calls_are_read_alike_however_the_text_is_cut(text, count, size):
 
 @pytest.mark.parametrize("at_once", [1, 99])
 @pytest.mark.parametrize(
-    ("stop", "text", "calls", "reason"), [("red", "On it.", 1, "tool_calls"), (".x", "On it.", 1, "tool_calls"), ("it", "On ", 0, "stop")]
+    ("stop", "text", "calls", "reason"),
+    [("red", "On it.", 1, "tool_calls"), (".x", "On it.", 1, "tool_calls"), ("it", "On ", 0, "stop")],
 )
 def test_a_stop_string_ends_text_and_never_cuts_a_call(at_once, stop, text, calls, reason):
     arguments = '{"colour": "red", "note": ""}'
@@ -253,7 +255,9 @@ def test_a_stop_string_ends_text_and_never_cuts_a_call(at_once, stop, text, call
             sequence.commit(token)
         deltas += filter(None, [job.collect()])
     assert ("".join(delta.text for delta in deltas), job.finish_reason) == (text, reason)
-    assert [call.arguments for call in joined(piece for delta in deltas for piece in delta.calls)] == [arguments] * calls
+    assert [call.arguments for call in joined(piece for delta in deltas for piece in delta.calls)] == [
+        arguments
+    ] * calls
 
 
 @pytest.mark.parametrize(("refuses", "start"), [("none", "<system>You have"), ("system", "<user>You have")])
@@ -264,7 +268,12 @@ def test_tools_are_described_whether_or_not_the_template_has_a_system_role(refus
     tools = read_shape(tools=[tool("pick", record(note={"description": "<end>"}))]).tools
     ids = Prompter(tokenizer, None, 2048).chat([Turn("user", ["Go"])], tools).ids
     text = tokenizer.decode(ids)
-    assert (text.startswith(start), text.endswith("Go<assistant>"), '"<end>"' in text, END in ids) == (True, True, True, False)
+    assert (text.startswith(start), text.endswith("Go<assistant>"), '"<end>"' in text, END in ids) == (
+        True,
+        True,
+        True,
+        False,
+    )
 
 
 def test_json_that_spells_a_call_is_no_call():

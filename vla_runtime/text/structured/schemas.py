@@ -228,12 +228,21 @@ def _check_numbers(schema: dict[str, Any], pointer: str) -> None:
     for exclusive, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         bound = schema.get(inclusive) if schema.get(exclusive) is True else schema.get(exclusive)
         if isinstance(bound, int | float) and not isinstance(bound, bool) and schema.get("type") != "integer":
-            # A reader takes 0.99999999999999999 for 1, and -0 for 0, so the bound moves in a little.
-            moved = bound - BOUNDS[inclusive] * (abs(bound) * 1e-9 or 1e-30)
-            schema.setdefault("allOf", []).append({inclusive: float(f"{moved:.12g}")})
+            schema.setdefault("allOf", []).append(_short_of(bound, inclusive))
     if schema.get("minProperties", 0) > len(set(schema.get("required", ()))) + 1:
         # A grammar cannot keep an answer from naming one property twice.
         raise refusal("minProperties", pointer, "may be one more than the number of required properties at most")
+
+
+def _short_of(bound: float, keyword: str) -> dict[str, Any]:
+    """A reader takes 0.99999999999999999 for 1, and -0 for 0, so an open bound is closed a little further in."""
+    side = BOUNDS[keyword]
+    moved = float(f"{bound - side * (abs(bound) * 1e-9 or 1e-30):.12g}")
+    if side * moved <= 0:
+        return {keyword: moved}
+    # Under a bound of 0.999999999 alone, llguidance would not let a number end at 0.9 or 0.99.
+    shorter = [math.trunc(moved * 10**digits) / 10**digits for digits in (1, 2, 3)]
+    return {"anyOf": [{keyword: value} for value in dict.fromkeys([*shorter, moved])]}
 
 
 def _narrow_format(schema: dict[str, Any], pointer: str) -> None:
