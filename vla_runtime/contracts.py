@@ -199,6 +199,7 @@ class Simulator(Robot, Protocol):
     """A robot with episodes. The same seed, task and actions give the same episode.
 
     It may also have `close()`, and `expert_action()`, which gives a scripted expert's next action.
+    With `stage(task)`, it sets the scene for a goal's next task without moving the robot, and then judges that task.
     """
 
     def reset(self, seed: int, task: str | None = None) -> None: ...

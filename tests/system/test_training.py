@@ -51,7 +51,7 @@ def test_an_interrupted_run_resumes_and_its_checkpoint_runs(tmp_path):
         train(out, seed=1, effort=0.002, device="cpu", on_progress=interrupt)
     train(out, seed=0, effort=0.002, device="cpu", on_progress=lambda stage, *_: stages.append(stage))
     assert set(stages) == {"decoder"}
-    assert sorted(path.name for path in out.iterdir()) == ["model.safetensors", "vla_policy.json"]
+    assert sorted(path.name for path in out.iterdir()) == ["model.safetensors", "vla_policy.json", "vla_tasks.txt"]
     with pytest.raises(InputError, match="not empty"):
         train(out, seed=0, effort=0.002, device="cpu", on_progress=interrupt)
 
@@ -240,7 +240,7 @@ def test_training_on_a_dataset_resumes_without_reading_it_again(two_cameras, tmp
         train_on_dataset(out, str(shutil.copytree(two_cameras, tmp_path / "other")), **settings, on_progress=interrupt)
     train_on_dataset(out, two_cameras, **settings, on_progress=lambda *report: reports.append(report))
     assert reports[0] == ("locator", 3, 4)
-    assert sorted(path.name for path in out.iterdir()) == ["model.safetensors", "vla_policy.json"]
+    assert sorted(path.name for path in out.iterdir()) == ["model.safetensors", "vla_policy.json", "vla_tasks.txt"]
 
     images = {"wide": np.zeros((96, 256, 3), np.uint8), "image": spot(0)}
     actions, _ = chunk_for(PolicyRunner(load(out)), images=images, state=np.zeros(3), task="put red on blue")

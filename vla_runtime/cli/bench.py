@@ -9,6 +9,7 @@ from typing import Any, TextIO
 from vla_runtime.cli import options as shared
 from vla_runtime.cli.options import Options, Result
 from vla_runtime.common import extras, outputs
+from vla_runtime.common.encoding import printable
 from vla_runtime.common.progress import progress
 from vla_runtime.errors import InputError
 
@@ -100,6 +101,11 @@ def register(commands: Any) -> None:
     fleet.add_argument("--minutes", type=float, metavar="M", help="of endurance (default: 20)")
     fleet.add_argument("--model", metavar="REF", help="beside the robots (default: SmolLM2-135M-Instruct)")
 
+    summary = "How often a planner picks the conveyor's right task for an everyday goal, and the arm then does it."
+    goals = add("goals", summary, "engine", "sim")
+    goals.add_argument("--planner", metavar="MODEL", help="default: SmolLM2-1.7B-Instruct")
+    goals.add_argument("--goals", type=int, metavar="N", help="default: all 40")
+
     summary = "How long robots hold when a replica's node is killed or frozen, on a private Ray cluster."
     failover = add("failover", summary, "engine", "sim", "ray")
     shared.add_policy_and_env(failover)
@@ -173,4 +179,4 @@ def show(result: Result) -> str:
 def _cell(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key} {_cell(item)}" for key, item in value.items())
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    return f"{value:.4g}" if isinstance(value, float) else printable(str(value))

@@ -35,6 +35,9 @@ def register(commands: Any) -> None:
     task = add("task", "Give a robot a new task.", _task)
     task.add_argument("name", metavar="NAME")
     task.add_argument("task", metavar="TEXT")
+    goal = add("goal", "Give a robot a goal, whose tasks a served model chooses.", _goal)
+    goal.add_argument("name", metavar="NAME")
+    goal.add_argument("goal", metavar="TEXT")
     whom = add("pause", "Pause a robot, or all of them.", _pause).add_mutually_exclusive_group(required=True)
     whom.add_argument("name", metavar="NAME", nargs="?", default=None)
     whom.add_argument("--all", action="store_true")
@@ -72,6 +75,10 @@ def show_robots(result: Result) -> str:
     lines = [heading]
     for line, robot in zip(table, robots, strict=True):
         lines.append(line)
+        if robot.get("goal") is not None:  # An engine of an earlier release has neither of these.
+            lines.append(printable(f"  Goal ({robot['goal_state']}): {robot['goal']}"))
+        if robot.get("subtask") is not None:
+            lines.append(printable(f"  Subtask: {robot['subtask']}"))
         if robot["reason"] is not None:
             lines.append(f"  {printable(robot['reason'])}")
     return "\n".join(lines)
@@ -112,6 +119,10 @@ def _status(options: Options, stream: TextIO | None) -> Result:
 
 def _task(options: Options, stream: TextIO | None) -> Result:
     return {"robots": [_client(options).set_task(options["name"], options["task"])]}
+
+
+def _goal(options: Options, stream: TextIO | None) -> Result:
+    return {"robots": [_client(options).set_goal(options["name"], options["goal"])]}
 
 
 def _pause(options: Options, stream: TextIO | None) -> Result:

@@ -11,6 +11,7 @@ def register(commands: Any) -> None:
     parser = shared.add_command(commands, "robot", "Drive a robot with a policy that `vla serve` runs.", run, show)
     parser.add_argument("--robot", metavar="TYPE", help="a LeRobot type, a simulator's name or module:factory")
     parser.add_argument("--task", metavar="TEXT", help="the instruction")
+    shared.add_goal(parser, "a --model of the server (default: its only one)")
     parser.add_argument("--config", metavar="FILE", help="TOML, with any of these options, and limits")
     shared.add_table(parser, "--option", "options", "for the driver, as in port=/dev/ttyACM0")
     parser.add_argument("--teleop", metavar="TYPE", help="a LeRobot teleoperator, with which Tab takes over")
@@ -50,7 +51,12 @@ def show(result: Result) -> str:
     if result["teleoperated_ticks"]:
         names.append("teleoperated")
     counts = ", ".join(f"{result[f'{name}_ticks']} {name}" for name in names)
-    return f"{result['ticks']} ticks: {counts}." + (" A dry run: nothing was sent." if result["dry_run"] else "")
+    sentences = [f"{result['ticks']} ticks: {counts}."]
+    if result["goal_state"] == "met":
+        sentences.append(f"The planner says that the goal is met. Tasks done: {len(result['tasks_done'])}.")
+    if result["dry_run"]:
+        sentences.append("A dry run: nothing was sent.")
+    return " ".join(sentences)
 
 
 def _check(options: Options) -> Result:

@@ -6,6 +6,7 @@ from typing import Any, TextIO
 
 from vla_runtime.cli import options as shared
 from vla_runtime.cli.options import Options, Result
+from vla_runtime.common.encoding import printable
 
 
 def register(commands: Any) -> None:
@@ -18,6 +19,7 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--task", metavar="TEXT", help="the instruction (default: the simulator draws one each episode)"
     )
+    shared.add_goal(parser, "a chat model's folder or Hugging Face id; with --server, one of its models")
     parser.add_argument("--episodes", type=int, metavar="N", help="default: 5")
     parser.add_argument("--seed", type=int, metavar="S", help="the first episode's; the rest count on (default: 0)")
     parser.add_argument("--execution", choices=("async", "sync"), help="sync is stop-and-go (default: async)")
@@ -41,7 +43,9 @@ def run(options: Options, stream: TextIO | None) -> Result:
     numbers = itertools.count(1)
 
     def announce(episode: Result) -> None:
-        print(f"episode {next(numbers)}: {episode['outcome']:<11} {episode['task']}", file=sys.stderr, flush=True)
+        decided = "; ".join(step["task"] or step["verdict"] for step in episode.get("decisions", ()))
+        tasks = printable(decided or episode["task"])
+        print(f"episode {next(numbers)}: {episode['outcome']:<11} {tasks}", file=sys.stderr, flush=True)
 
     if sys.stderr.isatty() and "server" not in options:
         print("Starting the engine...", file=sys.stderr)

@@ -16,6 +16,7 @@ from vla_runtime.errors import InputError
 
 FAMILIES = "vla_runtime.families"
 MANIFEST = "vla_policy.json"
+TASKS = "vla_tasks.txt"  # It lists the tasks that a planner may choose. It changes no action, so it is in no digest.
 MAX_JSON_BYTES = 64 * 2**20
 OPENPI_STATISTICS = "norm_stats.json"
 JAX_INDEX = "_METADATA"  # Orbax writes it beside the weights, in a folder named params.
@@ -97,7 +98,7 @@ def digest(folder: Path) -> str:
     """Of the files that a policy is read from, wherever the folder lies."""
     whole = hashlib.sha256()
     for path in [*sorted(folder.iterdir()), *openpi_statistics(folder)]:
-        if path.suffix in DIGESTED_SUFFIXES and path.is_file():
+        if path.suffix in DIGESTED_SUFFIXES and path.name != TASKS and path.is_file():
             with path.open("rb") as file:
                 whole.update(
                     os.fsencode(path.relative_to(folder).as_posix()) + hashlib.file_digest(file, "sha256").digest()

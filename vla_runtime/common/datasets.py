@@ -30,6 +30,17 @@ def locate(dataset: str) -> Path | str:
     return folder.resolve()
 
 
+def local_places(trained_on: dict[str, Any]) -> list[Path]:
+    """Where LeRobot keeps a dataset: at its root, as it was recorded here, or as snapshots from the Hub."""
+    hub_home = os.environ.get("HF_HOME", "~/.cache/huggingface")
+    home = Path(os.path.expanduser(os.environ.get("HF_LEROBOT_HOME", f"{hub_home}/lerobot")))
+    places = [Path(os.path.expanduser(trained_on["root"]))] if trained_on.get("root") else []
+    if name := trained_on.get("repo_id"):
+        snapshots = (home / "hub" / f"datasets--{name.replace('/', '--')}").glob("snapshots/*")
+        places += [home / name, *sorted(snapshots, key=os.path.getmtime, reverse=True)]
+    return places
+
+
 def repo_and_root(source: Path | str) -> tuple[str, Path | None]:
     """The first two arguments of LeRobot's classes, for what `locate` gave."""
     # LeRobot fills gaps in a folder from the hub. An absolute path is no valid id, so nobody's files can land there.

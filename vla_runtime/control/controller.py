@@ -61,6 +61,7 @@ class Controller:
         self.history = History(link.spec.history_ticks, pacing.recording)
         self.fault: str | None = None  # The newest chunk's.
         self.faults_in_a_row = 0
+        self.subtask: str | None = None  # That of the last chunk that moved the robot.
         self._link = link
         self._clock = clock
         self._episode = episode  # The engine carries nothing over from one to the next.
@@ -124,6 +125,9 @@ class Controller:
             self._held_ticks.append(now)
             if self.pacing.execution == "sync" and not stalled:
                 self._slipped_ticks += 1
+        else:
+            records = (pending.record for pending in reversed(self._placed))
+            self.subtask = next((record.subtask for record in records if record.request_id == request_id), None)
         command = self.gate.hold() if stalled else self.gate.command(action, now)
         return TickRecord(
             command=command,
@@ -155,6 +159,7 @@ class Controller:
             latency_ns=latency_ns,
             plan=plan,
             fingerprint=fingerprint,
+            subtask=self.subtask,
         )
 
     def drop_plan(self) -> None:
@@ -178,6 +183,7 @@ class Controller:
         self.gate.start_gently()
         self.fault = None
         self.faults_in_a_row = 0
+        self.subtask = None
         self._episode += 1
 
     def _patience_ticks(self) -> int:
@@ -249,6 +255,7 @@ class Controller:
         piece = arrival.piece
         record = pending.record
         record.fingerprint = piece.fingerprint
+        record.subtask = piece.subtask or record.subtask
         at_ns = arrival.at_ns - self.start_ns
         if (fault := piece.fault or self._flaw(pending, piece)) is not None:
             record.fault = self.fault = fault

@@ -19,12 +19,12 @@ class ControlLoop:
         gate = Gate(Limits(robot.spec), robot.observe().state)
         self.controller = Controller(gate, link, clock, pacing, episode, first_request_id)
 
-    def tick(self) -> Frame | None:
-        """Gives the tick's frame, if recording."""
+    def tick(self, may_ask: bool = True) -> Frame | None:
+        """Gives the tick's frame, if recording. A robot that has no task may not ask for a chunk."""
         controller, now = self.controller, len(self.trace.ticks)
         self._clock.sleep_until(controller.deadline_ns(now))
         stalled = controller.is_over(now)
-        if not stalled and (request := controller.plan(now, self._robot.observe)) is not None:
+        if may_ask and not stalled and (request := controller.plan(now, self._robot.observe)) is not None:
             self.trace.requests.append(request)
         record = controller.command(now, stalled)
         if controller.pacing.recording:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from vla_runtime.contracts import Floats, Observation
+from vla_runtime.control.goals import Decision
 
 
 @dataclass(kw_only=True)
@@ -19,6 +20,7 @@ class RequestRecord:
     grammar_tokens: int = 0
     passes: int = 0
     fingerprint: str | None = None  # Of the policy that answered.
+    subtask: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,14 @@ class Frame:
     latency_ns: int  # from that chunk's observation to its first step; 0 when the robot held
     plan: Floats  # [steps, axes]: what is planned for the following ticks
     fingerprint: str | None = None  # Of the policy that the command came from. A hold has none.
+    subtask: str | None = None  # What the policy last said that it was doing.
+    goal: str | None = None
+    decisions: tuple[Decision, ...] = ()  # The task planner's, since the frame before.
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the robot has a goal and no task, so that the tick is no example of any."""
+        return self.goal is not None and not self.observation.task
 
 
 @dataclass

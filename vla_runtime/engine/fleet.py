@@ -7,7 +7,7 @@ from vla_runtime.common.compatibility import Layout, fitting_policy, replan_tick
 from vla_runtime.config import MAX_ROBOTS
 from vla_runtime.contracts import ChunkRequest
 from vla_runtime.engine.policy import PolicyRunner, Session
-from vla_runtime.engine.warm_up import warm_up
+from vla_runtime.engine.warm_up import example_task, warm_up
 from vla_runtime.errors import InputError
 
 SAFE_LOAD = 0.85  # of the robots' share of the time. Nearer to all of it, chance bursts starve them
@@ -63,10 +63,11 @@ class Fleet:
         for served in self.policies.values():
             served.runner.meter.start_from(warm_up(served.runner))
 
-    def admit(self, policy: str | None, robot: Layout, task: str) -> tuple[Served, Session]:
+    def admit(self, policy: str | None, robot: Layout, task: str | None) -> tuple[Served, Session]:
+        """A robot that has a goal has no task yet."""
         specs = {name: each.runner.spec for name, each in self.policies.items()}
         served = self.policies[fitting_policy(specs, policy, lambda _: robot)]
-        session, count = served.runner.open_session(task, robot), self.robots
+        session, count = served.runner.open_session(task or example_task(served.runner), robot), self.robots
         own_load = session.chunks_per_second * served.runner.meter.chunk_s
         if count >= (self._max_robots or MAX_ROBOTS):
             raise EngineFull(f"The engine is full: it has {count} robots, which is its limit.")

@@ -7,6 +7,7 @@ from typing import cast
 
 from vla_runtime.common.clock import SECOND_NS
 from vla_runtime.common.compatibility import Layout, changes_between, check_robot, replan_ticks, with_stand_ins
+from vla_runtime.common.tasks import known_tasks
 from vla_runtime.config import EngineOptions, resolve_depth
 from vla_runtime.contracts import ActionChunk, AnyPolicy, ChunkRequest, Policy, PolicySpec, TokenPolicy
 from vla_runtime.engine.call_job import CallJob
@@ -80,6 +81,7 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
         self.clock = clock
         self.meter = LoadMeter()
         self.fingerprint: str | None = None
+        self.known_tasks: tuple[str, ...] = ()  # A goal's planner chooses among these.
         self.tokens: TokenRunner | None = None
         self._depth = resolve_depth(speculation)
         self._inner: TokenRunner | OpaqueRunner
@@ -119,6 +121,7 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
             tokens = token_runner(network, options.max_batch, load_head(options.draft, options.policy, network))
         runner = cls(policy, options.speculation, options.wanted_backend, options.max_batch, tokens=tokens)
         runner.fingerprint = taken
+        runner.known_tasks = known_tasks(policy, options.policy, options.policy_options)
         return runner
 
     @property

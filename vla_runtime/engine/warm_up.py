@@ -30,8 +30,14 @@ def warm_up(runner: PolicyRunner) -> float | None:
         return None
 
 
+def example_task(runner: PolicyRunner) -> str:
+    """One that the policy takes, for chunks that are only timed."""
+    task: str = getattr(runner.policy, "example_task", next(iter(runner.known_tasks), TASK))
+    return task
+
+
 def blank_request(runner: PolicyRunner) -> ChunkRequest:
-    observation = blank_observation(runner.spec, getattr(runner.policy, "example_task", TASK))
+    observation = blank_observation(runner.spec, example_task(runner))
     history = (observation,) * runner.spec.history_ticks
     prefix = np.empty((0, len(runner.spec.action_names)))
     return ChunkRequest(request_id=0, episode=0, tick=0, observation=observation, prefix=prefix, history=history)

@@ -44,10 +44,12 @@ class Channel:
         insecure: bool = False,
         name: str | None = None,
         waits: bool = False,
+        has_task: bool = True,
     ) -> None:
         """If it `waits`, a full engine and a name that is taken are reasons to try again, however long they last."""
         self.waits = waits
         self.on_order: Callable[[wire.Order], None] = lambda _: None
+        self.on_advice: Callable[[wire.Advice], None] = lambda _: None
         self.wants_view = False
         self._name_taken_at: float | None = None
         self._home = self._address = address
@@ -56,7 +58,7 @@ class Channel:
         self._tried: tuple[str, ...] = ()
         self.beyond_loopback = not address.is_loopback  # now, or at any time before
         self.session = secrets.token_hex(16)
-        self._hello = None if hello is None else wire.Hello(self.session, *hello, follows=True, name=name)
+        self._hello = hello and wire.Hello(self.session, *hello, follows=True, name=name, has_task=has_task)
         self.catalogue: wire.Catalogue | None = None
         self.welcome: wire.Welcome | None = None  # the first
         self.last_welcome: wire.Welcome | None = None
@@ -106,8 +108,8 @@ class Channel:
 
     def report(self, report: wire.Report) -> None:
         """A later hello names the task that the robot has by then, since the policy may have changed too."""
-        if self._hello is not None and self._hello.task != report.task and self._question is None:
-            self._hello = replace(self._hello, task=report.task)
+        if self._hello is not None and self._question is None:
+            self._hello = replace(self._hello, task=report.task or self._hello.task, has_task=bool(report.task))
         if self.lost_at is None:
             self.send(wire.Ping(self.session, report=report))
 
@@ -212,6 +214,8 @@ class Channel:
             self._answer(message)
         elif isinstance(message, wire.Order):
             self.on_order(message)
+        elif isinstance(message, wire.Advice):
+            self.on_advice(message)
         elif isinstance(message, wire.Catalogue):
             self.catalogue = message
         elif isinstance(message, wire.Referral):

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from itertools import cycle
@@ -31,6 +31,7 @@ from vla_runtime.protocol import wire
 from vla_runtime.protocol.channel import FIRST_SILENCE_S, Channel
 from vla_runtime.protocol.frames import Frames, from_raw, to_jpeg, to_thumbnail
 from vla_runtime.protocol.keys import check_name, keys_for
+from vla_runtime.protocol.planner_line import PlannerLine
 
 CONNECT_S = 10  # for anything to listen at the address
 RECONNECT_S = 120
@@ -62,7 +63,9 @@ class RemoteLink:
         name: str | None = None,
         wait: bool = False,
         events: EventLog | None = None,
+        has_task: bool = True,
     ) -> None:
+        """Unless `has_task`, `task` is a goal."""
         check_task(task)
         if name is not None:
             check_name(name)
@@ -93,7 +96,7 @@ class RemoteLink:
         self.stages_ns: dict[str, int] = {}  # of the newest request's first step
         credentials = keys_for(address, keys, insecure, engine=False)
         hello = Layout.of(robot), task, policy
-        self._channel = Channel(address, credentials, hello, self._on_piece, insecure, name, wait)
+        self._channel = Channel(address, credentials, hello, self._on_piece, insecure, name, wait, has_task)
         try:
             welcome = _await(self._channel, lambda: self._channel.welcome)
             check_robot(welcome.policy, robot)
@@ -107,6 +110,8 @@ class RemoteLink:
         self.unchecked = welcome.unchecked
         self.backend = welcome.backend
         self.first_fingerprint = welcome.fingerprint
+        self.example_task = task if has_task else welcome.example_task or task
+        self.task_planner = PlannerLine(self._channel, self._ring)
         self._server = str(address)
         self._noted: wire.Welcome | None = None  # The last that the event log was told of.
         self._is_connected = False  # As far as the event log knows.
@@ -200,6 +205,14 @@ class RemoteLink:
             wait([verdict], VERDICT_S)
         return verdict
 
+    def check_known(self, tasks: Sequence[str]) -> None:
+        """Refuses a planner's list at the start. If the engine is slow to say, it still judges each task chosen."""
+        for task in tasks:
+            if not (verdict := self.check_task(task)).done():
+                return
+            if (refusal := verdict.result()) is not None:
+                raise InputError(f"The policy refuses {task!r}, which is among the --tasks. {refusal}")
+
     def _ring(self) -> None:
         with contextlib.suppress(OSError):
             self._bell.send(b"!")
@@ -232,6 +245,7 @@ class RemoteLink:
                     channel.ask_about(*self._questions.popleft())
                 if self._outbox:
                     self._send(*self._outbox.popleft())
+                self.task_planner.send()
                 self._serve_operator()
                 if channel.lost_at is not None:
                     self._watch()
@@ -342,7 +356,7 @@ def _await(channel: Channel, answer: Callable[[], Answer | None]) -> Answer:
 def _is_news(report: wire.Report, last: wire.Report) -> bool:
     if report.clock_ns - last.clock_ns >= REPORT_EVERY_NS:
         return True
-    return (report.state, report.reason, report.task) != (last.state, last.reason, last.task)
+    return (report.state, report.reason, report.task, report.goal) != (last.state, last.reason, last.task, last.goal)
 
 
 def _check_request_size(welcome: wire.Welcome, jpeg: bool) -> None:

@@ -15,6 +15,7 @@ from vla_runtime.common import plugins
 from vla_runtime.common.addresses import Address
 from vla_runtime.common.compatibility import check_task
 from vla_runtime.common.encoding import printable
+from vla_runtime.control.goals import check_goal
 from vla_runtime.errors import EngineError, InputError, named
 from vla_runtime.protocol.keys import check_name
 
@@ -44,9 +45,14 @@ class FleetClient:
         return self._call("/fleet", None, STATUS_S)
 
     def set_task(self, name: str, task: str) -> dict[str, Any]:
-        """This, `pause` and `resume` give the robot's status."""
+        """This, `set_goal`, `pause` and `resume` give the robot's status."""
         check_task(task)
         return self._order_robot(name, "task", task=task)
+
+    def set_goal(self, name: str, goal: str) -> dict[str, Any]:
+        """The robot holds until its planner has chosen the first task. A later `set_task` ends the goal."""
+        check_goal(goal)
+        return self._order_robot(name, "goal", goal=goal)
 
     def pause(self, name: str) -> dict[str, Any]:
         return self._order_robot(name, "pause")

@@ -14,6 +14,8 @@ MAX_FRAME_PIXELS = 4096 * 4096
 THUMBNAIL_SIDE = 320
 THUMBNAIL_QUALITY = 70
 MAX_THUMBNAIL_BYTES = 128 * 1024
+PLANNER_SIDE = 512  # A vision-language model sees a frame as one tile, of about this size.
+MAX_PLANNER_JPEG_BYTES = 2**20
 
 
 def to_jpeg(image: Image) -> bytes:
@@ -31,6 +33,15 @@ def to_thumbnail(image: Image) -> bytes:
     rows = PIL.Image.fromarray(image[::stride])
     small = rows.resize((max(rows.width // stride, 1), rows.height), PIL.Image.Resampling.NEAREST)
     small.save(buffer := io.BytesIO(), "JPEG", quality=THUMBNAIL_QUALITY)
+    return buffer.getvalue()
+
+
+def to_planner_jpeg(image: Image) -> bytes:
+    import PIL.Image
+
+    small = PIL.Image.fromarray(image)
+    small.thumbnail((PLANNER_SIDE, PLANNER_SIDE))
+    small.save(buffer := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
     return buffer.getvalue()
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, get_args, get_origin
 
 import cattrs
@@ -12,6 +12,7 @@ import numpy as np
 from vla_runtime.common.compatibility import Layout
 from vla_runtime.common.structuring import WrongType, make_converter, mistakes
 from vla_runtime.contracts import MAX_SUBTASK_CHARACTERS, ActionChunk, ChunkRequest, PolicySpec
+from vla_runtime.control.goals import Answer, Question
 
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 32 * 2**20
@@ -19,10 +20,12 @@ MAX_ITEMS = 1024  # in one list or map
 MAX_CONTAINERS = 256  # lists and maps in one message. An empty one is a byte on the wire, and sixty in memory
 MAX_OBSERVATIONS = 48  # in a request. Each takes four of those containers
 MAX_TEXT_BYTES = 16_384
+MAX_PLANNER_PICTURES = 4
 # An engine names these in its welcome. That of the first release has none.
 OVERLAP = "overlap"  # It completes prefixes, so a robot may have several requests in flight.
 TASK_CHECK = "task_check"  # It answers a ping's task.
 FLEET = "fleet"  # It knows names, reads reports and gives orders.
+GOALS = "goals"  # It answers a consult, and takes a robot that has no task yet.
 DTYPES = {"uint8": "u1", "float32": "<f4", "float64": "<f8"}
 
 
@@ -43,6 +46,7 @@ class Hello:
     follows: bool = False  # referrals
     tried: tuple[str, ...] = ()  # the replicas that have failed or refused this robot since it last had one
     name: str | None = None  # A robot without one takes no orders.
+    has_task: bool = True  # If not, `task` is its goal, which the policy is not shown.
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,8 @@ class Welcome:
     fingerprint: str | None = None  # Of the policy's weights and options. Likewise.
     features: tuple[str, ...] = ()
     replaces: tuple[str, ...] = ()  # The fingerprints of the policies that an operator has swapped for this one.
+    planners: Mapping[str, bool] = field(default_factory=dict)  # The text models, and whether each can see.
+    example_task: str | None = None  # A robot that has no task times its first chunks with this, and plays none.
 
 
 @dataclass(frozen=True)
@@ -96,12 +102,15 @@ class Report:
     """How a robot is doing, for the operator."""
 
     state: str  # starting, running, holding, paused, homing or teleoperated
-    task: str
+    task: str  # It is empty while a goal has none.
     clock_ns: int  # The robot's own clock, in which an order's deadline is given.
     reason: str | None = None  # Why it holds or is paused.
     paused_at_robot: bool = False  # No order can lift its pause.
     ticks: int = 0
     starved_ticks: int = 0
+    goal: str | None = None
+    goal_state: str | None = None  # planning, working, met, impossible or failed
+    subtask: str | None = None  # That of the chunk which it plays.
 
 
 @dataclass(frozen=True)
@@ -133,10 +142,11 @@ class View:
 @dataclass(frozen=True, kw_only=True)
 class Order:
     order_id: int
-    action: str  # pause, resume or task
+    action: str  # pause, resume, task or goal
     by: str  # Who gave it.
     expires_ns: int  # On the robot's clock. From then on it must not be carried out.
     task: str | None = None
+    goal: str | None = None
 
 
 @dataclass(frozen=True)
@@ -145,6 +155,26 @@ class Receipt:
     order_id: int
     report: Report  # From after the order.
     refusal: str | None = None  # Why it was not carried out.
+
+
+@dataclass(frozen=True)
+class Consult:
+    """A question for the task planner. It replaces the robot's last. A JPEG follows for each camera."""
+
+    session: str
+    number: int
+    question: Question
+    cameras: tuple[str, ...] = ()
+
+    @property
+    def picture_count(self) -> int:
+        return len(self.cameras)
+
+
+@dataclass(frozen=True)
+class Advice:
+    number: int  # The consult's.
+    answer: Answer
 
 
 @dataclass(frozen=True)
@@ -158,8 +188,8 @@ class Refusal:
     reason: str
 
 
-FromRobot = Inquiry | Hello | Ask | Ping | View | Receipt | Bye
-FromEngine = Catalogue | Referral | Welcome | ActionChunk | Pong | Order | Refusal
+FromRobot = Inquiry | Hello | Ask | Ping | View | Receipt | Consult | Bye
+FromEngine = Catalogue | Referral | Welcome | ActionChunk | Pong | Order | Advice | Refusal
 Message = FromRobot | FromEngine
 NAMES = {kind: "chunk" if kind is ActionChunk else kind.__name__.lower() for kind in get_args(Message)}
 TYPES = {name: kind for kind, name in NAMES.items()}
@@ -232,7 +262,7 @@ def _plain(value: Any) -> Any:
         data = np.ascontiguousarray(value, DTYPES[dtype]).reshape(-1).view(np.uint8).data
         return {"dtype": dtype, "shape": value.shape, "data": data}
     if is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in fields(value)}
+        return {own.name: getattr(value, own.name) for own in fields(value)}
     return value.item() if isinstance(value, np.generic) else dict(value)
 
 

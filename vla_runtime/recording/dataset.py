@@ -1,5 +1,6 @@
 """Turns ticks into the rows of a LeRobotDataset."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,8 @@ class DatasetSink:
         self._held: Frame | None = None  # The newest frame waits until we know whether it is its episode's last.
         self._length = 0
         self._checkpoints: list[dict[str, Any]] = []  # The weights that moved the robot in this episode, in order.
+        self._subtasks: list[dict[str, Any]] = []
+        self._decisions: list[dict[str, Any]] = []
 
     @property
     def episodes(self) -> int:
@@ -53,12 +56,17 @@ class DatasetSink:
         is_listed = bool(self._checkpoints) and self._checkpoints[-1]["fingerprint"] == frame.fingerprint
         if frame.tick.request_id is not None and not is_listed:
             self._checkpoints.append({"fingerprint": frame.fingerprint, "first_frame": self._length})
+        if frame.subtask != (self._subtasks[-1]["subtask"] if self._subtasks else None):
+            self._subtasks.append({"subtask": frame.subtask, "first_frame": self._length})
+        self._decisions += [asdict(decision) | {"frame": self._length} for decision in frame.decisions]
         self._length += 1
 
     def end_episode(self, outcome: str | None) -> None:
         if self._held is not None:
             self._write(self._held, done=True, success=outcome == "success")
-            self._store.save_episode({"outcome": outcome, "checkpoints": self._checkpoints})
+            texts = {"subtasks": self._subtasks, "decisions": self._decisions}
+            notes = {"outcome": outcome, "checkpoints": self._checkpoints}
+            self._store.save_episode(notes | {key: rows for key, rows in texts.items() if rows})
             self._begin_episode()
 
     def drop_episode(self) -> None:
@@ -72,6 +80,8 @@ class DatasetSink:
         self._held = None
         self._length = 0
         self._checkpoints = []
+        self._subtasks = []
+        self._decisions = []
 
     def _write(self, frame: Frame, done: bool, success: bool) -> None:
         seen = frame.observation

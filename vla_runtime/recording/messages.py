@@ -10,6 +10,7 @@ from vla_runtime.control.trace import Frame
 
 LIVE = "live"  # in place of a file for Rerun
 STAGING = ".saving"  # Files are written in this folder of a dataset, until they are whole.
+OTHER_DECISIONS = "meta/vla_decisions.jsonl"  # A task planner's decisions that fell in no episode.
 INTERVENTION = "intervention"  # LeRobot's column for the ticks on which a person drove.
 BACKLOG_BYTES = 2**29  # This much may wait in a writer's process, and as much again in the run's.
 TICK_BYTES = 1024  # A tick takes about this much, besides its pictures.

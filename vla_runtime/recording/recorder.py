@@ -1,18 +1,20 @@
 """The run's end of a recording. It needs no torch."""
 
+import json
 import logging
 import os
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from typing_extensions import Self
 
 from vla_runtime.common import extras, outputs
 from vla_runtime.contracts import RobotSpec
+from vla_runtime.control.goals import Decision
 from vla_runtime.control.trace import Frame
 from vla_runtime.errors import InputError
-from vla_runtime.recording.messages import LIVE, STAGING, Opening
+from vla_runtime.recording.messages import LIVE, OTHER_DECISIONS, STAGING, Opening
 from vla_runtime.recording.writer import Writer
 
 
@@ -26,6 +28,7 @@ class Recorder:
         self._rerun = None if rerun is None else os.path.expanduser(rerun)
         self._writers: list[Writer] = []
         self._last: Frame | None = None
+        self._other_decisions: list[Decision] = []
         if self._record is not None:
             extras.require("lerobot datasets")
             _check_record(Path(self._record), append)
@@ -64,12 +67,15 @@ class Recorder:
 
     def add(self, frame: Frame) -> None:
         """A tick that the robot missed repeats the one before as a hold, so that the timestamps stay true."""
+        if frame.is_idle:
+            self.show(frame)
+            return
         missed: list[Frame] = []
         if (last := self._last) is None or last.episode != frame.episode:
             self.end_episode()
         elif frame.number > last.number + 1:
             held = replace(last.tick, request_id=None, limited=False)
-            hold = replace(last, tick=held, chunk_step=-1, latency_ns=0, fingerprint=None)
+            hold = replace(last, tick=held, chunk_step=-1, latency_ns=0, fingerprint=None, decisions=())
             missed = [replace(hold, number=number) for number in range(last.number + 1, frame.number)]
         self.episode_ticks += len(missed) + 1
         self._last = frame
@@ -80,6 +86,7 @@ class Recorder:
     def show(self, frame: Frame) -> None:
         """Takes a tick that is not to be recorded, and that only Rerun gets. It interrupts the episode."""
         self.interrupt()
+        self._other_decisions += frame.decisions
         for writer in self._writers:
             if writer.opening.sink == "rerun":
                 writer.add(frame)
@@ -111,7 +118,20 @@ class Recorder:
     def _close(self) -> list[str]:
         writers = self._writers
         self._writers = []
-        return [failure for writer in writers if (failure := writer.close())]
+        failures = [failure for writer in writers if (failure := writer.close())]
+        try:
+            self._write_other_decisions()
+        except OSError as error:
+            failures.append(f"Cannot write {OTHER_DECISIONS} in {self._record} ({error.strerror}).")
+        return failures
+
+    def _write_other_decisions(self) -> None:
+        """They wait until the run is over, as the control loop must not touch a disk. An empty dataset is not kept."""
+        if self._record is None or not self._other_decisions or not Path(self._record, "meta").is_dir():
+            return
+        with Path(self._record, OTHER_DECISIONS).open("a", encoding="ascii") as file:
+            for decision in self._other_decisions:
+                print(json.dumps({"format_version": 1} | asdict(decision)), file=file)
 
 
 def _check_record(folder: Path, append: bool) -> None:

@@ -35,6 +35,7 @@ class RerunSink:
         self._interventions = opening.interventions
         self._ticks = 0
         self._task = ""
+        self._subtask: str | None = None
 
     def add(self, frame: Frame) -> None:
         rerun, log, seen, tick = self._rerun, self._stream.log, frame.observation, frame.tick
@@ -42,6 +43,13 @@ class RerunSink:
         number = frame.number if self._hardware else self._ticks
         self._stream.set_time("time", duration=number / self._robot.rate_hz)
         self._ticks += 1
+        for decision in frame.decisions:
+            said = " ".join(filter(None, (f"{decision.task or decision.verdict}.", decision.reason)))
+            log("decisions", rerun.TextLog(f"{decision.goal} -> {said}"))
+        if frame.subtask != self._subtask:
+            self._subtask = frame.subtask
+            if frame.subtask is not None:
+                log("subtask", rerun.TextLog(frame.subtask))
         if seen.task != self._task:
             self._task = seen.task
             log("events", rerun.TextLog(seen.task))

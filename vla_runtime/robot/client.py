@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
@@ -17,17 +16,21 @@ from typing_extensions import Self
 from vla_runtime.common.clock import MILLISECOND_NS, WallClock
 from vla_runtime.common.events import EventLog
 from vla_runtime.common.resizing import Resizing
+from vla_runtime.common.tasks import TaskSource
 from vla_runtime.contracts import Floats, Image, Observation, RobotSpec
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.delay import check_delay, measure_delay
 from vla_runtime.control.execution import check_execution
+from vla_runtime.control.goals import PLANNER_TIMEOUT_S, TASK_S, GoalOptions, check_goal
+from vla_runtime.control.pursuit import Pursuit
 from vla_runtime.control.safety import OVERSHOOT
 from vla_runtime.errors import InputError
 from vla_runtime.protocol.client import RemoteLink
 from vla_runtime.protocol.frames import Frames
+from vla_runtime.robot.instructions import ask_about
 from vla_runtime.robot.limits import check_reading, with_limits
 from vla_runtime.robot.pauses import Pause
-from vla_runtime.robot.pilot import AT_ROBOT, CONFIRM_AFTER_S, Pilot, ask_about
+from vla_runtime.robot.pilot import AT_ROBOT, CONFIRM_AFTER_S, Pilot
 from vla_runtime.robot.remote import RemoteControl
 from vla_runtime.robot.sensors import Observe
 
@@ -42,7 +45,7 @@ class PolicyClient:
         self,
         server: str,
         robot: RobotSpec,
-        task: str,
+        task: str | None = None,
         *,
         policy: str | None = None,
         keys: str | Path | None = None,
@@ -57,8 +60,18 @@ class PolicyClient:
         wait: bool = False,
         start_paused: bool = False,
         event_log: str | Path | None = None,
+        goal: str | None = None,
+        planner: str | None = None,
+        tasks: TaskSource | None = None,
+        task_s: float = TASK_S,
+        planner_timeout_s: float = PLANNER_TIMEOUT_S,
     ) -> None:
-        """With a `name`, the engine's operator may pause, resume and retask the robot."""
+        """With a `name`, the engine's operator may pause, resume and retask the robot.
+
+        With a `goal` in place of the task, the served model `planner` chooses a task, among `tasks`, every `task_s`.
+        """
+        first_text = task_or_goal(task, goal)
+        self._goal_options = GoalOptions.given(planner, tasks, task_s, planner_timeout_s)
         check_execution(execution)
         if not confirm_after_s > 0:
             raise InputError(f"confirm_after_s must be above 0, not {confirm_after_s}.")
@@ -69,7 +82,7 @@ class PolicyClient:
             link = RemoteLink(
                 server,
                 robot,
-                task,
+                first_text,
                 policy=policy,
                 keys=keys,
                 insecure=insecure,
@@ -80,12 +93,18 @@ class PolicyClient:
                 name=name,
                 wait=wait,
                 events=self._events,
+                has_task=goal is None,
             )
             stack.callback(self._events.write, "ended")
             self._link = stack.enter_context(link)
+            if goal is not None or planner is not None:
+                link.task_planner.check(planner)
+            link.check_known(self._goal_options.tasks)
             self._closing = stack.pop_all()
-        self._events.write("task", task=task, by=AT_ROBOT)
-        self._remote = RemoteControl(link, task, self._events)
+        if task is not None:
+            self._events.write("task", task=task, by=AT_ROBOT)
+        self._remote = RemoteControl(link, task or "", self._events, self._pursuit_of)
+        self._first_goal = goal
         link.answer_to(self._remote.report, self._remote.take)
         self._starts_paused = start_paused
         if self._link.unchecked:
@@ -94,10 +113,12 @@ class PolicyClient:
                 ", or its ".join(self._link.unchecked),
             )
         self._robot = replace(robot, cameras=self._link.cameras)
-        self._task, self._pacing, self._pausing = task, Pacing(execution=execution), False
+        self._task = task or link.example_task  # The first chunks are timed with it.
+        self._pacing = Pacing(execution=execution)
+        self._pausing = False
         self._pilot_options = confirm_after_s, on_notice
         self._pilot: Pilot | None = None
-        self._early_tasks: list[tuple[str, Future[str | None]]] = []  # From before the first `act`, with verdicts.
+        self._early_orders: list[Callable[[Pilot], None]] = []  # Tasks and goals from before the first `act`.
 
     def ticks(self) -> Iterator[int]:
         """Yields when each tick is due, so that what is observed next is fresh."""
@@ -133,10 +154,13 @@ class PolicyClient:
 
     def set_task(self, task: str) -> None:
         """Waits up to 0.2 s for the engine. If the policy refuses the task, it raises, and the old one stands."""
-        if self._pilot is None:
-            self._early_tasks.append((task, ask_about(self._link, task)))
-        else:
-            self._pilot.set_task(task)
+        verdict = ask_about(self._link, task)
+        self._order(lambda pilot: pilot.follow(task, verdict))
+
+    def set_goal(self, goal: str) -> None:
+        """The robot holds until the planner has chosen the first task. A later `set_task` ends the goal."""
+        pursuit = self._pursuit_of(goal)
+        self._order(lambda pilot: pilot.pursue(pursuit))
 
     def status(self) -> dict[str, Any]:
         """Empty before the first `act`."""
@@ -154,6 +178,17 @@ class PolicyClient:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _order(self, order: Callable[[Pilot], None]) -> None:
+        if self._pilot is None:
+            self._early_orders.append(order)
+        else:
+            order(self._pilot)
+
+    def _pursuit_of(self, goal: str) -> Pursuit:
+        check_goal(goal)
+        options = replace(self._goal_options, planner=self._link.task_planner.check(self._goal_options.planner))
+        return Pursuit(goal, options, self._link.task_planner, WallClock(), self._link.spec.rate_hz)
 
     def _open_events(self, file: str | Path | None, name: str | None) -> EventLog:
         return EventLog(file)
@@ -184,16 +219,32 @@ class PolicyClient:
         pacing = replace(self._pacing, expected_delay_ns=first_ns if self._pacing.execution == "async" else whole_ns)
         first = checked()
         pilot = Pilot(self._robot, self._link, WallClock(), pacing, first, *self._pilot_options, driver, self._events)
+        if self._first_goal is not None:
+            # A model that has gone since the hello is a reason to hold, which the first question will give.
+            planned_by = self._link.task_planner
+            pursuit = Pursuit(self._first_goal, self._goal_options, planned_by, WallClock(), self._robot.rate_hz)
+            pilot.instructions.set_goal(pursuit, AT_ROBOT)
         self._pilot = pilot
         pilot.note_gap(self._link.longest_outage_s)
-        for task, verdict in self._early_tasks:
-            pilot.follow(task, verdict)
+        for order in self._early_orders:
+            order(pilot)
         if self._starts_paused:
             pilot.pause_now(Pause.START)
         if self._pausing:
             pilot.pause()
         self._remote.attach(pilot)
         return pilot
+
+
+def task_or_goal(task: str | None, goal: str | None) -> str:
+    if goal is None:
+        if task is None:
+            raise InputError("The robot needs a task. Give --task or --goal, or one of them in the --config file.")
+        return task
+    if task is not None:
+        raise InputError("Give a task or a goal, and not both: a goal's tasks are the planner's to choose.")
+    check_goal(goal)
+    return goal
 
 
 def _camera_names(robot: RobotSpec, renamed: Mapping[str, str]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from vla_runtime.common import tables
 from vla_runtime.common.resizing import Resizing
+from vla_runtime.control.goals import PLANNER_TIMEOUT_S, TASK_S
 from vla_runtime.errors import InputError
 from vla_runtime.protocol.frames import Frames
 from vla_runtime.protocol.keys import check_name
@@ -30,6 +31,11 @@ class RobotConfig:
     start_paused: bool = False
     event_log: str | None = None
     task: str | None = None
+    goal: str | None = None
+    planner: str | None = None
+    tasks: Any = None  # A list, a file with one on each line, or a LeRobotDataset's folder.
+    task_s: float = TASK_S
+    planner_timeout_s: float = PLANNER_TIMEOUT_S
     policy: str | None = None
     keys: str | None = None
     insecure: bool = False
@@ -56,9 +62,11 @@ class RobotConfig:
 def make_config(file: str | Path | None, given: Mapping[str, Any]) -> RobotConfig:
     """A keyword wins over the file, key by key within a table."""
     table = {} if file is None else tables.read_toml(file)
-    if file is not None and "keys" in table:
-        table["keys"] = tables.beside(file, table["keys"])
+    if file is not None:
+        table |= {key: tables.beside(file, table[key]) for key in table.keys() & {"keys", "tasks"}}
     keywords = {name: value for name, value in given.items() if value is not None}
+    if keywords.keys() & {"task", "goal"}:  # They are two ways to make one choice, so either replaces both.
+        table = {key: value for key, value in table.items() if key not in ("task", "goal")}
     for side in (table, keywords):
         if isinstance(side.get("limits"), Mapping):
             side["limits"] = _by_axis(side["limits"])

@@ -168,8 +168,14 @@ def _status_line(earlier: tuple[float, dict[str, Any]], later: tuple[float, dict
     stages = " ".join(f"{stage[:3]} {ms:.0f}" for stage, ms in new["latency_ms"].items())
     return (
         f"{state} {rate_hz:.0f} Hz | queue {new['queue_ticks']:2} | {bytes_per_s * 8 / 1e6:.1f} Mbit/s | "
-        f"ms: {stages} | starved {new['starved_ticks']} | limited {new['limited_ticks']} | {new['task']}"
+        f"ms: {stages} | starved {new['starved_ticks']} | limited {new['limited_ticks']} | {_doing(new)}"
     )
+
+
+def _doing(status: dict[str, Any]) -> str:
+    """What changes most often comes first, since a narrow terminal cuts the line short."""
+    goal = status["goal"] and f"goal ({status['goal_state']}): {status['goal']}"
+    return " < ".join(filter(None, (status["subtask"], status["task"], goal)))
 
 
 @contextlib.contextmanager

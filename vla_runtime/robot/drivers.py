@@ -1,6 +1,7 @@
 """Turns a robot's type, `module:factory` or object into a driver."""
 
 import inspect
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -18,6 +19,12 @@ class AlwaysOn:
 
     def __init__(self, robot: Any) -> None:
         self._robot, self.spec = robot, robot.spec
+        self._unstaged: deque[str] = deque(maxlen=1)
+
+    def stage(self, task: str) -> None:
+        """A simulator that stands in for a robot gets the things that a planner's task speaks of, at its next step."""
+        if isinstance(self._robot, Simulator) and hasattr(self._robot, "stage"):
+            self._unstaged.append(task)
 
     def connect(self) -> None:
         if hasattr(self._robot, "connect"):
@@ -29,6 +36,9 @@ class AlwaysOn:
 
     def send_action(self, action: Floats) -> None:
         self._robot.send_action(action)
+        if self._unstaged:
+            with suppress(InputError):  # The task is for the policy to judge.
+                self._robot.stage(self._unstaged.popleft())
 
     def disconnect(self, release: bool) -> None:
         if hasattr(self._robot, "disconnect"):

@@ -37,7 +37,7 @@ class Episodes:
     def note_tick(self, frame: Frame | None, is_recorded: bool) -> None:
         """`frame` is None if the robot could not be read."""
         self._heed_marks()  # A key that was pressed before this tick is not meant for an episode that begins with it.
-        if frame is not None and is_recorded:
+        if frame is not None and is_recorded and not frame.is_idle:
             self._recorder.add(frame)
             self._recorded_at_ns = self._clock.now_ns()
             return

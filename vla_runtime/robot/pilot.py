@@ -10,18 +10,19 @@ from typing import Any
 import numpy as np
 
 from vla_runtime.common.clock import MILLISECOND_NS, SECOND_NS, Clock
-from vla_runtime.common.compatibility import check_task
 from vla_runtime.common.encoding import printable
 from vla_runtime.common.events import EventLog
 from vla_runtime.contracts import Floats, Observation, RobotSpec
 from vla_runtime.control.controller import Controller, Pacing
 from vla_runtime.control.gate import Gate
 from vla_runtime.control.link import RobotLink
+from vla_runtime.control.pursuit import Pursuit
 from vla_runtime.control.safety import Limits
 from vla_runtime.control.trace import Frame, TickRecord
 from vla_runtime.control.tracking import Doubt, Tracker, Unsettled
 from vla_runtime.errors import EngineError, InputError, named
 from vla_runtime.robot.commentary import Commentary
+from vla_runtime.robot.instructions import Instructions, ask_about
 from vla_runtime.robot.leader import Leader
 from vla_runtime.robot.pauses import Pause, Pauses
 from vla_runtime.robot.sensors import Observe, Sensors
@@ -35,8 +36,8 @@ OTHER_POLICY = "Paused: the engine now has other weights or options than before.
 
 
 class Pilot:
-    """Any thread may call `pause`, `resume`, `toggle`, `hand_over`, `set_task`, `stop_and_go`, `between_ticks` and
-    `status`.
+    """Any thread may call `pause`, `resume`, `toggle`, `hand_over`, `set_task`, `pursue`, `stop_and_go`,
+    `between_ticks` and `status`.
     """
 
     def __init__(
@@ -55,7 +56,6 @@ class Pilot:
 
         Without, the loop is the user's: it brings a reading on every tick, and sends whatever it is given.
         """
-        self.task = first.task
         self.counts = Counter[str]()
         self.pauses = Pauses()
         self.events = events or EventLog()
@@ -75,11 +75,10 @@ class Pilot:
         self.controller = Controller(self.gate, link, clock, pacing, 0, 0)
         self._sensors = Sensors(robot, clock, self.controller.start_ns, self.gate, self._tracker)
         self._commentary = Commentary(link, self.controller, self._notify, self.events)
+        self.instructions = Instructions(first.task, self.controller, self._notify, self.events)
         self._orders: deque[Callable[[], None]] = deque()
         self._remote_orders: deque[Callable[[], None]] = deque()
         self._fingerprint = link.first_fingerprint
-        self._accepted_task = first.task
-        self._verdict: Future[str | None] | None = None  # On `task`, while the engine has not given it.
         self._homing_to: Floats | None = None
         self._next_tick = 0
         self._moved_at = 0
@@ -110,7 +109,7 @@ class Pilot:
         self._remote_orders.append(call)
 
     def pause_now(self, cause: Pause, by: str | None = None) -> None:
-        """This and the two methods below are for the control thread."""
+        """This and the three methods below are for the control thread."""
         # The user's loop must be given a command at once, and the arm may have been moved since its last call.
         if self._is_own_loop and self.paused is None:
             self._tracker.trust_next_reading()
@@ -128,19 +127,26 @@ class Pilot:
 
     def retask_for_operator(self, task: str, by: str) -> None:
         """The engine has already checked it against the policy."""
-        if self.is_homing:
-            raise InputError("The robot is going home, at the end of its run.")
+        self._refuse_if_homing()
         verdict = Future[str | None]()
         verdict.set_result(None)
-        self._change_task(task, verdict, by)
+        self.instructions.set_task(task, verdict, by)
         self._notify(f"New task, from {by}: {task}")
+
+    def pursue_for_operator(self, pursuit: Pursuit, by: str) -> None:
+        self._refuse_if_homing()
+        self.instructions.set_goal(pursuit, by)
+        self._notify(f"New goal, from {by}: {pursuit.goal}")
 
     def set_task(self, task: str) -> None:
         """Raises InputError if the policy refuses it. If the refusal comes late, the old task returns with a notice."""
         self.follow(task, ask_about(self._link, task))
 
     def follow(self, task: str, verdict: Future[str | None]) -> None:
-        self._orders.append(lambda: self._change_task(task, verdict))
+        self._orders.append(lambda: self.instructions.set_task(task, verdict, AT_ROBOT))
+
+    def pursue(self, pursuit: Pursuit) -> None:
+        self._orders.append(lambda: self.instructions.set_goal(pursuit, AT_ROBOT))
 
     def stop_and_go(self) -> None:
         self._orders.append(self._change_to_sync)
@@ -153,6 +159,10 @@ class Pilot:
         self._homing_to = self.gate.limits.toward(self._sensors.first_pose, self.gate.hold())
 
     @property
+    def task(self) -> str:
+        return self.instructions.task
+
+    @property
     def paused(self) -> str | None:
         """Why, if it is."""
         return self.pauses.reason
@@ -163,7 +173,7 @@ class Pilot:
             return "paused"
         if self.is_homing:
             return "homing"
-        if self._fault is not None:
+        if self.trouble is not None:
             return "holding"
         return "running" if self._take_over is None else "teleoperated"
 
@@ -178,7 +188,12 @@ class Pilot:
     @property
     def trouble(self) -> str | None:
         """Why the robot holds, unless it is only waiting for a chunk."""
-        return " ".join(filter(None, (self.paused, self._fault))) or None
+        rest = self.instructions.rest if self._policy_drives else None
+        return " ".join(filter(None, (self.paused, self._fault, rest))) or None
+
+    @property
+    def may_go_home(self) -> bool:
+        return self.paused is None and self._fault is None
 
     @property
     def _fault(self) -> str | None:
@@ -187,10 +202,17 @@ class Pilot:
         if (take_over := self._take_over) is not None:  # The person needs no engine.
             return " ".join(filter(None, (self.robot_fault, take_over.fault))) or None
         chunk_fault = self.controller.fault and f"No chunk: {self.controller.fault}"
-        return " ".join(filter(None, (self.robot_fault, self._link.trouble, chunk_fault))) or None
+        faults = self.robot_fault, self._link.trouble, chunk_fault, self.instructions.failure
+        return " ".join(filter(None, faults)) or None
 
     def failure(self, was_attended: bool) -> str | None:
         """Why the run counts as failed, if it ends now. An operator who ends it has seen any fault that stands."""
+        pursuit = self.instructions.pursuit
+        if pursuit is not None and pursuit.task is None and not was_attended:
+            if pursuit.state == "met":
+                return self.robot_fault and f"The run ended in a hold. {self.trouble}"
+            if pursuit.state != "planning" or not self.counts["played_ticks"]:
+                return f"The run ended in a hold. {self.trouble}"
         if not self.counts["played_ticks"]:
             if self._commentary.last_fault is not None:
                 return f"No action was played. {self._commentary.last_fault}"
@@ -206,8 +228,13 @@ class Pilot:
     def status(self) -> dict[str, Any]:
         names = ("ticks", "commands", "moving_ticks", "starved_ticks", "limited_ticks", "teleoperated_ticks")
         counts = {name: self.counts[name] for name in names}
+        pursuit = self.instructions.pursuit
         return counts | {
             "task": self.task,
+            "subtask": self.controller.subtask,
+            "goal": pursuit and pursuit.goal,
+            "goal_state": pursuit and pursuit.state,
+            "tasks_done": [] if pursuit is None else list(pursuit.done),
             "state": self.state,
             "checkpoint": self._fingerprint,
             "paused": self.paused is not None,
@@ -231,14 +258,15 @@ class Pilot:
             self._orders.popleft()()
         while self._remote_orders:
             self._remote_orders.popleft()()
-        self._heed_verdict()
+        self.instructions.update(may_decide=self._policy_drives and self._is_well)
         self._plan(now, observe)
         self._check_policy()
         now = self._catch_up()  # a sensor may have been slow
         record = self._step(now)
         self._tracker.note_command(record.command, now)
         if self.controller.pacing.recording:
-            self.frame = self.controller.frame(now, record)
+            frame = self.controller.frame(now, record)
+            self.frame = frame and self.instructions.annotated(frame)
         self._next_tick = now + 1
         self._ticks_left = self.controller.timeline.ticks_left(now + 1)
         self._was_action = record.request_id is not None or record.intervention
@@ -248,6 +276,7 @@ class Pilot:
         if self._was_action:
             self._moved_at = now
             self._hardware_failed = False
+        self._note_goal(now, moved=record.request_id is not None)
         self._note_hardware(now)
         self._commentary.note_tick(self.trouble, self._fault)
         if self._is_own_loop:
@@ -270,6 +299,13 @@ class Pilot:
             advice = "Check the scene, then resume."
             reason = f"Paused, after holding for over {self._confirm_after_s:g} s. {advice}{cause}"
             self._pause(Pause.HARDWARE if self._hardware_failed else Pause.GAP, reason)
+
+    def _note_goal(self, now: int, moved: bool) -> None:
+        """To wait for a planner that is not late is no gap. Nor is a goal's end, which only a new order can follow."""
+        if moved and self.instructions.pursuit is not None:
+            self.instructions.pursuit.note_action()
+        if self.instructions.rest is not None and self._is_well:
+            self._moved_at = now
 
     def _note_hardware(self, now: int) -> None:
         """An emergency stop that is pressed during another's pause must still keep the operator from resuming."""
@@ -325,7 +361,10 @@ class Pilot:
                 read()
             # A slow reading stops the arm, so requests wait for one that is due anyway, and the chunks get played.
             may_ask = bool(seen) or self._sensors.observing_ns < EASING_S * SECOND_NS
-            if may_ask and self._send_fault is None and self._policy_drives:
+            may_ask &= self._send_fault is None and self._policy_drives
+            if may_ask and self._link.trouble is None and self.instructions.pursuit is not None:
+                self.instructions.pursuit.ask_if_due(lambda: read().images)
+            if may_ask and self.task:
                 controller.plan(now, read)
             else:
                 if controller.pacing.recording:
@@ -350,6 +389,14 @@ class Pilot:
     @property
     def _policy_drives(self) -> bool:
         return self.paused is None and not self.is_homing and self._take_over is None
+
+    @property
+    def _is_well(self) -> bool:
+        return self.robot_fault is None and self._link.trouble is None
+
+    def _refuse_if_homing(self) -> None:
+        if self.is_homing:
+            raise InputError("The robot is going home, at the end of its run.")
 
     def _step(self, now: int) -> TickRecord:
         if self._take_over is not None:
@@ -381,6 +428,7 @@ class Pilot:
         self.pauses.add(cause, reason)
         self.gate.is_closed = True
         self._stop()
+        self.instructions.update(may_decide=False)
 
     def _resume(self, by: str = AT_ROBOT) -> None:
         if self.paused is not None:
@@ -390,6 +438,8 @@ class Pilot:
             self._moved_at = self._next_tick
             self._tracker.note_resume(motors_were_out=self.gate.send_has_failed)
             self.events.write("resume", by=by)
+            if self.instructions.pursuit is not None:
+                self.instructions.pursuit.try_again()
 
     def _check_policy(self) -> None:
         """It follows the tick's replies, so no chunk of another policy is played first."""
@@ -402,26 +452,6 @@ class Pilot:
             self._pause(Pause.POLICY, OTHER_POLICY)
         self._fingerprint = fingerprint
 
-    def _change_task(self, task: str, verdict: Future[str | None], by: str = AT_ROBOT) -> None:
-        self._heed_verdict()
-        self.task = task
-        self._verdict = verdict
-        self.controller.forget()
-        self.events.write("task", task=task, by=by)
-
-    def _heed_verdict(self) -> None:
-        if self._verdict is None or not self._verdict.done():
-            return
-        refusal = self._verdict.result()
-        self._verdict = None
-        if refusal is None:
-            self._accepted_task = self.task
-        else:
-            self._notify(f"The policy refuses the new task, so the old one stands. {refusal}")
-            self.task = self._accepted_task
-            self.events.write("task", task=self.task, reason=f"The policy refused the new task. {refusal}")
-            self.controller.forget()
-
     def _change_to_sync(self) -> None:
         self.controller.pacing = replace(self.controller.pacing, execution="sync")
         self.controller.forget()
@@ -431,14 +461,5 @@ class Pilot:
         counts["ticks"] += ticks
         counts["moving_ticks"] += moving
         counts["limited_ticks"] += limited
-        if not moving and self._policy_drives and counts["moving_ticks"]:
+        if not moving and self._policy_drives and self.task and counts["moving_ticks"]:
             counts["starved_ticks"] += ticks
-
-
-def ask_about(link: RobotLink, task: str) -> Future[str | None]:
-    """Raises InputError if the task is refused at once. Otherwise the engine's verdict may still be to come."""
-    check_task(task)
-    verdict = link.check_task(task)
-    if verdict.done() and (refusal := verdict.result()) is not None:
-        raise InputError(f"The policy refuses this task, so the old one stands. {refusal}")
-    return verdict

@@ -2,10 +2,12 @@
 
 import threading
 import time
+from collections.abc import Callable
 
 from vla_runtime.common.clock import uptime_ns
 from vla_runtime.common.compatibility import check_task
 from vla_runtime.common.events import EventLog
+from vla_runtime.control.pursuit import Pursuit
 from vla_runtime.errors import InputError
 from vla_runtime.protocol import wire
 from vla_runtime.protocol.client import RemoteLink
@@ -19,7 +21,9 @@ STALLED_S = 2.0
 class RemoteControl:
     """The link calls it on the I/O thread. An order is judged and carried out on the control thread, between ticks."""
 
-    def __init__(self, link: RemoteLink, task: str, events: EventLog) -> None:
+    def __init__(self, link: RemoteLink, task: str, events: EventLog, pursue: Callable[[str], Pursuit]) -> None:
+        """`pursue` raises InputError if a goal cannot be planned."""
+        self._pursue = pursue
         self._link = link
         self._first_task = task
         self._events = events
@@ -52,6 +56,9 @@ class RemoteControl:
             paused_at_robot=self._pilot.pauses.is_local,
             ticks=status["ticks"],
             starved_ticks=status["starved_ticks"],
+            goal=status["goal"],
+            goal_state=status["goal_state"],
+            subtask=status["subtask"],
             clock_ns=uptime_ns(),
         )
 
@@ -68,7 +75,7 @@ class RemoteControl:
             self._carry_out(order)
         except InputError as error:
             refusal = str(error)
-        self._events.write("order", action=order.action, task=order.task, by=order.by, refusal=refusal)
+        self._events.write("order", action=order.action, task=order.task, goal=order.goal, by=order.by, refusal=refusal)
         self._link.send_receipt(order, refusal)
 
     def _carry_out(self, order: wire.Order) -> None:
@@ -88,5 +95,7 @@ class RemoteControl:
         elif order.action == "task" and order.task is not None:
             check_task(order.task)
             pilot.retask_for_operator(order.task, order.by)
+        elif order.action == "goal" and order.goal is not None:
+            pilot.pursue_for_operator(self._pursue(order.goal), order.by)
         else:
             raise InputError("The robot does not know this order. Update its vla-runtime.")

@@ -13,12 +13,11 @@ from vla_runtime.common.clock import WallClock
 from vla_runtime.common.collector import frozen_heap
 from vla_runtime.common.events import EventLog
 from vla_runtime.contracts import Driver, RobotSpec
-from vla_runtime.errors import InputError
 from vla_runtime.recording.recorder import Recorder
-from vla_runtime.robot.client import PolicyClient
+from vla_runtime.robot.client import PolicyClient, task_or_goal
 from vla_runtime.robot.config import RobotConfig, make_config
 from vla_runtime.robot.console import Console, confirm, has_keyboard
-from vla_runtime.robot.drivers import blaming_driver, make_driver
+from vla_runtime.robot.drivers import AlwaysOn, blaming_driver, make_driver
 from vla_runtime.robot.episodes import Episodes
 from vla_runtime.robot.hangs import WatchedDriver, exiting_if_stuck
 from vla_runtime.robot.leader import make_leader
@@ -49,16 +48,15 @@ class DriverClient(PolicyClient):
 def run_robot(*, config: str | Path | None = None, **options: Any) -> dict[str, Any]:
     """The options are those of `vla robot`, and win over the file `config`. `robot` and `teleop` may be objects.
 
-    Runs until the operator quits, `duration_s` is over, or KeyboardInterrupt, and returns the last status.
-    Its `failure` says why the run failed, and is None if it did not.
+    Runs until the operator quits, `duration_s` is over, the goal of a robot with no name has ended, or
+    KeyboardInterrupt, and returns the last status. Its `failure` says why the run failed, if it did.
     """
     return run(make_config(config, options), may_exit=False)
 
 
 def run(settings: RobotConfig, may_exit: bool) -> dict[str, Any]:
     """With `may_exit`, the process is ours to end if the driver hangs."""
-    if settings.task is None:
-        raise InputError("The robot needs a task. Give --task, or task in the --config file.")
+    task_or_goal(settings.task, settings.goal)
     recorder = Recorder(settings.record, settings.rerun, settings.append)
     driver = make_driver(settings.robot, settings.options, settings.rate_hz, settings.task)
     robot_type = settings.robot if isinstance(settings.robot, str) else type(driver).__name__
@@ -80,6 +78,11 @@ def run(settings: RobotConfig, may_exit: bool) -> dict[str, Any]:
         "wait",
         "start_paused",
         "event_log",
+        "goal",
+        "planner",
+        "tasks",
+        "task_s",
+        "planner_timeout_s",
     )
     chosen = {name: getattr(settings, name) for name in shared}
     send = (lambda _: None) if settings.dry_run else watched.send_action
@@ -99,18 +102,20 @@ def run(settings: RobotConfig, may_exit: bool) -> dict[str, Any]:
         pilot, observe = client.start(watched)
         motors.gate = pilot.gate
         pilot.leader = leader
+        if isinstance(driver, AlwaysOn):
+            pilot.instructions.on_planned = driver.stage
         episodes = Episodes(recorder, WallClock(), console.notices.append, pilot.events, is_attended=has_keyboard())
         until = time.monotonic() + (settings.duration_s or math.inf)
         ended = "quit"
         try:
             with frozen_heap(), console.attending(pilot, episodes, client.status):
                 try:
-                    while not is_over():
+                    while not is_over() and not _goal_ends_run(pilot, settings):
                         was_taken = drive(pilot, observe, motors)
                         episodes.note_tick(pilot.frame, is_recorded=was_taken and pilot.paused is None)
                     episodes.finish()
                     failure = pilot.failure(was_attended=console.quitting)
-                    if settings.home and pilot.trouble is None:
+                    if settings.home and pilot.may_go_home:
                         failure = _go_home(pilot, observe, motors, console) or failure
                 finally:
                     watched.bounded(motors.hold)
@@ -128,6 +133,12 @@ def drive(pilot: Pilot, observe: Observe, motors: Watchdog) -> bool:
     if command is not None:
         pilot.sent(error)
     return command is not None and error is None
+
+
+def _goal_ends_run(pilot: Pilot, settings: RobotConfig) -> bool:
+    """A robot with a name stays for its operator's next order."""
+    pursuit = pilot.instructions.pursuit
+    return settings.name is None and pursuit is not None and pursuit.is_over
 
 
 def _for_dry_run(spec: RobotSpec) -> RobotSpec:

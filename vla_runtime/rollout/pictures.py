@@ -36,11 +36,17 @@ def write_gif(simulator: Simulator, episode: Episode, task: str | None, path: Pa
         logging.getLogger(__name__).warning("No %s was written. %s", path.name, error)
         return
     frames = []
+    caption = episode.task
     for index, tick in enumerate(ticks):
+        for step in episode.steps:
+            if step.tick == index and step.decision.task is not None:
+                caption = step.decision.task
+                if step.is_staged:
+                    simulator.stage(caption)  # type: ignore[attr-defined]
         if index % stride == 0:
-            frames.append(_frame(simulator, episode.task, "holding" if tick.request_id is None else ""))
+            frames.append(_frame(simulator, caption, "holding" if tick.request_id is None else ""))
         simulator.send_action(tick.command)
-    frames.append(_frame(simulator, episode.task, episode.outcome.replace("_", " ")))
+    frames.append(_frame(simulator, caption, episode.outcome.replace("_", " ")))
     # One palette for all frames, so that what stands still neither flickers nor takes space.
     samples = Image.fromarray(np.vstack([np.asarray(frames[i]) for i in (0, len(frames) // 2, -1)]))
     palette = samples.quantize(255, Image.Quantize.MAXCOVERAGE)

@@ -12,6 +12,7 @@ from vla_runtime.control.delay import check_delay
 from vla_runtime.control.trace import Frame
 from vla_runtime.rollout import connect
 from vla_runtime.rollout.episodes import Episode, play
+from vla_runtime.rollout.goals import Goal, pursue
 from vla_runtime.rollout.simulators import Fit, prepare_simulator
 
 
@@ -30,6 +31,7 @@ class Plan:
     clock: str
     pacing: Pacing
     latency_ns: int
+    goal: Goal | None = None
 
 
 class Stage:
@@ -58,13 +60,19 @@ class Stage:
         self, engine: connect.Connection, seeds: Iterable[int], record: Callable[[Frame], None] = lambda _: None
     ) -> Iterator[Episode]:
         pacing = replace(self._plan.pacing, expected_delay_ns=engine.delay_ns)
-        return play(engine.simulator, engine.link, engine.clock, pacing, seeds, self._plan.task, record)
+        task = self._plan.task
+        if (goal := self._plan.goal) is None:
+            return play(engine.simulator, engine.link, engine.clock, pacing, seeds, task, record)
+        assert engine.task_planner is not None
+        return pursue(
+            engine.simulator, engine.link, engine.task_planner, engine.clock, pacing, seeds, goal, task, record
+        )
 
     def _start(self) -> AbstractContextManager[connect.Connection]:
         plan = self._plan
         if plan.server is not None:
-            return connect.on_server(plan.server, self.fit, plan.latency_ns, **plan.link_options)
+            return connect.on_server(plan.server, self.fit, plan.latency_ns, plan.goal, **plan.link_options)
         if plan.engine is None:
             return connect.to_expert(self.fit)
         start = connect.in_child if plan.clock == "wall" else connect.in_process
-        return start(plan.engine, self.fit, plan.latency_ns)
+        return start(plan.engine, self.fit, plan.latency_ns, plan.goal)

@@ -4,14 +4,16 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
+from dataclasses import asdict
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
 
 from vla_runtime.common.clock import MILLISECOND_NS
 from vla_runtime.control.trace import Trace
-from vla_runtime.rollout.episodes import Episode
+from vla_runtime.rollout.episodes import Episode, Step
+from vla_runtime.rollout.goals import PLANNER_FAILED
 from vla_runtime.rollout.proportions import interval
 
 FORMAT_VERSION = 1
@@ -28,6 +30,8 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     starved = sum(tick.request_id is None for tick in running)
     faults = [request.fault for request in requests if request.fault is not None]
     rewards = [episode.rewards for episode in episodes if episode.rewards]
+    is_idle = not running and any(episode.trace.ticks and (episode.task or not episode.steps) for episode in episodes)
+    starved -= sum(map(_ticks_without_task, episodes))
     return {
         "episodes": len(episodes),
         **success_figures([episode.outcome for episode in episodes]),
@@ -44,7 +48,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
         "ticks": len(ticks),
         "starved_ticks": starved,
         # A robot that never got an action was starved throughout.
-        "starved_tick_rate": _share(starved, len(running)) if running else _share(len(ticks), len(ticks)),
+        "starved_tick_rate": _share(starved, len(running)) if running else 1.0 if is_idle else None,
         "chunk_jump": _jumps(traces),
         "limited_ticks": sum(tick.limited for tick in ticks),
         "tick_lateness_ms": percentiles_ms(tick.lateness_ns for tick in ticks),
@@ -52,7 +56,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
         "stale_chunks": sum(request.steps_in_time == 0 for request in whole),
         "faults": len(faults),
         "first_fault": faults[0] if faults else None,
-        "failure": _failure(faults, has_whole_chunk=bool(whole), is_idle=bool(ticks) and not running),
+        "failure": _planner_failure(episodes) or _failure(faults, has_whole_chunk=bool(whole), is_idle=is_idle),
         "fingerprints": list(dict.fromkeys(r.fingerprint for r in requests if r.fingerprint is not None)),
         "actions_sha256": hashlib.sha256(np.array([tick.command for tick in ticks], dtype="<f4").tobytes()).hexdigest(),
     }
@@ -65,11 +69,31 @@ def _failure(faults: Sequence[str], has_whole_chunk: bool, is_idle: bool) -> str
     return "No action was played: no chunk came in time." if is_idle else None
 
 
+def _planner_failure(episodes: Sequence[Episode]) -> str | None:
+    if episodes and all(episode.outcome == PLANNER_FAILED for episode in episodes):
+        return f"The planner failed in every episode. In the first: {episodes[0].steps[-1].decision.reason}"
+    return None
+
+
+def _ticks_without_task(episode: Episode) -> int:
+    """Those after its first action. A robot that holds for want of a task is not starved."""
+    first_tick = episode.trace.first_chunk_tick
+    return sum(tick >= first_tick for tick in episode.taskless_ticks)
+
+
 def describe(episode: Episode) -> dict[str, Any]:
     figures = summarise([episode])
     kept = ("ticks", "starved_ticks", "faults", "tokens_per_pass", "fingerprints", "actions_sha256")
     told = {"seed": episode.seed, "task": episode.task, "outcome": episode.outcome, "return": figures["mean_return"]}
+    if episode.steps:
+        told["decisions"] = [_described(step) for step in episode.steps]
+    if subtasks := [request.subtask for request in episode.trace.requests if request.subtask is not None]:
+        told["subtasks"] = [subtask for subtask, _ in groupby(subtasks)]
     return told | {key: figures[key] for key in kept}
+
+
+def _described(step: Step) -> dict[str, Any]:
+    return {"tick": step.tick} | asdict(step.decision) | {"done": list(step.decision.done)}
 
 
 def success_figures(outcomes: Sequence[str]) -> dict[str, Any]:

@@ -12,14 +12,18 @@ from typing import Any, Literal
 from vla_runtime.common import extras, outputs
 from vla_runtime.common.clock import MILLISECOND_NS
 from vla_runtime.common.compatibility import check_task
+from vla_runtime.common.events import EventLog
+from vla_runtime.common.tasks import TaskSource
 from vla_runtime.config import EngineOptions
 from vla_runtime.contracts import Simulator
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.execution import check_execution
+from vla_runtime.control.goals import PLANNER_TIMEOUT_S, TASK_S, GoalOptions, check_goal
 from vla_runtime.errors import EngineError, InputError
 from vla_runtime.protocol.frames import Frames
 from vla_runtime.recording.recorder import Recorder
 from vla_runtime.rollout.episodes import Episode
+from vla_runtime.rollout.goals import Goal
 from vla_runtime.rollout.plan import Plan, Stage
 from vla_runtime.rollout.report import FORMAT_VERSION, describe, summarise
 
@@ -61,17 +65,25 @@ def run_rollout(
     ray_address: str | None = None,
     workers: int | None = None,
     draft: str | Path | None = None,
+    goal: str | None = None,
+    planner: str | Path | None = None,
+    tasks: TaskSource | None = None,
+    task_s: float = TASK_S,
+    planner_timeout_s: float = PLANNER_TIMEOUT_S,
 ) -> dict[str, Any]:
     """Returns the report, which it also writes to `out`. Episode i has the seed `seed + i`.
 
     The policy is "reference" by default. With `server`, it is the name of one that the server has.
     With `ray_address`, the episodes are spread over a cluster, and `on_episode` gets them as they end, in any order.
+    With a `goal`, the model `planner` chooses the policy's tasks, and `task` only sets the scene and what is a success.
 
     On KeyboardInterrupt, EngineError or the OSError of an episode that cannot be recorded, the finished episodes'
     report is written, and the error is raised with a note that says where.
     """
     _check(task, episodes, seed, clock, latency_ms)
     check_execution(execution)
+    goal_options = GoalOptions.given(None if planner is None else str(planner), tasks, task_s, planner_timeout_s)
+    _check_goal(goal, goal_options, server, policy)
     _check_cluster(ray_address, workers, server, recording=record is not None or rerun is not None)
     options = EngineOptions(
         policy_options=dict(policy_options or {}),
@@ -106,6 +118,8 @@ def run_rollout(
     settings = asdict(options) if server is None else {"server": server, "policy": policy, "frames": frames}
     settings |= {"env": env, "env_options": env_options, "mapping": mapping, "task": task, "seed": seed}
     settings |= {"execution": execution, "prefix": prefix, "clock": clock, "latency_ms": latency_ms}
+    if goal is not None:
+        settings |= {"goal": goal} | asdict(goal_options) | {"tasks": list(goal_options.tasks)}
     plan = Plan(
         engine=options if server is None and not expert else None,
         server=server,
@@ -118,6 +132,7 @@ def run_rollout(
         clock=clock,
         pacing=Pacing(execution=execution, prefix=prefix, recording=recorder.wanted),
         latency_ns=round(latency_ms * MILLISECOND_NS),
+        goal=None if goal is None else Goal(text=goal, options=goal_options),
     )
     with ExitStack() as whole_run:
         stage, seeds = Stage(plan, whole_run), range(seed, seed + episodes)
@@ -166,10 +181,13 @@ def _gather(
         return _write_report(folder, played, settings, complete=len(played) == count)
 
     try:
-        for episode in episodes:
-            played.append(episode)
-            if on_episode is not None:
-                on_episode(describe(episode))
+        with EventLog(folder / "events.jsonl" if "goal" in settings else None) as events:
+            for episode in episodes:
+                played.append(episode)
+                for step in episode.steps:
+                    events.write("decision", seed=episode.seed, tick=step.tick, **asdict(step.decision))
+                if on_episode is not None:
+                    on_episode(describe(episode))
     except BaseException as error:
         held = "The robot was told to hold. " if isinstance(error, EngineError) else ""
         try:
@@ -200,6 +218,18 @@ def _check_cluster(ray_address: str | None, workers: int | None, server: str | N
         raise InputError("Each worker is one of the server's robots. Say how many with --workers.")
     if recording and ray_address is not None:
         raise InputError("--record and --rerun need every frame in one process, so they cannot go with --ray-address.")
+
+
+def _check_goal(goal: str | None, options: GoalOptions, server: str | None, policy: str | None) -> None:
+    if goal is None:
+        if options != GoalOptions():
+            raise InputError("--planner, --tasks, --task-s and --planner-timeout-s need a --goal.")
+        return
+    check_goal(goal)
+    if server is None and options.planner is None:
+        raise InputError("--goal needs a --planner: a chat model's folder or Hugging Face id.")
+    if server is None and policy == EXPERT:
+        raise InputError("The expert follows the simulator's own task, so it takes no --goal.")
 
 
 def _check(task: str | None, episodes: int, seed: int, clock: str, latency_ms: float) -> None:

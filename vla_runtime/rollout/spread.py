@@ -29,7 +29,8 @@ def on_cluster(plan: Plan, seeds: range, ray_address: str, workers: int | None) 
     with driver.joined(ray_address) as nodes:
         devices = [] if plan.engine is None else [plan.engine.device]
         share = worker_share(nodes, devices, cores=2 if devices and plan.clock == "wall" else 1)
-        files = Files.named_in(asdict(plan) | {"task": None, "mapping": None})
+        planner = plan.goal.options.planner if plan.goal is not None and plan.server is None else None
+        files = Files.named_in(asdict(plan) | {"task": None, "mapping": None, "goal": planner})
         yield spread(partial(_work, plan), seeds, workers or share.places(nodes), share, files, "the episode of seed")
 
 

@@ -10,8 +10,10 @@ from vla_runtime.errors import EngineDied, InputError
 
 
 class ChildEngine:
-    def __init__(self, options: EngineOptions) -> None:
-        self._process = start_child("vla_runtime.server.child_main", asdict(options))
+    def __init__(self, options: EngineOptions, task_planner: str | None = None) -> None:
+        """`task_planner` is a text model that it serves beside the policy."""
+        orders = {"options": asdict(options), "task_planner": task_planner}
+        self._process = start_child("vla_runtime.server.child_main", orders)
 
     def endpoint(self) -> str:
         """Waits until the policy is loaded."""

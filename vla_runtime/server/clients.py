@@ -45,6 +45,7 @@ class Client:
     sight: Sight | None = None
     latency_ns: int | None = None  # From an observation to its chunk's first step.
     fault: str | None = None  # The last chunk's.
+    subtask: str | None = None  # Likewise. A robot's report is more exact, if it sends one.
     _is_answered: bool = False
     _clock_offsets_ns: deque[int] = field(default_factory=lambda: deque(maxlen=CLOCK_READINGS))
 
@@ -81,7 +82,7 @@ class Client:
         self.asked_at = now
         self.sight = Sight(now, request.observation.images)
         self._is_answered = False
-        if self.report is None:
+        if self.report is None and self.hello.has_task:
             self._note_task(request.observation.task)
 
     def note_chunk(self, chunk: ActionChunk) -> None:
@@ -89,6 +90,7 @@ class Client:
             self.log("fault", reason=chunk.fault, checkpoint=self.welcome.fingerprint)
         if chunk.final:
             self.fault = chunk.fault
+            self.subtask = chunk.subtask
         if not self._is_answered and chunk.fault is None and self.request is not None:
             self._is_answered = True
             self.latency_ns = max(self.request.link_ns, 0) + chunk.queue_ns + chunk.engine_ns
@@ -105,6 +107,10 @@ class Client:
             "reason": reason,
             "paused_at_robot": report is not None and report.paused_at_robot,
             "task": self.task,
+            "subtask": self.subtask if report is None else report.subtask,
+            "goal": report and report.goal,
+            "goal_state": report and report.goal_state,
+            "takes_goals": bool(self.welcome.planners) and self.hello.name is not None,
             "policy": self.welcome.name,
             "checkpoint": self.welcome.fingerprint,
             "latency_ms": None if self.latency_ns is None else round(self.latency_ns / MILLISECOND_NS, 1),
@@ -126,4 +132,5 @@ class Client:
     def _note_task(self, task: str) -> None:
         if task != self.task:
             self.task = task
-            self.log("task", task=task)
+            if task:  # A robot with a goal has none at times.
+                self.log("task", task=task)

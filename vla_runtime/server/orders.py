@@ -15,9 +15,10 @@ RECEIPT_S = 0.3  # An order expires so long before its deadline, which leaves it
 class PendingOrder:
     client: Client
     action: str
-    task: str | None
     by: str
     deadline_s: float  # On this machine's monotonic clock.
+    task: str | None = None
+    goal: str | None = None
     is_sent: bool = False
     is_answered: bool = False
     refusal: str | None = None
@@ -54,7 +55,12 @@ class OrderBook:
                     continue
             order.is_sent = True
             sent = wire.Order(
-                order_id=order_id, action=order.action, task=order.task, by=order.by, expires_ns=expires_ns
+                order_id=order_id,
+                action=order.action,
+                task=order.task,
+                goal=order.goal,
+                by=order.by,
+                expires_ns=expires_ns,
             )
             yield order.client, sent
 

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -34,6 +35,7 @@ class Reception:
     def __init__(self, fleet: "Fleet", keys: Keys | None, events: EventLog) -> None:
         self.clients: dict[str, Client] = {}  # By their secret.
         self.by_session: dict[Session, Client] = {}
+        self.planners: Mapping[str, bool] = {}  # The text models, and whether each can see.
         self._fleet = fleet
         self._keys = keys
         self._events = events
@@ -66,11 +68,14 @@ class Reception:
 
     def sessions_on(self, name: str, runner: "PolicyRunner") -> "dict[Client, Session]":
         """For each robot of that policy, a session on the runner that is to replace it. Nothing changes yet."""
+        from vla_runtime.engine.warm_up import example_task
+
         sessions = {}
         for client in list(self.clients.values()):
             if client.welcome.name == name:
                 try:
-                    sessions[client] = runner.session_like(client.session, client.task, client.hello.robot)
+                    task = client.task or example_task(runner)
+                    sessions[client] = runner.session_like(client.session, task, client.hello.robot)
                 except Exception as error:  # A policy's own check may raise anything.
                     raise InputError(f"It does not fit the robot {client.label}. {error}") from error
         return sessions
@@ -81,7 +86,7 @@ class Reception:
             del self.by_session[client.session]
             self.by_session[session] = client
             client.session = session
-            client.welcome = _welcome(served, session)
+            client.welcome = _welcome(served, session, self.planners)
 
     def _admit(self, caller: Caller, hello: wire.Hello, now: float) -> wire.Welcome | wire.Refusal:
         from vla_runtime.engine.fleet import EngineFull
@@ -97,27 +102,28 @@ class Reception:
         if client is None:
             if hello.name is not None and any(other.hello.name == hello.name for other in self.clients.values()):
                 return name_is_taken(hello.name)
+            task = hello.task if hello.has_task else None
             try:
                 check_task(hello.task)
-                served, session = self._fleet.admit(hello.policy, hello.robot, hello.task)
+                served, session = self._fleet.admit(hello.policy, hello.robot, task)
             except Exception as error:  # A policy's own check may raise anything.
                 code = "full" if isinstance(error, EngineFull) else "unfit"
                 return wire.Refusal(code, str(error)[:MAX_REASON_CHARACTERS])
             client = Client(
                 number=next(self._numbers),
                 hello=replace(hello, tried=()),
-                welcome=_welcome(served, session),
+                welcome=_welcome(served, session, self.planners),
                 session=session,
                 peer=caller.peer,
                 address=caller.address,
                 heard_at=now,
-                task=hello.task,
+                task=task or "",
                 events=self._events,
             )
             self.clients[hello.session] = client
             self.by_session[session] = client
             checkpoint = client.welcome.fingerprint
-            client.log("connected", address=caller.address, policy=served.name, checkpoint=checkpoint, task=hello.task)
+            client.log("connected", address=caller.address, policy=served.name, checkpoint=checkpoint, task=task)
         client.peer = caller.peer
         client.heard_at = now
         return client.welcome
@@ -151,7 +157,9 @@ def _is_same_robot(client: Client, hello: wire.Hello) -> bool:
     return (first.robot, first.name) == (hello.robot, hello.name) and hello.policy in (None, client.welcome.name)
 
 
-def _welcome(served: "Served", session: "Session") -> wire.Welcome:
+def _welcome(served: "Served", session: "Session", planners: Mapping[str, bool]) -> wire.Welcome:
+    from vla_runtime.engine.warm_up import example_task
+
     runner = served.runner
     return wire.Welcome(
         served.name,
@@ -160,6 +168,8 @@ def _welcome(served: "Served", session: "Session") -> wire.Welcome:
         unchecked=left_open(runner.spec),
         backend=runner.backend,
         fingerprint=runner.fingerprint,
-        features=(wire.OVERLAP, wire.TASK_CHECK, wire.FLEET),
+        features=(wire.OVERLAP, wire.TASK_CHECK, wire.FLEET, wire.GOALS),
         replaces=served.replaced,
+        planners=planners,
+        example_task=example_task(runner),
     )

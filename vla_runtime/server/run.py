@@ -70,6 +70,7 @@ def run_engine(
         from vla_runtime.server.api.app import Api
         from vla_runtime.server.loading import load_fleet, load_texts, open_desk, set_threads
         from vla_runtime.server.loop import Bell, Loop
+        from vla_runtime.server.task_planner.service import PlannerService
 
         operator = operator_api(settings, http, api_key, is_replica=replica is not None)
         api = Api(api_key, settings.max_queue, operator.routes if settings.policies else ())
@@ -81,6 +82,8 @@ def run_engine(
             for gateway in gateways:
                 gateway.attach(server)
         services = load_texts(settings, bell.ring, sharers)
+        if server is not None and services:
+            server.plan_goals_with(PlannerService(services, bell.ring))
         try:
             with frozen_heap():
                 loop = Loop(server, list(services.values()), settings.text_share, settings.stuck_after_s)

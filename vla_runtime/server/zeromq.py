@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections import deque
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -12,12 +12,14 @@ import zmq
 from typing_extensions import Self
 
 from vla_runtime.common.addresses import Address
+from vla_runtime.common.compatibility import MAX_TASK_CHARACTERS
 from vla_runtime.common.events import EventLog
 from vla_runtime.contracts import ActionChunk
+from vla_runtime.control.goals import Answer, choose_planner
 from vla_runtime.errors import InputError
 from vla_runtime.protocol import wire
 from vla_runtime.protocol.channel import MORE, NOBLOCK
-from vla_runtime.protocol.frames import MAX_THUMBNAIL_BYTES, from_jpeg, from_raw
+from vla_runtime.protocol.frames import MAX_PLANNER_JPEG_BYTES, MAX_THUMBNAIL_BYTES, from_jpeg, from_raw
 from vla_runtime.protocol.keys import Keys
 from vla_runtime.server.clients import Client, Sight
 from vla_runtime.server.orders import OrderBook
@@ -26,6 +28,7 @@ from vla_runtime.server.reception import Caller, Reception, session_digest
 if TYPE_CHECKING:  # the port is taken before torch is imported, so that a mistake shows at once
     from vla_runtime.engine.fleet import Fleet
     from vla_runtime.engine.policy import PolicyRunner, Session
+    from vla_runtime.server.task_planner.service import PlannerService
 
 POLLIN = int(zmq.POLLIN)  # arithmetic on the enum is slow
 READING_S = 0.02  # in one step. ZeroMQ takes the peers in turn, so one that floods delays no other
@@ -90,6 +93,7 @@ class Server:
         self.read_at = 0.0
         self.watched_until = 0.0  # Until then an operator wants frames.
         self._keys = keys
+        self._task_planners: PlannerService | None = None
         self._set_aside: deque[list[zmq.Frame]] = deque()
         self._swept_at = 0.0
 
@@ -101,6 +105,11 @@ class Server:
     def fleet(self, fleet: "Fleet") -> None:
         self._fleet = fleet
         self.reception = Reception(fleet, self._keys, self.events)
+
+    def plan_goals_with(self, service: "PlannerService") -> None:
+        """Call it after setting `fleet`, and before the first `receive`."""
+        self._task_planners = service
+        self.reception.planners = service.models
 
     @property
     def is_behind(self) -> bool:
@@ -137,8 +146,11 @@ class Server:
             if self.orders.pending:
                 for client, order in self.orders.due(self.reception.judge_task):
                     self._send(client.peer, order)
+            if self._task_planners is not None:
+                for answered in self._task_planners.answers(self._is_connected, began):
+                    self._advise(*answered)
             for client, ask in asks.items():
-                if client.session in self.reception.by_session:
+                if self._is_connected(client):
                     self._submit(client, *ask)
             self._sweep(began)
         self.read_at = began
@@ -180,6 +192,9 @@ class Server:
             for client in sessions:
                 self._send(client.peer, client.welcome)
 
+    def _is_connected(self, client: Client) -> bool:
+        return client.session in self.reception.by_session
+
     def _has_message(self) -> bool:
         return bool(cast(int, self.socket.get(zmq.EVENTS)) & POLLIN)
 
@@ -197,14 +212,16 @@ class Server:
         elif isinstance(message, wire.Inquiry):
             self._send(peer, wire.Catalogue({name: own.runner.spec for name, own in self.fleet.policies.items()}))
         elif not isinstance(message, wire.FromRobot):
-            raise wire.WireError("A robot sends inquiry, hello, ask, ping, view, receipt and bye.")
+            raise wire.WireError("A robot sends inquiry, hello, ask, ping, view, receipt, consult and bye.")
         elif (client := self.reception.clients.get(message.session)) is None or client.peer != peer:
             self._send(peer, wire.Refusal("session", "This connection has no such session. Say hello."))
         elif isinstance(message, wire.Bye):
             self.reception.dismiss(client, "It said goodbye.")
         else:
             client.heard_at = now
-            if not isinstance(message, wire.Ask):
+            if isinstance(message, wire.Consult):
+                self._consult(client, message, frames[1:], now)
+            elif not isinstance(message, wire.Ask):
                 self._hear(client, message, frames[1:], now)
             elif client.newest_id is None or message.request.request_id > client.newest_id:
                 client.newest_id = message.request.request_id
@@ -228,6 +245,23 @@ class Server:
         else:
             refusal = None if message.task is None else self.reception.judge_task(client, message.task)
             self._send(client.peer, wire.Pong(message.task, refusal, wants_view=now < self.watched_until))
+
+    def _consult(self, client: Client, consult: wire.Consult, pictures: list[zmq.Frame], now: float) -> None:
+        if len(pictures) > wire.MAX_PLANNER_PICTURES or any(len(jpeg) > MAX_PLANNER_JPEG_BYTES for jpeg in pictures):
+            limits = f"{wire.MAX_PLANNER_PICTURES} pictures, of {MAX_PLANNER_JPEG_BYTES} bytes each"
+            raise wire.WireError(f"A consult may have at most {limits}.")
+        try:
+            name = choose_planner(consult.question.planner, self.reception.planners)
+        except InputError as error:
+            self._advise(client, consult, Answer.failure(str(error)))
+            return
+        assert self._task_planners is not None
+        jpegs = [jpeg.bytes for jpeg in pictures]
+        self._task_planners.take(client, consult, name, jpegs, self.fleet.policies[client.welcome.name], now)
+
+    def _advise(self, client: Client, consult: wire.Consult, answer: Answer) -> None:
+        self._send(client.peer, wire.Advice(consult.number, answer))
+        client.log("decision", goal=consult.question.goal[:MAX_TASK_CHARACTERS], **asdict(answer))
 
     def _submit(self, client: Client, ask: wire.Ask, pictures: list[zmq.Frame]) -> None:
         request, cameras, began = ask.request, client.welcome.policy.cameras, time.monotonic()
@@ -268,6 +302,6 @@ class Server:
 def _decode(frames: list[zmq.Frame]) -> wire.Message:
     wire.check_size(sum(map(len, frames)))
     message = wire.decode(frames[0].buffer)
-    if len(frames) != 1 + (message.picture_count if isinstance(message, wire.Ask | wire.View) else 0):
-        raise wire.WireError("A message is one frame, and one more for each picture that an ask or a view names.")
+    if len(frames) != 1 + (message.picture_count if isinstance(message, wire.Ask | wire.View | wire.Consult) else 0):
+        raise wire.WireError("A message is one frame, and one more for each picture that it names.")
     return message

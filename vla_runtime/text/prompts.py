@@ -45,6 +45,7 @@ class Prompter:
     def __init__(self, tokenizer: Any, tiling: Tiling | None, context_tokens: int) -> None:
         self._tokenizer, self._tiling, self._context_tokens = copy.deepcopy(tokenizer), tiling, context_tokens
         self.chats = bool(tokenizer.chat_template)
+        self.sees = tiling is not None
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._special = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")

@@ -45,28 +45,24 @@ class Conveyor:
         )
 
     def reset(self, seed: int, task: str | None = None) -> None:
-        rng = np.random.default_rng(seed)
+        self._rng = rng = np.random.default_rng(seed)
         drawn = Task.draw(rng)
-        self.task = drawn if task is None else Task.parse(task)
-        others = rng.permutation([colour for colour in COLOURS if colour != self.task.colour])
-        self.colours = tuple(map(str, rng.permutation([self.task.colour, *others[: BLOCKS_ON_BELT - 1]])))
-        self.ticks = self.sealed_ticks = 0
+        self._choose_blocks(drawn if task is None else Task.parse(task))
         self.suction = False
-        self.held: str | None = None
 
         mujoco.mj_resetData(self.model, self.data)
         start = scene.joints_for(rng.uniform(-0.2, 0.2), rng.uniform(-0.02, 0.08), rng.uniform(0.2, 0.27))
         self.data.qpos[:4] = self.data.ctrl[:] = start
+        self._lay_blocks()
+
+    def stage(self, task: str) -> None:
+        """Clears the blocks away, and sends new ones down the belt for this task. The arm stays as it is."""
+        self._choose_blocks(Task.parse(task))
+        self.data.eq_active[:] = False
+        self.data.xfrc_applied[:] = 0
         for colour in COLOURS:
-            self._set_present(colour, colour in self.colours)
-        x = rng.uniform(-0.54, -0.46)
-        for colour in self.colours:
-            half_yaw, y = rng.uniform(0, np.pi / 4), rng.uniform(-0.05, 0.05)
-            joint = self.data.joint(colour)
-            joint.qpos = [x, y, scene.BELT_TOP + scene.BLOCK_HALF, np.cos(half_yaw), 0, 0, np.sin(half_yaw)]
-            joint.qvel[0] = scene.BELT_SPEED
-            x += rng.uniform(0.11, 0.16)
-        mujoco.mj_forward(self.model, self.data)
+            self.data.joint(colour).qvel = 0
+        self._lay_blocks()
 
     def state(self) -> Floats:
         sensors = [self.suction, self.vacuum]
@@ -127,6 +123,26 @@ class Conveyor:
         view = Camera(self.model, self.data, eye=(0.6, -1.15, 0.9), target=(0.02, 0.1, 0.19), fov_deg=51, shape=shape)
         light = Camera(self.model, self.data, eye=LIGHT, target=(0, 0.1, 0.1), fov_deg=33, shape=(480, 640))
         return view, light
+
+    def _choose_blocks(self, task: Task) -> None:
+        self.task = task
+        others = self._rng.permutation([colour for colour in COLOURS if colour != task.colour])
+        self.colours = tuple(map(str, self._rng.permutation([task.colour, *others[: BLOCKS_ON_BELT - 1]])))
+        self.ticks = self.sealed_ticks = 0
+        self.held: str | None = None
+
+    def _lay_blocks(self) -> None:
+        rng = self._rng
+        for colour in COLOURS:
+            self._set_present(colour, colour in self.colours)
+        x = rng.uniform(-0.54, -0.46)
+        for colour in self.colours:
+            half_yaw, y = rng.uniform(0, np.pi / 4), rng.uniform(-0.05, 0.05)
+            joint = self.data.joint(colour)
+            joint.qpos = [x, y, scene.BELT_TOP + scene.BLOCK_HALF, np.cos(half_yaw), 0, 0, np.sin(half_yaw)]
+            joint.qvel[0] = scene.BELT_SPEED
+            x += rng.uniform(0.11, 0.16)
+        mujoco.mj_forward(self.model, self.data)
 
     def _set_present(self, colour: str, present: bool) -> None:
         """A block that is not in this episode floats under the floor, touching nothing."""

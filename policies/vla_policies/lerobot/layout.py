@@ -12,7 +12,7 @@ from vla_policies.lerobot.saved import ACTION, MASKING_TYPES, MAX_SIZE, PADDING_
 from vla_policies.lerobot.statistics import Statistics, trained_state_width
 from vla_runtime.common.checkpoints import read_json
 from vla_runtime.common.compatibility import MAX_RATE_HZ, names_of_scene
-from vla_runtime.common.datasets import camera_name, value_names
+from vla_runtime.common.datasets import camera_name, local_places, value_names
 from vla_runtime.contracts import PolicySpec
 from vla_runtime.errors import InputError
 
@@ -135,21 +135,10 @@ def _dataset(saved: Saved, options: Reading) -> dict[str, Any]:
         return info
     try:
         trained_on = read_json(saved.folder / "train_config.json")["dataset"]
-        infos = [read_json(root / "meta/info.json") for root in _places(trained_on)]
+        infos = [read_json(root / "meta/info.json") for root in local_places(trained_on)]
     except (InputError, KeyError, TypeError, AttributeError, OSError):  # it is only a hint
         return {}
     return next((info for info in infos if _fits(info, saved)), {})
-
-
-def _places(trained_on: dict[str, Any]) -> list[Path]:
-    """Where LeRobot keeps a dataset: at its root, as it was recorded here, or as snapshots from the Hub."""
-    hub_home = os.environ.get("HF_HOME", "~/.cache/huggingface")
-    home = Path(os.path.expanduser(os.environ.get("HF_LEROBOT_HOME", f"{hub_home}/lerobot")))
-    places = [Path(os.path.expanduser(trained_on["root"]))] if trained_on.get("root") else []
-    if name := trained_on.get("repo_id"):
-        snapshots = (home / "hub" / f"datasets--{name.replace('/', '--')}").glob("snapshots/*")
-        places += [home / name, *sorted(snapshots, key=os.path.getmtime, reverse=True)]
-    return places
 
 
 def _fits(dataset: dict[str, Any], saved: Saved) -> bool:

@@ -76,6 +76,11 @@ def read(source: Path | str, most_frames: int, on_progress: OnProgress) -> tuple
     return config, _as_examples(config, frames, tasks)
 
 
+def tasks_of(source: Path | str) -> list[str]:
+    with reading(source):
+        return [str(task) for task in _open(source).meta.tasks.index]
+
+
 def _open(source: Path | str) -> Any:
     from lerobot.datasets import LeRobotDataset, LeRobotDatasetMetadata
 

@@ -14,7 +14,7 @@ from vla_policies.reference.config import FastConfig, ReferenceConfig
 from vla_policies.reference.family import SHIPPED_CHECKPOINT
 from vla_policies.reference.network import ReferenceNetwork, shrink
 from vla_policies.tensors import check_values, weight_files
-from vla_runtime.common import checkpoints
+from vla_runtime.common import checkpoints, tasks
 from vla_runtime.common.compatibility import blank_observation
 from vla_runtime.contracts import ActionCodec, Observation
 from vla_runtime.errors import InputError, one_line
@@ -25,6 +25,7 @@ TASKS_REMEMBERED = 256
 
 class ReferencePolicy:
     fingerprint: str | None = None  # Of its checkpoint.
+    known_tasks: tuple[str, ...] = ()
 
     def __init__(self, config: ReferenceConfig, network: ReferenceNetwork, codec: ActionCodec | None = None) -> None:
         """`codec` spells its chunks, if the bins in which it reads the pose do not."""
@@ -93,4 +94,5 @@ def load(
         parameter.data = parameter.data.to(dtype)
     policy = ReferencePolicy(config, network.to(device), codec)
     policy.fingerprint = checkpoints.digest(folder)
+    policy.known_tasks = tasks.of_checkpoint(folder)
     return policy

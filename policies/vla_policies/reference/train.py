@@ -32,7 +32,9 @@ from vla_policies.reference.losses import (
 from vla_policies.reference.network import Locator, ReferenceNetwork
 from vla_policies.reference.policy import load
 from vla_policies.tensors import WEIGHTS
+from vla_runtime.common.checkpoints import TASKS
 from vla_runtime.common.progress import OnProgress
+from vla_runtime.common.tasks import write_tasks
 from vla_runtime.errors import InputError
 
 # In the work folder.
@@ -79,6 +81,7 @@ def train(out: Path, *, seed: int, effort: float, device: str, on_progress: OnPr
         raise InputError(f"codec must be bins or fast, not {codec!r}.")
     recipe = ConveyorRecipe(seed).scaled(effort)
     work = _work_folder(out, asdict(recipe))
+    shutil.copyfile(SHIPPED_CHECKPOINT / TASKS, work / TASKS)
     _train(
         out, work, recipe, lambda: _prepare_conveyor(recipe, work, device, on_progress), ChunkLoss, device, on_progress
     )
@@ -92,6 +95,7 @@ def train_on_dataset(
     work = _work_folder(out, {"dataset": str(source), **asdict(recipe)})
 
     def prepare() -> None:
+        write_tasks(work, datasets.tasks_of(source))
         _prepare_dataset(source, recipe, work, device, on_progress)
 
     _train(out, work, recipe, prepare, DisturbedChunkLoss, device, on_progress)
@@ -129,6 +133,8 @@ def _train(
     fit("decoder", loss, examples, recipe.decoder_steps, 3e-3, work / "decoder.safetensors", on_progress)
     loss.write_tables()
     config.save(out)
+    if (work / TASKS).exists():
+        shutil.copyfile(work / TASKS, out / TASKS)
     save_tensors(network.state_dict(), out / WEIGHTS)
     shutil.rmtree(work)
 
@@ -155,6 +161,7 @@ def _train_fast(out: Path, recipe: FastRecipe, device: str, on_progress: OnProgr
     loss.write_tables()
     config.save(out)
     tokenizer.save(out)
+    shutil.copyfile(SHIPPED_CHECKPOINT / TASKS, out / TASKS)
     save_tensors(network.state_dict(), out / WEIGHTS)
     shutil.rmtree(work)
 

@@ -13,7 +13,7 @@ from vla_policies.denoising import noise_seed
 from vla_policies.reference_flow.config import FlowConfig
 from vla_policies.reference_flow.network import EPS, PERIODS, SENSED_ROWS, Sensing
 from vla_policies.tensors import AGAIN, check_values, weight_files
-from vla_runtime.common import checkpoints
+from vla_runtime.common import checkpoints, tasks
 from vla_runtime.contracts import ChunkRequest, Floats
 from vla_runtime.errors import InputError
 from vla_runtime.models import expert_reading
@@ -59,6 +59,7 @@ class ConveyorSenses:
 
 class ReferenceFlowPolicy:
     fingerprint: str | None = None  # Of its checkpoint.
+    known_tasks: tuple[str, ...] = ()
 
     def __init__(
         self, config: FlowConfig, parts: FlowParts, senses: ConveyorSenses, seed: int, tolerance: float
@@ -128,6 +129,7 @@ def load(
         tolerance = default_tolerance(torch.device(device), dtype)
     policy = ReferenceFlowPolicy(config, parts, senses, seed, tolerance)
     policy.fingerprint = checkpoints.digest(folder)
+    policy.known_tasks = tasks.of_checkpoint(folder)
     return policy
 
 

@@ -22,6 +22,7 @@ from vla_policies.reference_flow.config import FlowConfig
 from vla_policies.reference_flow.network import FlowTransformer
 from vla_policies.tensors import WEIGHTS
 from vla_runtime.common.progress import OnProgress, progress
+from vla_runtime.common.tasks import write_tasks
 
 EPISODES = 3000
 STEPS = 8000
@@ -72,6 +73,7 @@ def train(out: Path, on_progress: OnProgress, episodes: int = EPISODES, steps: i
     network.sensing.locator.load_state_dict(shipped.network.locator.state_dict())
     fit("flow", FlowLoss(network), examples, steps, 2e-3, work / "flow.safetensors", on_progress)
     config.save(out)
+    write_tasks(out, shipped.known_tasks)
     save_tensors(network.state_dict(), out / WEIGHTS)
     shutil.rmtree(work)
 

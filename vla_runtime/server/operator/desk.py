@@ -44,13 +44,15 @@ class EngineDesk:
             "events": list(self._server.events.recent.copy()),
         }
 
-    async def order(self, name: str, action: str, task: str | None, by: str, deadline_s: float) -> Json:
+    async def order(self, name: str, action: str, texts: dict[str, str], by: str, deadline_s: float) -> Json:
         clients = {client.label: client for client in self._clients()}
         if (client := clients.get(name)) is None:
             raise unknown_robot(name, [label for label, other in clients.items() if other.hello.name is not None])
         if client.hello.name is None:
             raise ApiError(409, f"{name}: {UNNAMED} Start it with --name.", code="refused")
-        order = PendingOrder(client=client, action=action, task=task, by=by, deadline_s=deadline_s)
+        order = PendingOrder(
+            client=client, action=action, by=by, deadline_s=deadline_s, task=texts.get("task"), goal=texts.get("goal")
+        )
         await self._carry([order])
         if not order.is_answered:
             raise ApiError(504, f"{name}: {UNCONFIRMED}", code="unconfirmed")
@@ -61,7 +63,7 @@ class EngineDesk:
     async def pause_all(self, by: str, deadline_s: float) -> Json:
         clients = self._clients()
         orders = [
-            PendingOrder(client=client, action="pause", task=None, by=by, deadline_s=deadline_s)
+            PendingOrder(client=client, action="pause", by=by, deadline_s=deadline_s)
             for client in clients
             if client.hello.name is not None
         ]
@@ -89,7 +91,9 @@ class EngineDesk:
         finally:
             for order_id, order in zip(order_ids, orders, strict=True):
                 del book.pending[order_id]
-                order.client.log("order", action=order.action, task=order.task, by=order.by, refusal=_failure(order))
+                order.client.log(
+                    "order", action=order.action, task=order.task, goal=order.goal, by=order.by, refusal=_failure(order)
+                )
 
     def _clients(self) -> list[Client]:
         clients = list(self._server.reception.clients.values())

@@ -14,6 +14,7 @@ from starlette.routing import Route
 from vla_runtime.common import tables
 from vla_runtime.common.compatibility import check_task
 from vla_runtime.common.encoding import printable
+from vla_runtime.control.goals import check_goal
 from vla_runtime.errors import DecodeError, InputError
 from vla_runtime.protocol.fleet_client import ORDER_S
 from vla_runtime.server.api.errors import ApiError
@@ -46,8 +47,8 @@ class Desk(Protocol):
 
     async def status(self, with_frames: bool) -> Json: ...
 
-    async def order(self, name: str, action: str, task: str | None, by: str, deadline_s: float) -> Json:
-        """Gives the robot's status, once it has confirmed the order."""
+    async def order(self, name: str, action: str, texts: dict[str, str], by: str, deadline_s: float) -> Json:
+        """Gives the robot's status, once it has confirmed the order. `texts` has its task or its goal."""
 
     async def pause_all(self, by: str, deadline_s: float) -> Json:
         """Gives `robots`, which have confirmed, and `not_paused`, each with an `id` and a `reason`."""
@@ -76,6 +77,17 @@ class TaskBody(OrderBody):
 
     def __post_init__(self) -> None:
         check_task(self.task)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GoalBody(OrderBody):
+    goal: str
+
+    def __post_init__(self) -> None:
+        check_goal(self.goal)
+
+
+ORDERS: dict[str, type[OrderBody]] = {"pause": OrderBody, "resume": OrderBody, "task": TaskBody, "goal": GoalBody}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,13 +144,13 @@ class OperatorApi:
     async def _order(self, request: Request, desk: Desk) -> Json:
         received_at = time.monotonic()
         action = request.path_params["action"]
-        if action not in ("pause", "resume", "task"):
-            raise ApiError(404, "A robot's orders are pause, resume and task.")
-        body = await read_as(TaskBody if action == "task" else OrderBody, request)
-        task = body.task if isinstance(body, TaskBody) else None
+        if action not in ORDERS:
+            raise ApiError(404, "A robot's orders are pause, resume, task and goal.")
+        body = await read_as(ORDERS[action], request)
+        texts = {action: getattr(body, action)} if isinstance(body, TaskBody | GoalBody) else {}
         by = self._who(body, request)
         return {
-            "robots": [await desk.order(request.path_params["name"], action, task, by, body.deadline_s(received_at))]
+            "robots": [await desk.order(request.path_params["name"], action, texts, by, body.deadline_s(received_at))]
         }
 
     async def _pause_all(self, request: Request, desk: Desk) -> Json:

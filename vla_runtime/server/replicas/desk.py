@@ -50,10 +50,10 @@ class DoorDesk:
             "events": sorted(events, key=lambda event: str(event["time"]))[-RECENT_EVENTS:],
         }
 
-    async def order(self, name: str, action: str, task: str | None, by: str, deadline_s: float) -> Json:
+    async def order(self, name: str, action: str, texts: dict[str, str], by: str, deadline_s: float) -> Json:
         """Just after a failover two replicas list the robot, and only one can reach it."""
         replicas = [(member, status) for member, status in self._replicas() if name in status.names]
-        body = {"by": by} if task is None else {"by": by, "task": task}
+        body = {"by": by} | texts
 
         async def ask(member: Member, status: Status) -> Json:
             answer = await self._order(status, f"/fleet/robots/{quote(name, safe='')}/{action}", body, deadline_s)

@@ -1,5 +1,6 @@
 """Compiles a shape into a grammar. That may take a second, so a server does it on a thread of its own."""
 
+import copy
 import json
 import re
 import time
@@ -56,6 +57,12 @@ class Compiler:
     def warm_up(self) -> None:
         """Reads the tokenizer. That holds the GIL, so a server does it before it has robots."""
         _ = self._guidance
+
+    def copy(self) -> "Compiler":
+        """One for another thread."""
+        twin = copy.copy(self)
+        twin._cache = {}
+        return twin
 
     @cached_property
     def _guidance(self) -> LLTokenizer | str:

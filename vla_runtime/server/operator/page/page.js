@@ -99,7 +99,6 @@ function fromTemplate(id) {
 
 function makeRobot(robot) {
   const card = fromTemplate("robot");
-  const input = find("input", card);
   const send = (action, body, done) =>
     attempt(find(".outcome", card), async () => {
       await order(`fleet/robots/${encodeURIComponent(robot.id)}/${action}`, body);
@@ -107,13 +106,17 @@ function makeRobot(robot) {
     });
   find(".pause", card).onclick = () => send("pause", {}, () => "The robot confirmed the pause.");
   find(".resume", card).onclick = () => send("resume", {}, () => "The robot confirmed that it resumes.");
-  find("form", card).onsubmit = (event) => {
-    event.preventDefault();
-    send("task", { task: input.value.trim() }, () => {
-      input.value = "";
-      return "The robot confirmed the new task.";
-    });
-  };
+  for (const form of card.querySelectorAll("form")) {
+    const action = form.dataset.order;
+    const input = find("input", form);
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      send(action, { [action]: input.value.trim() }, () => {
+        input.value = "";
+        return `The robot confirmed the new ${action}.`;
+      });
+    };
+  }
   find(".orders", card).hidden = robot.name === null;
   find(".unnamed", card).hidden = robot.name !== null;
   return card;
@@ -127,7 +130,9 @@ function fillRobot(card, robot) {
   setText(card, {
     name: robot.name ?? `${robot.id} (${robot.address ?? "gateway"})`,
     state: robot.state,
+    goal: robot.goal === null ? "" : `Goal (${robot.goal_state}): ${robot.goal}`,
     task: robot.task,
+    subtask: robot.subtask === null ? "" : `Subtask: ${robot.subtask}`,
     reason: [robot.reason, robot.paused_at_robot && "It can be resumed only at the robot."].filter(Boolean).join(" "),
     latency: robot.latency_ms === null ? "–" : `${Math.round(robot.latency_ms)} ms`,
     starved: robot.starved_ticks === null ? "–" : `${robot.starved_ticks} of ${robot.ticks}`,
@@ -135,6 +140,7 @@ function fillRobot(card, robot) {
     "frames-age": isOld ? `These frames are ${Math.round(age)} s old.` : "",
   });
   find(".checkpoint", card).title = `${robot.policy}: ${robot.checkpoint}`;
+  find("[data-order=goal]", card).hidden = !robot.takes_goals;
   find(".resume", card).disabled = robot.state !== "paused" || robot.paused_at_robot;
   find(".frames", card).hidden = age !== null && Object.keys(robot.frames).length === 0;
   const makeFrame = ([camera]) => Object.assign(document.createElement("img"), { alt: camera, title: camera });

@@ -1,0 +1,117 @@
+"""Goals over real sockets, planned by a real model under its grammar."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+from operating import MARKUP, call, events_in, lab, robot_named
+from probes import SPEC, Probe, own_loop
+from processes import eventually
+from tiny_planner import BLUE, MOON, RED, SOAR, TIDY, taught_planner
+
+from vla_runtime import InputError, PolicyClient, run_robot, run_rollout
+from vla_runtime.cli.main import main
+
+pytestmark = pytest.mark.usefixtures("scratch_folder")
+PATIENT = {"confirm_after_s": 600}
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    with lab(tmp_path_factory.mktemp("goals"), "--model", taught_planner(), operator_key="sesame") as process:
+        yield process
+
+
+def decided(events):
+    return [event.get("task") or event["verdict"] for event in events]
+
+
+def test_a_robot_works_through_a_goal_of_several_steps_and_records_it(engine, forked_children):
+    lerobot = pytest.importorskip("lerobot.datasets")
+    probe = Probe()
+    Path("tasks.txt").write_text(f"{BLUE}\n{RED}\n")
+    options = {"tasks": "tasks.txt", "task_s": 0.3, "event_log": "robot.jsonl", "record": "demos"} | PATIENT
+    status = run_robot(server=engine.bind, robot=probe, goal=TIDY, planner=taught_planner(), **options)
+    assert (status["goal_state"], status["tasks_done"], status["failure"]) == ("met", [RED, BLUE], None)
+    assert list(dict.fromkeys(row[3] for row in probe.moves() if row[3] in (len(RED), len(BLUE)))) == [33, 35]
+    assert probe.sent[-1][2:] == (0, 0, 0)
+    assert decided(events_in(Path("robot.jsonl"), "decision")) == [RED, BLUE, "met"]
+    assert decided(event for event in engine.fleet.status()["events"] if event["event"] == "decision") == [
+        RED,
+        BLUE,
+        "met",
+    ]
+    notes = [json.loads(file.read_text()) for file in sorted(Path("demos/meta/vla_episodes").iterdir())]
+    assert decided(decision for own in notes for decision in own.get("decisions", ())) == [RED, BLUE, "met"]
+    assert list(lerobot.LeRobotDataset("local/any", root="demos").meta.tasks.index) == [RED, BLUE]
+
+
+def test_a_goal_that_cannot_be_met_moves_nothing_and_fails_the_run(engine):
+    probe = Probe()
+    status = run_robot(server=engine.bind, robot=probe, goal=MOON)
+    assert "the goal cannot be met" in status["failure"]
+    assert probe.moves() == []
+
+
+def test_an_operator_gives_a_goal_under_the_guards_of_a_task(engine, capsys, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    key = {"authorization": "Bearer sesame"}
+    with own_loop(engine.bind, name="arm", task_s=600, **PATIENT) as probe, own_loop(engine.bind, **PATIENT):
+        path = "/fleet/robots/arm/goal"
+        assert call(engine.http, path, {"goal": TIDY})[0] == 401
+        assert call(engine.http, path, {"goal": " "}, **key)[0] == 400
+        assert call(engine.http, path, {"goal": TIDY, "expires_s": 0}, **key)[0] == 504
+        unnamed = next(robot["id"] for robot in engine.fleet.status()["robots"] if robot["name"] is None)
+        with pytest.raises(InputError, match="takes no orders"):
+            engine.fleet.set_goal(unnamed, TIDY)
+        assert probe.client.status()["goal"] is None
+
+        engine.fleet.set_goal("arm", SOAR)
+        eventually(lambda: "This policy cannot fly" in (robot_named(engine.fleet, "arm")["reason"] or ""))
+        probe.holds(at_most=0)
+
+        engine.fleet.pause("arm")
+        assert main(["fleet", "goal", "arm", TIDY + MARKUP, "--http", engine.http, "--operator-key", "sesame"]) == 0
+        printed = capsys.readouterr().out
+        assert "Goal (planning): tidy up<img" in printed and "\x1b" not in printed
+        probe.holds(at_most=0)
+        engine.fleet.swap("operating:First", "second")  # A robot without a task fits any policy.
+        engine.fleet.resume("arm")
+        probe.runs()
+        assert probe.client.status()["task"] == RED
+        assert engine.fleet.set_task("arm", "stack")["goal"] is None
+
+
+def test_a_mistake_shows_before_anything_moves(engine, endpoint):
+    for options, cause in [
+        ({"goal": TIDY, "planner": "other"}, "'other' is not served. The engine's models are: /"),
+        ({"goal": TIDY, "tasks": [RED, "fly"]}, "refuses 'fly', which is among the --tasks"),
+        ({"goal": TIDY, "task": "go"}, "not both"),
+        ({"goal": TIDY, "task_s": 0}, "task_s must be above 0"),
+        ({}, "Give --task or --goal"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            # The list is judged at the start only if the engine answers promptly.
+            eventually(lambda options=options: PolicyClient(engine.bind, SPEC, **options).close())
+    with pytest.raises(InputError, match="serves no model"):
+        PolicyClient(endpoint, SPEC, goal=TIDY, policy="stamper")
+    for options, cause in [({"goal": TIDY}, "needs a --planner"), ({"planner": "any"}, "need a --goal")]:
+        with pytest.raises(InputError, match=cause):
+            run_rollout(**options)
+
+
+def test_the_conveyors_arm_meets_a_goal_of_two_steps_and_the_run_repeats():
+    options = {"goal": TIDY, "planner": taught_planner(), "clock": "virtual", "latency_ms": 50, "episodes": 1}
+    first = run_rollout(out="first", **options)
+    (episode,) = first["by_episode"]
+    assert (episode["outcome"], decided(episode["decisions"])) == ("success", [RED, BLUE, "met"])
+    assert decided(events_in(Path("first/events.jsonl"))) == [RED, BLUE, "met"]
+    assert json.loads(Path("first/report.json").read_text()) == first
+    assert run_rollout(out="second", pictures=False, **options)["by_episode"] == [episode]
+
+
+def test_a_rollouts_own_engine_plans_on_the_wall_clock(forked_children):
+    options = {"policy": "toys:Clockwork", "env": "toys:ShortRail", "episodes": 1, "pictures": False}
+    (episode,) = run_rollout(goal=TIDY, planner=taught_planner(), **options)["by_episode"]
+    assert (episode["outcome"], episode["task"]) == ("success", RED)
