@@ -169,6 +169,7 @@ def test_generate_streams_the_text_that_json_reports(tmp_path, capsys):
         ("vla_runtime.cli.main, vla_runtime.rollout.run, vla_envs.conveyor.simulator", "torch"),
         ("vla_runtime.robot.run, vla_runtime.robot.conformance, vla_envs.hardware.lekiwi", "torch"),
         ("vla_runtime.text.generator, vla_runtime.server.api.app", "vla_runtime.contracts"),
+        ("vla_runtime.engine.fleet, vla_runtime.server.loop", "transformers"),
     ],
 )
 def test_each_side_imports_only_its_own(modules, unwanted):

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from vla_runtime.backends.base import Backend
 from vla_runtime.backends.weights import Architecture, LayerWeights, Linear, Rope, Weights
@@ -145,6 +144,8 @@ def _rope(config: Any, head_dim: int, device: torch.device, rotary: Any = None) 
         frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
         scale = 1.0
     else:
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
         frequencies, scale = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config)
     axes = None
     if "_vl_" in config.model_type:

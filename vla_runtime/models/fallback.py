@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
@@ -23,9 +22,11 @@ class TransformersNetwork:
     weights = None
 
     def __init__(self, model: Any, backend: Backend) -> None:
+        from transformers import AttentionInterface  # This takes seconds, and every engine imports this module.
+
         config = model.config.get_text_config()
         # No mask function is registered under this name, so the model builds no mask, and the batch does all masking.
-        transformers.AttentionInterface.register(ATTENTION_NAME, _attend)
+        AttentionInterface.register(ATTENTION_NAME, _attend)
         model.set_attn_implementation(ATTENTION_NAME)
         self._model = model
         # Given only embeddings, Gemma 4 finds the ids again by comparing each row with its whole vocabulary.

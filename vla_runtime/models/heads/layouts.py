@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from transformers import LlamaConfig, Qwen3Config
-
 from vla_runtime.errors import one_line
 from vla_runtime.models.building import architecture_of
 from vla_runtime.models.heads.config import HeadConfig, Target
@@ -217,6 +215,8 @@ def _flat_dflash_taps(settings: Settings, head_layers: int, target: Target) -> t
 
 def _layer(settings: Settings, kind: Kind) -> Any:
     """Only the keys that we know reach transformers, so that `auto_map` and the like have no effect."""
+    from transformers import Qwen3Config  # This takes seconds, and every engine imports this module.
+
     source = _layer_settings(settings)
     # A flat EAGLE-3 head has a Llama layer, whichever model_type was copied from its target.
     family = source.get("model_type", "qwen3") if is_nested(settings) or kind == "dflash" else "llama"
@@ -238,6 +238,8 @@ def _layer(settings: Settings, kind: Kind) -> Any:
 
 def _llama_layer(chosen: dict[str, Any], source: Settings, kind: Kind) -> Any:
     """A sliding_window counts only where layer_types asks for it, since many heads copy one from their target."""
+    from transformers import LlamaConfig, Qwen3Config
+
     layer_types = source.get("layer_types") or ["full_attention"] * chosen["num_hidden_layers"]
     window = source.get("sliding_window") if "sliding_attention" in layer_types else None
     layer: Any = LlamaConfig(**chosen, mlp_bias=source.get("mlp_bias") or False)
