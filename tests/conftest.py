@@ -57,6 +57,8 @@ LONGEST = [
     "test_vision.py",
     "test_gateways.py",
     "test_api.py",
+    "test_fault_schedules.py",
+    "test_token_runner.py",
 ]
 
 

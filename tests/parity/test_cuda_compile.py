@@ -36,8 +36,9 @@ def reports():
     jobs = WHOLE + WIDEST_HEADS + VARIANTS + FLOWS
     code = f"import compile_kernels; compile_kernels.print_reports({jobs!r})"
     support = Path(__file__).parents[1] / "support"
-    printed = subprocess.run([sys.executable, "-c", code], cwd=support, stdout=subprocess.PIPE, check=True, timeout=900)
-    return dict(zip(map(repr, jobs), map(json.loads, printed.stdout.splitlines()), strict=True))
+    # The limit is long because .ci/run gives this file only the time that other tests leave.
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=support, timeout=1800)
+    return dict(zip(map(repr, jobs), map(json.loads, printed.splitlines()), strict=True))
 
 
 @pytest.mark.parametrize("job", WHOLE + WIDEST_HEADS + VARIANTS, ids=lambda job: "-".join(map(str, job[:3])))

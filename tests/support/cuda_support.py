@@ -18,6 +18,11 @@ needs_gpu = pytest.mark.skipif(
     not torch.cuda.is_available() or IS_INTERPRETED, reason="it needs an NVIDIA GPU, and TRITON_INTERPRET unset"
 )
 
+if HAS_TRITON and IS_INTERPRETED:
+    import quick_interpreter
+
+    quick_interpreter.install()
+
 
 def assert_close(ours, expected):
     """The tolerance is that of the dtype's rounding. NaN equals NaN, since the tests put it into unused slots."""

@@ -22,6 +22,7 @@ def test_meta_worlds_own_tests_run_and_pass():
     files = WITHOUT_PICTURES + WITH_PICTURES * can_draw
     environment = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join([str(PACKAGES), ENVIRONMENT["PYTHONPATH"]])}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "metaworld", *files]
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
+    # The limit is long because .ci/run gives this file only the time that other tests leave.
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"\d+ passed", done.stdout) and "skipped" not in done.stdout

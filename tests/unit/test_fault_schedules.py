@@ -53,6 +53,9 @@ REMOVALS = [
     ("pause", Pilot, "_pause", lambda *_: None),
     ("resumes", Tracker, "_agrees", lambda tracker, *_: not tracker.has_begun),
 ]
+# The search for a broken promise begins at the seed that showed it last time, and goes on if that no longer does.
+TELLING_SEEDS = {"agreeing readings": 15, "yank": 138, "believable reading": 24, "whole chunk": 16}
+TELLING_SEEDS |= {"really played": 21, "resumes": 15}
 
 
 @pytest.mark.parametrize("removal", REMOVALS, ids=[f"{removal[0]}, {removal[2]}" for removal in REMOVALS])
@@ -60,4 +63,5 @@ def test_the_checker_notices_a_promise_that_is_removed(removal, monkeypatch):
     promise, *patches = removal
     for first in range(0, len(patches), 3):
         monkeypatch.setattr(*patches[first : first + 3])
-    assert any(promise in check(seed).violations for seed in SEEDS)
+    first_seed = TELLING_SEEDS.get(promise, 0)
+    assert any(promise in check(seed).violations for seed in (first_seed, *SEEDS))
