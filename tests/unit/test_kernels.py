@@ -18,7 +18,7 @@ if LANES is None:
 
 from llvmlite import ir  # noqa: E402
 
-from vla_runtime.backends.cpu import convolution, packed  # noqa: E402
+from vla_runtime.backends.cpu import amx, backend, convolution, packed  # noqa: E402
 from vla_runtime.backends.cpu.builder import RUN  # noqa: E402
 from vla_runtime.backends.cpu.compile import Library  # noqa: E402
 from vla_runtime.backends.cpu.layers import write_operations  # noqa: E402
@@ -38,7 +38,7 @@ def two_threads():
 def onto_residual(layer, x, residual):
     """Calls the product as a compiled pass does, which has it add its result to the residual stream in place."""
     stream = torch.nn.functional.pad(residual, (0, layer.padded_outputs - layer.out_features)).clone()
-    staged = torch.empty(len(x), layer.in_features + 2 * RUN)
+    staged = torch.empty(len(x), 2 * (layer.in_features + 2 * RUN))
     team = torch.zeros(1, dtype=torch.int64)
     kernel, product = layer.addresses
     multiply = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(kernel)
@@ -71,7 +71,47 @@ def test_product_equals_torch(lanes, storage, rows, inputs, outputs, biased):
     torch.testing.assert_close(onto_residual(layer, x, residual), x @ layer.weight.T + residual, **close)
 
 
-@pytest.mark.parametrize("storage", ["float32", "int6"])
+needs_amx = pytest.mark.skipif(not amx.is_usable(), reason="this processor has no AMX")
+
+
+@needs_amx
+@given(
+    rows=st.integers(0, 50) | st.just(200),
+    inputs=st.integers(1, 300) | st.just(4096),
+    outputs=st.integers(1, 200),
+    biased=st.booleans(),
+)
+def test_the_matrix_units_lose_nothing_of_float32(rows, inputs, outputs, biased):
+    torch.manual_seed(rows)
+    weight = torch.randn(outputs, inputs).bfloat16()
+    bias = torch.randn(outputs) if biased else None
+    x = torch.randn(rows, inputs)
+    residual = torch.randn(rows, outputs)
+    layer = PackedLinear([weight], bias, Layout("amx", 16))
+    assert torch.equal(layer.weight, weight.float())
+    exact = x.double() @ weight.double().T
+    close = {"atol": 6e-6 * inputs**0.5, "rtol": 0}
+    torch.testing.assert_close(layer(x).double(), exact + (bias if biased else 0), **close)
+    torch.testing.assert_close(onto_residual(layer, x, residual).double(), exact + residual, **close)
+    # With two parts in place of three, the last 8 bits of an input would be lost here.
+    assert torch.equal(PackedLinear([torch.eye(inputs)[:outputs]], None, layer.layout)(x), x[:, :outputs])
+
+
+@needs_amx
+def test_a_compiled_pass_on_the_matrix_units_equals_transformers(monkeypatch):
+    monkeypatch.setattr(backend, "MIN_AMX_WEIGHTS", 0)
+    reference = tiny("llama").bfloat16().float()
+    tokens = [index % 50 for index in range(35)]
+    with torch.inference_mode():
+        expected = reference(torch.tensor([tokens])).logits[0]
+    model = model_of(reference, "cpu")
+    assert {linear.layout.storage for linear in model.network.weights.linears} == {"amx"}
+    assert "compiled layers" in model.path
+    logits = model.logits([Segment(BlockTable(), tokens, len(tokens))])
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("storage", ["float32", "int6", pytest.param("amx", marks=needs_amx)])
 def test_a_row_does_not_depend_on_its_neighbours(storage):
     torch.manual_seed(0)
     layer, x = PackedLinear([torch.randn(512, 700)], None, Layout(storage, LANES)), torch.randn(100, 700)

@@ -22,7 +22,7 @@ from vla_runtime.text.runner import TextRunner
 from vla_runtime.training.prompts import Chat
 from vla_runtime.training.samples import Sample, SampleStore
 
-TOGETHER = 256
+TOGETHER = 128
 ANSWER_TOKENS = 256
 MADE_UP_TOKENS = 64
 MAX_PROMPT_TOKENS = 2048

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from vla_runtime.backends.base import DraftBuffer, Executor, Network
 from vla_runtime.backends.cache import KVCache
 from vla_runtime.backends.choose import Rounding
-from vla_runtime.backends.cpu import convolution
+from vla_runtime.backends.cpu import amx, convolution
 from vla_runtime.backends.cpu.builder import RUN
 from vla_runtime.backends.cpu.draft_buffer import CpuDraftBuffer
 from vla_runtime.backends.cpu.executor import CpuExecutor, compiled_pass, fits_the_kernels
-from vla_runtime.backends.cpu.matmul import Layout
+from vla_runtime.backends.cpu.matmul import Layout, Storage
 from vla_runtime.backends.cpu.packed import PackedLinear, lossless_storage
 from vla_runtime.backends.memory import Arena
 from vla_runtime.backends.reference.backend import TorchBackend, TorchExecutor
@@ -21,6 +21,7 @@ from vla_runtime.backends.weights import Linear, Weights
 from vla_runtime.errors import named
 
 CHECK_EVERY_OUTPUTS = 13  # It is coprime with a panel's width, so every lane is tried.
+MIN_AMX_WEIGHTS = 2**18  # A smaller product does not pay for setting the tiles up.
 CHECK_TOLERANCES = {None: 1e-4, "int8": 0.05, "int6": 0.15}
 
 
@@ -40,9 +41,8 @@ class CpuBackend(TorchBackend):
         # A draft model's head feels rounding the most.
         rounding: Rounding = "int8" if is_head and self.rounding == "int6" else self.rounding
         try:
-            packed = PackedLinear(
-                weights, bias, Layout(rounding or lossless_storage(weights), self._lanes), self._arena
-            )
+            layout = Layout(rounding or self._exact_storage(weights), self._lanes)
+            packed = PackedLinear(weights, bias, layout, self._arena)
             if not _differs(packed, weights, bias, CHECK_TOLERANCES[rounding]):
                 return packed
             problem = "differs from torch's"
@@ -84,6 +84,11 @@ class CpuBackend(TorchBackend):
         if network.weights is None or not fits_the_kernels(network.weights):
             return op_by_op
         return CpuExecutor(network.weights, cache, op_by_op, f"compiled layers{rounded}")
+
+    def _exact_storage(self, weights: list[Tensor]) -> Storage:
+        storage = lossless_storage(weights)
+        is_large = sum(weight.numel() for weight in weights) >= MIN_AMX_WEIGHTS
+        return "amx" if storage == "bfloat16" and is_large and self._lanes == 16 and amx.is_usable() else storage
 
 
 def _differs(packed: PackedLinear, weights: list[Tensor], bias: Tensor | None, tolerance: float) -> bool:

@@ -85,6 +85,12 @@ class Body(ir.IRBuilder):  # type: ignore[misc]
         self.store(value, place)
         return place
 
+    def stack_bytes(self, size: int) -> Any:
+        """The address of some memory that lasts for this call. It starts a line of the cache."""
+        place = self._on_stack(ir.ArrayType(I8, size))
+        place.align = CACHE_LINE_BYTES
+        return self.ptrtoint(place, I64)
+
     def _on_stack(self, kind: Any) -> Any:
         with self.goto_entry_block():  # in a loop, it would take more of the stack each time round
             self.position_at_start(self.block)

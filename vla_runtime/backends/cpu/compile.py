@@ -35,6 +35,7 @@ class Library:
         """`write(*arguments)` gives the LLVM module. It is called only if the code is not yet on disk."""
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        llvm.initialize_native_asmparser()
         torch_library = ctypes.CDLL(torch._C.__file__)
         for name in OPENMP_FUNCTIONS:
             llvm.add_symbol(name, ctypes.cast(getattr(torch_library, name), ctypes.c_void_p).value)

@@ -158,7 +158,8 @@ class CpuExecutor:
         if rows > self._room_rows:
             narrow = max(sizes.hidden, sizes.intermediate, sizes.heads * sizes.head_dim) + 2 * RUN
             wide = max(sizes.qkv_width, 2 * sizes.intermediate)
-            widths = {"stream": sizes.hidden, "wide": wide, "narrow": narrow, "staged": narrow}
+            # AMX stages six bytes for an input, and a few rows more than there are.
+            widths = {"stream": sizes.hidden, "wide": wide, "narrow": narrow, "staged": 2 * narrow}
             self._scratch = torch.empty(rows * sum(widths.values()), dtype=torch.float32, device="cpu")
             self._room_rows = rows
             address = self._scratch.data_ptr()

@@ -17,7 +17,9 @@ from llvmlite import ir
 from vla_runtime.backends.cpu import staging
 from vla_runtime.backends.cpu.builder import F32, I8, I16, I32, I64, Body
 
-Storage = Literal["float32", "bfloat16", "float16", "int8", "int6"]
+Storage = Literal[
+    "float32", "bfloat16", "float16", "int8", "int6", "amx"
+]  # The last is bfloat16, laid out for `amx.py`.
 
 # Both entries take the address of these int64s first. `matmul` starts a team of threads. One that is already running
 # calls `share`, which can add a residual in place of the bias.
@@ -49,7 +51,7 @@ class Layout:
     @property
     def bytes_per_word(self) -> int:
         """Of a panel, for each word of a staged row."""
-        return self.width * {"float32": 8, "int6": 3}.get(self.storage, 4) // 2
+        return self.width * {"float32": 8, "amx": 8, "int6": 3}.get(self.storage, 4) // 2
 
 
 def matmul_module(layout: Layout) -> Any:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vla_runtime.backends.cpu import amx
 from vla_runtime.backends.cpu.builder import RUN
 from vla_runtime.backends.cpu.compile import Library
 from vla_runtime.backends.cpu.matmul import FOURTH_SHIFTS, Layout, Storage, matmul_module
@@ -18,6 +19,10 @@ PACKED_AT_ONCE = 2**20  # In weights.
 
 @cache
 def _library(layout: Layout) -> Library:
+    if layout.storage == "amx":
+        if not amx.is_usable():
+            raise RuntimeError("this process cannot use AMX")
+        return Library(amx.amx_module, (), layout.lanes)
     return Library(matmul_module, (layout,), layout.lanes)
 
 
@@ -61,7 +66,7 @@ class PackedLinear(Linear):
         self.addresses = (library.address("share"), self._product.data_ptr())  # Another kernel calls it with these.
 
     def _pack(self, weights: list[Tensor], arena: Arena) -> Tensor:
-        """[panels, words, width / halves, halves]; for integers, [panels, words, width, 2 inputs]."""
+        """[panels, words, width / halves, halves]; for integers and for AMX, [panels, words, width, 2 inputs]."""
         layout = self.layout
         if any(len(weight) % layout.width for weight in weights):
             weights = [F.pad(torch.cat(weights), (0, 0, 0, self.padded_outputs - self.out_features))]
@@ -72,6 +77,9 @@ class PackedLinear(Linear):
         for block in (block for weight in weights for block in weight.split(rows_at_once)):
             if layout.is_integer:
                 words = self._rounded(block, self._scale[done : done + len(block)]).view(torch.int16)
+            elif layout.storage == "amx":
+                block = F.pad(block, (0, missing)) if (missing := -self.in_features % amx.STEP_INPUTS) else block
+                words = block.to(torch.bfloat16).contiguous().view(torch.int32)
             else:
                 words = block.to(getattr(torch, layout.storage))
             if panels is None:
@@ -82,6 +90,8 @@ class PackedLinear(Linear):
         assert panels is not None
         halves = 2 if layout.storage == "bfloat16" else 1
         packed: Tensor = panels.unflatten(2, (-1, halves))
+        if layout.storage == "amx":
+            return packed.view(torch.bfloat16)
         return packed.view(torch.int8) if layout.is_integer else packed
 
     def _rounded(self, block: Tensor, scale: Tensor) -> Tensor:
@@ -94,9 +104,8 @@ class PackedLinear(Linear):
     @property
     def weight(self) -> Tensor:
         """Unpacked anew each time. A few stock models look at their layers' weights."""
-        rows = self._panels.permute((0, 2, 1, 3) if self.layout.is_integer else (0, 3, 2, 1)).reshape(
-            self.padded_outputs, -1
-        )
+        pairs_inputs = self.layout.is_integer or self.layout.storage == "amx"
+        rows = self._panels.permute((0, 2, 1, 3) if pairs_inputs else (0, 3, 2, 1)).reshape(self.padded_outputs, -1)
         if self.layout.storage == "int6":
             words, shifts = rows.unflatten(1, (-1, 3, 2)), torch.tensor(FOURTH_SHIFTS, dtype=torch.int8)[:, None]
             fourth = ((words & 3) << shifts).sum(2, keepdim=True, dtype=torch.int8)

@@ -28,7 +28,7 @@ def _library(layout: Layout) -> Library:
 
 def transpose_module(layout: Layout) -> Any:
     module = ir.Module()
-    word_bytes = 4 if layout.storage == "float32" else 2
+    word_bytes = 4 if layout.storage in ("float32", "amx") else 2
     word = ir.IntType(8 * word_bytes)
     outputs = list(range(layout.width))
     if layout.storage == "bfloat16":  # A panel's two halves are interleaved, as the product unpacks them.
