@@ -85,8 +85,8 @@ class RecordingDrafter(HeadDrafter):
         self.drafts_after_branches = 0
         self._took_branch = {}
 
-    def draft(self, sequences, levels, sliced):
-        found = yield from super().draft(sequences, levels, sliced)
+    def draft(self, sequences, levels, least, sliced):
+        found = yield from super().draft(sequences, levels, least, sliced)
         self.drafts += [(sequence.tokens, found[sequence]) for sequence in sequences]
         self.drafts_after_branches += sum(self._took_branch.get(sequence, False) for sequence in sequences)
         return found

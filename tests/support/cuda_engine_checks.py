@@ -203,7 +203,7 @@ class EngineChecks:
                 patch.setattr("vla_runtime.speculation.drafters.head.context_rows", lambda _: 8)
 
                 def draft(drafter=drafter, sequences=sequences):
-                    drafts.append(torch.tensor(list(completed(drafter.draft(sequences, 3, False)).values())))
+                    drafts.append(torch.tensor(list(completed(drafter.draft(sequences, 3, 0.0, False)).values())))
 
                 if backend.name == "cuda":
                     counts = counter.count(draft)

@@ -36,8 +36,8 @@ def watch_drafts(runner):
     drafter = runner.speculator.drafter
     seen, draft = [], drafter.draft
 
-    def watched(sequences, levels, sliced):
-        candidates = yield from draft(sequences, levels, sliced)
+    def watched(sequences, levels, least, sliced):
+        candidates = yield from draft(sequences, levels, least, sliced)
         seen.extend((sequence, sequence.tokens, torch.tensor(own)) for sequence, own in candidates.items())
         return candidates
 

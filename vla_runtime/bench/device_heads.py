@@ -52,7 +52,7 @@ def time_heads(target: AnyNetwork, workload: Workload) -> list[dict[str, Any]]:
             for _ in range(workload.timings + 1):
                 step = Segment(BlockTable(sequence.table.blocks, sequence.table.length), [1], 1)
                 passes = {
-                    "draft": drafter.draft([sequence], levels, False),
+                    "draft": drafter.draft([sequence], levels, 0.0, False),
                     "pass": model.run([step], Choices([0], [1])),
                 }
                 for name, work in passes.items():

@@ -19,6 +19,7 @@ from vla_runtime.speculation.sequence import SHORT_ROWS, Sequence
 from vla_runtime.speculation.speculator import MAX_LOGIT_ROWS, Speculator
 
 FIXED_LEVEL_COST = 0.1  # In runs that must repeat, a level counts as this share of a pass.
+MAX_LEAST = 0.2  # A head is often right beyond its own confidence, so a likelier path always goes on.
 MAX_FAILURES = 3  # In a row. After them the head is given up.
 
 
@@ -46,8 +47,10 @@ class HeadSpeculator(Speculator):
         possible = self.drafter.head.levels
         wanted = max(levels, *(sequence.depth or 0 for sequence in ready))
         levels = next((count for count in possible if count >= wanted), possible[-1])
+        # A child is less likely than its parent, so below a row's price a path has nothing more to give.
+        least = min(max(self._row_price, HOPELESS), MAX_LEAST) if planned == len(ready) else 0.0
         try:
-            candidates = yield from self.drafter.draft(ready, levels, limits.sliced)
+            candidates = yield from self.drafter.draft(ready, levels, least, limits.sliced)
             self._failures = 0
         except Exception as error:  # A sequence is exact without its head, so this fails nothing.
             logging.getLogger(__name__).warning("The head failed, and this step goes on without: %r", error)

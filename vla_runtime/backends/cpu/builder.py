@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 from llvmlite import ir
@@ -128,6 +129,9 @@ class Body(ir.IRBuilder):  # type: ignore[misc]
 
     def integers(self, address: Any, count: int) -> list[Any]:
         return [self.read(I64, self.offset(address, 8 * index)) for index in range(count)]
+
+    def fields(self, address: Any, names: tuple[str, ...]) -> SimpleNamespace:
+        return SimpleNamespace(**dict(zip(names, self.integers(address, len(names)), strict=True)))
 
     def own_share(self, items: Any) -> tuple[Any, Any]:
         """The start and stop of this thread's run of the items."""

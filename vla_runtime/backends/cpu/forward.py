@@ -1,6 +1,5 @@
 """Writes a whole pass as one function of LLVM IR. Once the weights have streamed through the cache, Python is slow."""
 
-from types import SimpleNamespace
 from typing import Any
 
 from llvmlite import ir
@@ -28,7 +27,7 @@ def forward_module(sizes: Architecture, bfloat16_embedding: bool) -> Any:
     write_operations(module, sizes, bfloat16_embedding)
     member = _member(module, sizes)
     b = Body(module, "forward", 4)
-    one_pass = _fields(b, b.function.args[1], PASS)
+    one_pass = b.fields(b.function.args[1], PASS)
     typical_width = b.offset(one_pass.longest, sizes.intermediate + sizes.vocabulary // 32)
     products = b.offset(I64(0), one_pass.rows, typical_width, sizes.hidden)  # In one step of a layer.
     b.run_on_team(member, list(b.function.args), products, one_pass.threads)
@@ -40,8 +39,8 @@ def _member(module: Any, sizes: Architecture) -> Any:
     """What each thread of the team does. The chosen tokens are written over the pass's `low`."""
     b = Body(module, "forward_share", 5)
     model_address, pass_address, first, stop, team = b.function.args
-    model = _fields(b, model_address, MODEL)
-    one_pass = _fields(b, pass_address, PASS)
+    model = b.fields(model_address, MODEL)
+    one_pass = b.fields(pass_address, PASS)
     logit_rows = b.offset(pass_address, 8 * len(PASS))
     lows, highs, columns = (b.offset(logit_rows, one_pass.logit_count, 8 * n) for n in (1, 2, 3))
     stream = model.stream
@@ -61,7 +60,7 @@ def _member(module: Any, sizes: Architecture) -> Any:
     with b.if_then(b.icmp_signed("==", first, I64(0))):
         step("embed", columns, one_pass.rows, model.embedding, one_pass.given, stream)
     with b.loop(first, b.smaller(stop, model.layer_count)) as number:
-        layer = _fields(b, b.offset(model.layers, number, 8 * len(LAYER)), LAYER)
+        layer = b.fields(b.offset(model.layers, number, 8 * len(LAYER)), LAYER)
         cache = (one_pass.rows, columns, layer.keys, layer.values, layer.slots)
         tap(layer.tap)
         step("norm", stream, one_pass.rows, layer.attention_norm, model.narrow)
@@ -91,7 +90,3 @@ def _member(module: Any, sizes: Architecture) -> Any:
         b.call(module.get_global("argmax"), [model.logits, model.logit_stride, rows, lows, highs, lows])
     b.ret_void()
     return b.function
-
-
-def _fields(b: Body, address: Any, names: tuple[str, ...]) -> SimpleNamespace:
-    return SimpleNamespace(**dict(zip(names, b.integers(address, len(names)), strict=True)))

@@ -62,7 +62,7 @@ def _norm(module: Any, sizes: Architecture) -> None:
         with b.loop(I64(0), row_bytes, I64(4 * RUN)) as at:
             value = b.read(FLOATS, b.add(x, b.add(row, at)))
             b.store(b.multiply_add(value, value, b.load(squares)), squares)
-        scale = b.spread(_inverse_rms(b, b.load(squares), sizes.hidden, sizes.eps), RUN)
+        scale = b.spread(inverse_rms(b, b.load(squares), sizes.hidden, sizes.eps), RUN)
         with b.loop(I64(0), row_bytes, I64(4 * RUN)) as at:
             value = b.fmul(b.read(FLOATS, b.add(x, b.add(row, at))), scale)
             b.write(b.fmul(value, b.read(FLOATS, b.add(weight, at))), b.add(out, b.add(row, at)))
@@ -82,7 +82,7 @@ def _gate(module: Any, sizes: Architecture) -> None:
         if sizes.gelu:
             cubic = b.multiply_add(b.fmul(gate, gate), _all(0.044715), _all(1))
             argument = b.fmul(b.fmul(gate, _all(2 * math.sqrt(2 / math.pi))), cubic)
-        activated = b.fdiv(gate, b.fadd(_all(1), _exp(b, b.fneg(argument))))
+        activated = b.fdiv(gate, b.fadd(_all(1), exp(b, b.fneg(argument))))
         b.write(b.fmul(activated, up), b.offset(b.add(out, at), row, half_bytes))
     b.ret_void()
 
@@ -109,7 +109,7 @@ def _rotate_and_cache(module: Any, sizes: Architecture) -> None:
             value = b.read(head_type, address)
             if sizes.qk_norm:
                 is_key = b.zext(b.icmp_signed(">=", head, I64(sizes.heads)), I64)
-                value = b.fmul(value, b.spread(_inverse_rms(b, b.fmul(value, value), dim, sizes.eps), dim))
+                value = b.fmul(value, b.spread(inverse_rms(b, b.fmul(value, value), dim, sizes.eps), dim))
                 value = b.fmul(value, b.read(head_type, b.offset(qk_norm, is_key, head_bytes)))
             swapped_halves = shuffled(value, [*range(half, dim), *range(half)])
             b.write(b.multiply_add(swapped_halves, signed_sin, b.fmul(value, cos)), address)
@@ -182,7 +182,7 @@ def _attend(module: Any, sizes: Architecture) -> None:
             b.write(FLOATS(None), b.offset(scores, stop, 4))  # The last run reads past the end.
             with b.loop(start, stop, I64(RUN)) as key:
                 address = b.offset(scores, key, 4)
-                b.write(_exp(b, b.fsub(b.read(FLOATS, address), b.spread(b.load(best), RUN))), address)
+                b.write(exp(b, b.fsub(b.read(FLOATS, address), b.spread(b.load(best), RUN))), address)
             for_each_key(values, mix_value, is_in_tree)
 
         # The loops are written twice, so that a chain pays nothing for the test that a tree needs.
@@ -262,7 +262,7 @@ def _own_slot(b: Body, columns: Any, rows: Any, row: Any) -> Any:
     return b.offset(b.urem(index, I64(BLOCK_TOKENS)), block, BLOCK_TOKENS)
 
 
-def _inverse_rms(b: Body, squares: Any, count: int, eps: float) -> Any:
+def inverse_rms(b: Body, squares: Any, count: int, eps: float) -> Any:
     mean = b.fadd(b.fdiv(b.total(squares), F32(count)), F32(eps))
     return b.fdiv(F32(1), b.external("llvm.sqrt.f32", F32, mean))
 
@@ -271,7 +271,7 @@ def _all(value: float) -> Any:
     return FLOATS([float(value)] * RUN)
 
 
-def _exp(b: Body, x: Any) -> Any:
+def exp(b: Body, x: Any) -> Any:
     """2^n * e^r with x = n ln 2 + r, good to fp32's last digit. NaN stays NaN."""
     # Beyond the clamp the result no longer matters, and its products would be denormals, which are very slow.
     for comparison, limit in (("<", -50), (">", 50)):

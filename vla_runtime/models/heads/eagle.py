@@ -57,7 +57,7 @@ class Eagle(HeadNetwork):
         return torch.stack(candidates, dim=1).view(count, levels, 3, WIDTH).transpose(2, 3)
 
     def _read_own_weights(self) -> None:
-        self._state_norm = self._norm("layers.0.hidden_norm")
+        self.state_norm = self._norm("layers.0.hidden_norm")
         self._places = torch.arange(WIDTH, device=self.backend.device)
         self._one = torch.ones_like(self._places)
 
@@ -73,7 +73,7 @@ class Eagle(HeadNetwork):
     def _until_last_keys(self, ops: LayerOps, tokens: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:
         """Runs until the last layer has cached its keys. Gives the stream, and that layer's `qkv`."""
         layers = self.weights.layers
-        state = ops.add_norm(stream, None, self._state_norm)
+        state = ops.add_norm(stream, None, self.state_norm)
         embedded = ops.add_norm(self._embed(tokens), None, layers[0].attention_norm)
         qkv = layers[0].qkv(torch.cat([embedded, state], dim=1))
         if self.config.norm_before_residual:

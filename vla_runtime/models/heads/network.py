@@ -73,11 +73,11 @@ class HeadNetwork(ABC):
         self._columns = None if self.config.taps == self.taps.layers else torch.tensor(columns, device=backend.device)
         # A few of its weights are far larger than the rest, which rounding would lose.
         unrounded = make_backend(backend.name, backend.device, backend.dtype)
-        self._fc = self._linear(["fc"], unrounded)
-        self._input_norm = self._norm("input_norm") if self.config.norm_before_fc else None
-        self._tap_norms = None
+        self.fc = self._linear(["fc"], unrounded)
+        self.input_norm = self._norm("input_norm") if self.config.norm_before_fc else None
+        self.tap_norms = None
         if self.config.fc_norm:
-            self._tap_norms = torch.stack([self._norm(f"fc_norm.{column}") for column in range(len(columns))])
+            self.tap_norms = torch.stack([self._norm(f"fc_norm.{column}") for column in range(len(columns))])
         self._read_own_weights()
         del self._tensors, self._target
 
@@ -91,12 +91,12 @@ class HeadNetwork(ABC):
         eps = self.weights.architecture.eps
         if self._columns is not None:
             states = states.index_select(1, self._columns)
-        if self._tap_norms is not None:
-            states = F.rms_norm(states.float(), states.shape[2:], eps=eps) * self._tap_norms
+        if self.tap_norms is not None:
+            states = F.rms_norm(states.float(), states.shape[2:], eps=eps) * self.tap_norms
         joined = states.flatten(1)
-        if self._input_norm is not None:
-            joined = F.rms_norm(joined.float(), joined.shape[1:], self._input_norm, eps)
-        fused: Tensor = self._fc(joined.to(self.backend.dtype))
+        if self.input_norm is not None:
+            joined = F.rms_norm(joined.float(), joined.shape[1:], self.input_norm, eps)
+        fused: Tensor = self.fc(joined.to(self.backend.dtype))
         return fused.float()
 
     @abstractmethod

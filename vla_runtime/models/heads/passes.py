@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from vla_runtime.backends.memory import to_device
 from vla_runtime.backends.reference.backend import TorchBackend
 from vla_runtime.backends.transfers import send
 from vla_runtime.errors import named
+from vla_runtime.models.heads.eagle import Eagle
 from vla_runtime.models.heads.network import WIDTH, HeadNetwork, Noise
 
 PADDED_SEQUENCES = (1, 4, 16, 64, 256)
@@ -54,6 +56,11 @@ def make_passes(
             message = "The head uses the torch back end, which is slower: the %s back end failed (%s)."
             logging.getLogger(__name__).warning(message, backend.name, named(error))
             backend = TorchBackend(backend.device, backend.dtype)
+    if backend.name == "cpu":
+        from vla_runtime.models.heads import compiled  # It needs llvmlite.
+
+        if compiled.can_compile(head):
+            return compiled.CompiledPasses(cast(Eagle, head), cache, target_cache, max_batch)
     return EagerPasses(head, cache, target_cache, backend)
 
 
@@ -66,12 +73,13 @@ class EagerPasses:
 
     @torch.inference_mode()
     def write_entries(self, entries: list[Entries]) -> None:
-        self._context.load(_context_batch(entries, logit_rows=0))
+        self._context.load(context_batch(entries, logit_rows=0))
         self._head.write_entries(self._context, self._states(entries))
 
-    def draft(self, entries: list[Entries], levels: int) -> Generator[Stage, None, list[Candidates]]:
+    def draft(self, entries: list[Entries], levels: int, least: float) -> Generator[Stage, None, list[Candidates]]:
+        """It may stop before `levels`, once no path's probability is `least` or more."""
         with torch.inference_mode():
-            self._context.load(_context_batch(entries, logit_rows=1))
+            self._context.load(context_batch(entries, logit_rows=1))
             buffers = _load_draft(self._head, self._buffers, entries)
             noise = None
             if any(own.temperature for own in entries):
@@ -121,18 +129,18 @@ class RecordedPasses:
     @torch.inference_mode()
     def write_entries(self, entries: list[Entries]) -> None:
         with self._device.current():
-            self._entries.load(_context_batch(entries, logit_rows=0))
+            self._entries.load(context_batch(entries, logit_rows=0))
             send(self._device, self._slots, np.array(_slots(entries)))
             self._write_entries()
 
-    def draft(self, entries: list[Entries], levels: int) -> Generator[Stage, None, list[Candidates]]:
+    def draft(self, entries: list[Entries], levels: int, least: float) -> Generator[Stage, None, list[Candidates]]:
         count = len(entries)
         padded = self._sequences[bisect_left(self._sequences, count)]
         context, *buffers = self._buffers[padded]
         samples = any(own.temperature for own in entries)
         try:
             with self._device.current(), torch.inference_mode():
-                context.load(_context_batch(entries, logit_rows=1))
+                context.load(context_batch(entries, logit_rows=1))
                 _load_draft(self._head, buffers, entries)
                 send(self._device, self._slots, np.array(_slots(entries)))
                 if samples:
@@ -156,7 +164,7 @@ class RecordedPasses:
         self._results[:count, :levels] = self._head.draft(context, states, buffers, levels, noise)
 
 
-def _context_batch(entries: list[Entries], logit_rows: int) -> Batch:
+def context_batch(entries: list[Entries], logit_rows: int) -> Batch:
     """It moves the tables on."""
     batch = Batch([Segment(own.table, own.tokens, logit_rows) for own in entries])
     for own in entries:

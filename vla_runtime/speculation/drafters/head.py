@@ -56,9 +56,9 @@ class HeadDrafter:
         cached.displaced = {root + depth: root + row for depth, row in enumerate(rows) if row != depth}
 
     def draft(
-        self, sequences: list[Sequence], levels: int, sliced: bool
+        self, sequences: list[Sequence], levels: int, least: float, sliced: bool
     ) -> Generator[Progress, None, dict[Sequence, Candidates]]:
-        """A sequence for which its cache has no room is left out."""
+        """A sequence for which its cache has no room is left out. Paths less likely than `least` need not go deeper."""
         wanted = {sequence: own for sequence in sequences if (own := self._entries(sequence, levels)) is not None}
         if not wanted:
             return {}
@@ -67,7 +67,7 @@ class HeadDrafter:
         if sum([len(own.tokens) for own in entries]) > context_rows(len(entries)):
             yield from self._catch_up(entries, sliced)
         began = self.clock()
-        candidates = yield from self._passes.draft(entries, levels)
+        candidates = yield from self._passes.draft(entries, levels, least)
         self.draft_s = self.clock() - began
         self.busy_s += self.draft_s
         return dict(zip(wanted, candidates, strict=True))

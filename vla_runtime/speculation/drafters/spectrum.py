@@ -1,6 +1,7 @@
 """Drafts for codecs that spell a chunk's frequencies, such as FAST, by encoding the expected chunk."""
 
 from collections import abc
+from functools import cached_property
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -41,19 +42,31 @@ class SpectrumDrafter:
     """
 
     def __init__(self, spectrum: Spectrum, previous: Floats, played: Floats) -> None:
-        steps, self._spectrum = spectrum.basis.shape[1], spectrum
-        previous = previous[:steps]
-        held = np.concatenate([played, previous])[-1:]
-        if len(held):
-            self._expected = spectrum.transform(np.concatenate([previous, held.repeat(steps - len(previous), axis=0)]))
-        else:
-            self._expected = np.zeros((len(spectrum.basis), previous.shape[1]))
-        step = np.arange(steps)
-        straying = np.tri(steps) * np.where(step < len(previous), PLANNED_MOVE, 1.0)  # [steps, moves]
+        """It works nothing out until it is first asked, since it rests through most chunks."""
+        self._spectrum = spectrum
+        self._steps = spectrum.basis.shape[1]
+        self._previous = previous[: self._steps]
+        self._held = (self._previous if len(self._previous) else played)[-1:]
+
+    @cached_property
+    def _expected(self) -> Floats:
+        previous = self._previous
+        if not len(self._held):
+            return np.zeros((len(self._spectrum.basis), previous.shape[1]))
+        stillness = self._held.repeat(self._steps - len(previous), axis=0)
+        return self._spectrum.transform(np.concatenate([previous, stillness]))
+
+    @cached_property
+    def _factor(self) -> Floats:
+        step = np.arange(self._steps)
+        straying = np.tri(self._steps) * np.where(step < len(self._previous), PLANNED_MOVE, 1.0)  # [steps, moves]
         covariance = straying @ MOVE_MEMORY ** np.abs(step[:, None] - step) @ straying.T
-        covariance += ROUNDING**2 * np.eye(steps) + (0 if len(held) else UNKNOWN_START**2)
-        self._factor = np.linalg.cholesky(spectrum.basis @ covariance @ spectrum.basis.T)
-        self._whiten = np.linalg.inv(self._factor)
+        covariance += ROUNDING**2 * np.eye(self._steps) + (0 if len(self._held) else UNKNOWN_START**2)
+        return np.linalg.cholesky(self._spectrum.basis @ covariance @ self._spectrum.basis.T)
+
+    @cached_property
+    def _whiten(self) -> Floats:
+        return np.linalg.inv(self._factor)
 
     def propose(self, sequence: Sequence, depth: int) -> Draft:
         try:
