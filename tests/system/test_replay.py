@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from vla_envs.conveyor.simulator import Conveyor
 
-from vla_runtime import InputError, replay_dataset
+from vla_runtime import InputError, replay_dataset, train_drafter
 from vla_runtime.cli.main import main
 from vla_runtime.config import EngineOptions
 from vla_runtime.contracts import PolicySpec
@@ -221,25 +221,40 @@ def test_a_lerobot_policy_with_history_is_replayed(unnamed, tmp_path, no_plot):
     assert 91 < report["by_episode"][1]["mean_absolute_error"]["action.0"] < 104
 
 
-def test_the_shipped_policies_beat_holding_on_the_experts_actions(tmp_path, no_plot):
+@pytest.fixture(scope="module")
+def demonstrations(tmp_path_factory):
+    """The start of two of the expert's episodes."""
+    root = tmp_path_factory.mktemp("conveyor") / "demos"
     world = Conveyor()
-    world.reset(0)
     axes = [axis.name for axis in world.spec.axes]
     features = {
         "action": vector(len(axes), axes),
         "observation.state": vector(len(world.spec.state_names), list(world.spec.state_names)),
         "observation.images.front": camera(*world.spec.cameras["front"]),
     }
-    writer = LeRobotDataset.create("local/test", world.spec.rate_hz, features, tmp_path / "demos")
-    for _ in range(16):
-        seen = world.observe()
-        action = np.float32(world.expert_action())
-        frame = {"observation.state": np.float32(seen.state), "observation.images.front": seen.images["front"]}
-        writer.add_frame(frame | {"action": action, "task": seen.task})
-        world.send_action(action)
-    writer.save_episode()
+    writer = LeRobotDataset.create("local/test", world.spec.rate_hz, features, root)
+    for seed in range(2):
+        world.reset(seed)
+        for _ in range(16):
+            seen = world.observe()
+            action = np.float32(world.expert_action())
+            frame = {"observation.state": np.float32(seen.state), "observation.images.front": seen.images["front"]}
+            writer.add_frame(frame | {"action": action, "task": seen.task})
+            world.send_action(action)
+        writer.save_episode()
     writer.finalize()
+    return root
+
+
+def test_a_head_learns_on_one_episode_of_a_dataset_and_is_tried_on_the_other(demonstrations, tmp_path):
+    report = train_drafter(policy="reference", dataset=demonstrations, out=tmp_path / "head", epochs=1)
+    assert report["tokens"] > 100 and report["held_out_tokens"] > 100
+    assert report["tokens_per_pass_untrained"] > 2
+    assert sorted(file.name for file in (tmp_path / "head").iterdir()) == ["config.json", "model.safetensors"]
+
+
+def test_the_shipped_policies_beat_holding_on_the_experts_actions(demonstrations, no_plot):
     for policy in ("reference", "reference-flow"):
-        report = replay_dataset(tmp_path / "demos", policy, backend="torch")
+        report = replay_dataset(demonstrations, policy, backend="torch")
         assert report["faults"] == 0
         assert sum(report["mean_absolute_error"].values()) < sum(report["baseline_mean_absolute_error"].values()) / 2

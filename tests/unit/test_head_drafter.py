@@ -1,5 +1,6 @@
 """A head changes no token, and drafts the same whatever its sequence has been through."""
 
+import math
 from functools import cache
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from tiny_heads import eagle_for, runner_with, student_for, watch_drafts
 from tiny_models import finish, fixed_costs, model_of, tiny
 
-from vla_runtime.backends.base import Stage
+from vla_runtime.backends.base import Stage, completed
 from vla_runtime.models.heads.loading import build_head
 from vla_runtime.models.sampling import Sampling
 from vla_runtime.runners.tokens import TokenRunner
@@ -17,6 +18,7 @@ from vla_runtime.speculation.acceptance import Acceptance
 from vla_runtime.speculation.draft import Draft
 from vla_runtime.speculation.drafters.head_trees import HeadTree
 from vla_runtime.speculation.drafters.lookup import LookupDrafter
+from vla_runtime.speculation.drafting_budget import DraftingBudget
 from vla_runtime.speculation.head_planning import HeadPlanning
 from vla_runtime.speculation.sequence import Sequence
 
@@ -148,6 +150,62 @@ def test_a_head_that_fails_fails_no_sequence_and_is_given_up(caplog):
     runner.speculator.drafter._passes.draft = failing
     assert finish(runner, Sequence(prompt=[1], max_tokens=12, depth=4)).output == answer
     assert caplog.text.count("The head failed") == 3
+
+
+def test_the_compiled_draft_stops_at_the_first_level_whose_best_path_is_too_unlikely():
+    network, _, head = parts("llama", "auto")
+    if network.backend.name != "cpu":
+        pytest.skip("Only the cpu back end compiles a draft.")
+    runner = runner_with(head, network)
+    runner.add(sequence := Sequence(prompt=PREFIX[:5], max_tokens=9))
+    runner.step()
+    drafter = runner.speculator.drafter
+    whole = completed(drafter.draft([sequence], 6, 0.0, False))[sequence]
+    assert len(whole) == 6
+    scores = [0.0]
+    for depth, level in enumerate(whole[:5], 1):
+        scores = [scores[int(parent)] + own for _, parent, own in level]
+        just_above = 1.01 * math.exp(scores[0])
+        assert completed(drafter.draft([sequence], 6, just_above, False))[sequence] == whole[:depth]
+
+
+def test_the_untrained_drafter_hears_what_the_target_chose_along_its_chain_in_a_heads_tree():
+    network, _, head = parts("llama", "auto")
+    plain = TokenRunner(runner_with(head, network).model)
+    heard = []
+
+    class Stubborn:
+        def propose(self, sequence, depth):
+            self.shown = sequence.output + [4] * depth
+            return Draft("stubborn", [4] * depth, [0] * depth)
+
+        def observe(self, sequence, predicted):
+            if runner.stats.drafts.total() > counted(runner, "stubborn") + counted(runner, ""):
+                heard.append((self.shown[: len(sequence.output)], predicted[0]))
+
+    def counted(runner, name):
+        return sum(count for (drafter, _, _), count in runner.stats.drafts.items() if drafter == name)
+
+    runner = runner_with(head, network, costs=fixed_costs(CHEAP_ROWS))
+    finish(runner, Sequence(prompt=[1, 2], max_tokens=8, grammar=common, drafter=Stubborn(), depth=None))
+    assert len(heard) >= 2
+    for shown, predicted in heard:
+        assert finish(plain, Sequence(prompt=[1, 2, *shown], max_tokens=1, grammar=common)).output == [predicted]
+
+
+@pytest.mark.parametrize(
+    ("cost", "gain", "least", "most"), [(0.3, 0.1, 0.03, 0.07), (0.3, 0.5, 1, 1), (0.005, 0, 1, 1)]
+)
+def test_an_untrained_drafter_rests_while_it_takes_more_time_than_it_saves(cost, gain, least, most):
+    """Its cost and its gain are in steps. One stall of the machine is among them."""
+    budget = DraftingBudget()
+    drafted = []
+    for step in range(2000):
+        drafted.append(budget.allows())
+        if drafted[-1]:
+            budget.spend(1000 if step == 1500 else cost, step_s=1.0)
+            budget.earn(gain)
+    assert least <= sum(drafted[1000:]) / 1000 <= most
 
 
 def test_a_wide_heads_weights_pass_the_check_of_their_rounding(caplog):

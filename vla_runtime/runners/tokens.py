@@ -20,7 +20,6 @@ from vla_runtime.runners.base import Runner, WorkItem
 from vla_runtime.runners.batcher import Batcher, chunk_prefills
 from vla_runtime.speculation import verification
 from vla_runtime.speculation.draft import NO_DRAFT, Draft
-from vla_runtime.speculation.drafters import head_trees
 from vla_runtime.speculation.drafters.head import HeadDrafter
 from vla_runtime.speculation.drafters.model import ModelDrafter
 from vla_runtime.speculation.head_speculator import HeadSpeculator
@@ -263,13 +262,12 @@ class TokenRunner(Runner[None]):
         self.stats.tokens += len(rows) - (chosen[rows[-1]] == NO_TOKEN)
         self.stats.drafts[draft.drafter, len(draft.tokens), accepted] += 1
         try:
+            predicted = []
+            if accepted < len(draft.tokens) and sequence.finish_reason is None:
+                predicted = self.speculator.predictions(sequence, draft, chosen, len(sequence.output) - known)
             self.speculator.learn(sequence, known, len(draft.tokens), accepted)
-            # A drafter takes the predictions to follow its own last proposal, which a head's tree is not.
-            has_missed = accepted < len(draft.tokens) and draft.drafter != head_trees.NAME
-            if has_missed and sequence.drafter is not None and sequence.finish_reason is None:
-                predicted = chosen[len(sequence.output) - known : None if draft.parents is None else draft.trunk + 1]
-                if predicted and NO_TOKEN not in predicted:
-                    sequence.drafter.observe(sequence, predicted)
+            if predicted and sequence.drafter is not None and NO_TOKEN not in predicted:
+                sequence.drafter.observe(sequence, predicted)
         except Exception as error:
             drop_drafter(sequence, error)
         return rows

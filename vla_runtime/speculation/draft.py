@@ -30,6 +30,17 @@ class Draft:
             paths.append([*paths[parent_row], token])
         return paths
 
+    def rows_along(self, tokens: list[int]) -> list[int]:
+        """Row 0, and then the row after each of these tokens, for as long as the draft holds them as a path."""
+        rows = [0]
+        for node, token in enumerate(self.tokens):
+            if len(rows) > len(tokens):
+                break
+            parent_row = node if self.parents is None else self.parents[node] + 1
+            if parent_row == rows[-1] and token == tokens[len(rows) - 1]:
+                rows.append(node + 1)
+        return rows
+
     @property
     def trunk(self) -> int:
         """How many of the first tokens form a chain."""

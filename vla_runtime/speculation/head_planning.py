@@ -44,6 +44,10 @@ class HeadPlanning:
         self._credit_s -= sequences * known.probe_s
         return known.probe
 
+    def charge(self, seconds: float) -> None:
+        """After a rest, the head must catch up with its sequences before it can draft. That delays the next probe."""
+        self._credit_s -= seconds
+
     def learn(self, sequences: int, gains: list[float], seconds: float, rate: float) -> None:
         """`gains` has one for each level, and is for all the sequences. `rate` is the engine's, in tokens a second."""
         known = self._experience(sequences)

@@ -1,6 +1,7 @@
 """A speculator that also has a head. In a step where the head does not pay, it is the plain one."""
 
 import logging
+import time
 from collections.abc import Generator
 from dataclasses import replace
 
@@ -49,6 +50,7 @@ class HeadSpeculator(Speculator):
         levels = next((count for count in possible if count >= wanted), possible[-1])
         # A child is less likely than its parent, so below a row's price a path has nothing more to give.
         least = min(max(self._row_price, HOPELESS), MAX_LEAST) if planned == len(ready) else 0.0
+        busy_s = self.drafter.busy_s
         try:
             candidates = yield from self.drafter.draft(ready, levels, least, limits.sliced)
             self._failures = 0
@@ -58,6 +60,8 @@ class HeadSpeculator(Speculator):
             for sequence in ready:
                 self.drafter.release(sequence)
             return (yield from super().draft(sequences, limits))
+        if candidates and self.costs.learns:
+            self._planning.charge(self.drafter.busy_s - busy_s - self.drafter.draft_s)
         return self._choose(sequences, candidates, levels, limits)
 
     def learn(self, sequence: Sequence, known_before: int, drafted: int, accepted: int) -> None:
@@ -65,7 +69,13 @@ class HeadSpeculator(Speculator):
             super().learn(sequence, known_before, drafted, accepted)
         else:
             self._offers.pop(sequence, None)
-            tree.learn(self._acceptance, sequence.output[known_before:])
+            hits = tree.learn(self._acceptance, sequence.output[known_before:])
+            self._budget.earn(hits / self._planned_count)
+
+    def predictions(self, sequence: Sequence, draft: Draft, chosen: list[int], gained: int) -> list[int]:
+        if (tree := self._trees.get(sequence)) is None:
+            return super().predictions(sequence, draft, chosen, gained)
+        return [chosen[row] for row in draft.rows_along(tree.chain.tokens)[gained:]]
 
     def note_path(self, sequence: Sequence, root: int, rows: list[int]) -> None:
         self.drafter.note_path(sequence, root, rows)
@@ -78,13 +88,14 @@ class HeadSpeculator(Speculator):
     def _choose(
         self, sequences: list[Sequence], candidates: dict[Sequence, Candidates], levels: int, limits: StepLimits
     ) -> list[Draft]:
-        began = self.drafter.clock()
         self._offers = offers = {
             sequence: self._offer(sequence, len(sequences)) for sequence in sequences if sequence not in candidates
         }
         gains = [0.0] * levels
+        chains = self._chains([sequence for sequence in candidates if sequence.depth is None])
+        began = self.drafter.clock()
         for sequence, own in candidates.items():
-            offers[sequence] = self._offer_tree(sequence, own, len(sequences), gains)
+            offers[sequence] = self._offer_tree(sequence, own, chains.get(sequence, NO_DRAFT), len(sequences), gains)
         if prospects := {sequence: self._prospect(sequence) for sequence in sequences if sequence.depth is None}:
             prices = self._prices(limits, len(prospects), limits.rows + sum(offer.depth for offer in offers.values()))
             draft_s = self.drafter.draft_s if self.costs.learns else FIXED_LEVEL_COST * levels * prices.plain_s
@@ -98,11 +109,24 @@ class HeadSpeculator(Speculator):
                 self._planning.learn(planned, gains, draft_s, plan.rate / mean_weight)
         return [offers[sequence].chosen for sequence in sequences]
 
-    def _offer_tree(self, sequence: Sequence, candidates: Candidates, count: int, gains: list[float]) -> Offer:
+    def _chains(self, sequences: list[Sequence]) -> dict[Sequence, Draft]:
+        """The untrained drafter's, for as long as they would repay their time without the head."""
+        if not sequences or not self._budget.allows():
+            return {}
+        began = time.perf_counter()
+        chains = {
+            sequence: self._propose_chain(sequence, min(self._deepest, sequence.max_tokens - len(sequence.output) - 1))
+            for sequence in sequences
+        }
+        self._spend_since(began)
+        return chains
+
+    def _offer_tree(
+        self, sequence: Sequence, candidates: Candidates, chain: Draft, count: int, gains: list[float]
+    ) -> Offer:
         """A fixed depth is so many of the head's own nodes. Otherwise it adds to `gains`, for each level."""
         room = sequence.max_tokens - len(sequence.output) - 1
         nodes = max(min(MAX_TREE_NODES + 1, MAX_LOGIT_ROWS // count) - min(sequence.uncached, SHORT_ROWS), 1)
-        chain = NO_DRAFT if sequence.depth is not None else self._propose_chain(sequence, min(self._deepest, room))
         tree = HeadTree(candidates, self.drafter.head.is_sequential, chain, sequence.sampling.temperature > 0)
         self._trees[sequence] = tree
         if sequence.depth is not None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Generator
 from itertools import takewhile
 from typing import cast
@@ -14,6 +15,7 @@ from vla_runtime.speculation.acceptance import HOPELESS, Acceptance
 from vla_runtime.speculation.draft import NO_DRAFT, Draft
 from vla_runtime.speculation.drafters import trees
 from vla_runtime.speculation.drafters.model import ModelDrafter
+from vla_runtime.speculation.drafting_budget import DraftingBudget
 from vla_runtime.speculation.model_planning import UNSEEN, ModelPlanning
 from vla_runtime.speculation.offer import Offer, StepLimits
 from vla_runtime.speculation.planner import Prices, Prospect
@@ -43,6 +45,7 @@ class Speculator:
         self._unplanned_misses = 0
         self._steps = 0
         self._fruitless_steps = 0
+        self._budget = DraftingBudget()
         # These are kept from the last plan, for the steps before the next. Prices are in tokens of average weight.
         self._planned_count = 1
         self._plain_s = 0.0
@@ -59,28 +62,18 @@ class Speculator:
     def draft(self, sequences: list[Sequence], limits: StepLimits) -> Generator[Progress, None, list[Draft]]:
         """It yields only inside the draft model's passes."""
         depths = [sequence.depth for sequence in sequences]
-        if depths.count(None) == len(depths) and self._rests():
+        is_ours = depths.count(None) == len(depths)
+        if is_ours and self._rests():
             return [NO_DRAFT] * len(depths)
+        began = time.perf_counter()
         is_due = None in depths and self._plan_is_due(len(sequences))
         if self.model is None and not is_due:
-            return self._draft_at_last_price(sequences)
-        self._acceptance.observe_counts(self._unplanned_hits, self._unplanned_misses)
-        self._unplanned_hits = self._unplanned_misses = 0
-        self._offers = offers = {sequence: self._offer(sequence, len(sequences)) for sequence in sequences}
-        prospects = {sequence: self._prospect(sequence) for sequence in sequences if sequence.depth is None}
-        if prospects:
-            fixed_rows = sum(offer.depth for offer in offers.values())
-            prices = self._prices(limits, len(prospects), limits.rows + fixed_rows)
-            if self._model_planning is None:
-                plan = planner.plan(list(prospects.values()), prices)
-                for sequence, depth in zip(prospects, plan.depths, strict=True):
-                    offers[sequence].depth = depth
-            else:
-                plan = yield from self._model_planning.plan(offers, prospects, prices, limits)
-            self._remember(plan, list(prospects.values()), prices)
-        if self._model_planning is not None:
-            yield from self._model_planning.complete(offers, limits)
-        return [offer.chosen for offer in offers.values()]
+            drafts = self._draft_at_last_price(sequences)
+        else:
+            drafts = yield from self._draft_by_a_new_plan(sequences, limits)
+        if is_ours and self.model is None:
+            self._spend_since(began)
+        return drafts
 
     def learn(self, sequence: Sequence, known_before: int, drafted: int, accepted: int) -> None:
         """Only the tokens up to the first miss are evidence, since the later ones followed a wrong one."""
@@ -88,6 +81,7 @@ class Speculator:
             return
         if accepted:
             self._fruitless_steps = 0
+            self._budget.earn(accepted / self._planned_count)
         if (offer := self._offers.pop(sequence, None)) is None:
             self._unplanned_hits += accepted
             self._unplanned_misses += accepted < drafted
@@ -110,20 +104,51 @@ class Speculator:
     def note_path(self, sequence: Sequence, root: int, rows: list[int]) -> None:
         """After a tree has been verified: the place of its root, and the rows that were accepted."""
 
+    def predictions(self, sequence: Sequence, draft: Draft, chosen: list[int], gained: int) -> list[int]:
+        """What the target chose along the drafter's own guess, for the places after the tokens that it gained."""
+        return chosen[gained : None if draft.parents is None else draft.trunk + 1]
+
     def release(self, sequence: Sequence) -> None:
         self._offers.pop(sequence, None)
         if self.model is not None:
             self.model.release(sequence)
 
+    def _draft_by_a_new_plan(
+        self, sequences: list[Sequence], limits: StepLimits
+    ) -> Generator[Progress, None, list[Draft]]:
+        self._acceptance.observe_counts(self._unplanned_hits, self._unplanned_misses)
+        self._unplanned_hits = self._unplanned_misses = 0
+        self._offers = offers = {sequence: self._offer(sequence, len(sequences)) for sequence in sequences}
+        prospects = {sequence: self._prospect(sequence) for sequence in sequences if sequence.depth is None}
+        if prospects:
+            fixed_rows = sum(offer.depth for offer in offers.values())
+            prices = self._prices(limits, len(prospects), limits.rows + fixed_rows)
+            if self._model_planning is None:
+                plan = planner.plan(list(prospects.values()), prices)
+                for sequence, depth in zip(prospects, plan.depths, strict=True):
+                    offers[sequence].depth = depth
+            else:
+                plan = yield from self._model_planning.plan(offers, prospects, prices, limits)
+            self._remember(plan, list(prospects.values()), prices)
+        if self._model_planning is not None:
+            yield from self._model_planning.complete(offers, limits)
+        return [offer.chosen for offer in offers.values()]
+
     def _rests(self) -> bool:
         self._fruitless_steps += 1
-        if self._fruitless_steps <= FRUITLESS_STEPS or self._fruitless_steps % (RESTING_STEPS + 1) == 0:
+        is_its_turn = self._fruitless_steps <= FRUITLESS_STEPS or self._fruitless_steps % (RESTING_STEPS + 1) == 0
+        if self._budget.allows() and is_its_turn:
             return False
         self._offers = {}
         self._unplanned_s += self._plain_s
         if self._model_planning is not None:
             self._model_planning.earn_probing(self._plain_s)
         return True
+
+    def _spend_since(self, began: float) -> None:
+        """A run that must repeat reads no clock."""
+        if self.costs.learns:
+            self._budget.spend(time.perf_counter() - began, self._plain_s)
 
     def _plan_is_due(self, count: int) -> bool:
         """Counts a step in which a depth is ours to choose."""

@@ -118,7 +118,12 @@ class FastCodec:
         self._ids = range(first_id, first_id + direction * tokenizer.bpe.get_vocab_size(), direction)
         if end_id in self._ids or min(self._ids[0], self._ids[-1]) < 0:
             raise ValueError(f"the {len(self._ids)} codes need ids of their own, from {first_id} on")
-        self._lead, self._end_id, self._choices = list(lead_ids), end_id, sorted([*self._ids, end_id])
+        self._lead = list(lead_ids)
+        self._end_id = end_id
+        choices = sorted([*self._ids, end_id])
+        # A back end holds its choice to a range at no cost, and needs a mask for any other set.
+        span = range(choices[0], choices[-1] + 1)
+        self._choices: Sequence[int] = span if len(span) == len(choices) else choices
 
     def encode(self, actions: Floats) -> list[int]:
         """A whole chunk, or no steps at all."""

@@ -100,7 +100,9 @@ def _member(module: Any, shape: EagleShape) -> Any:
         multiply("head", head.narrow, rows, head.logits)
         candidates = b.offset(head.candidates, level, beam_rows, 4 * beam.CANDIDATE_FLOATS)
         each = b.select(is_first, I64(1), I64(shape.width))
-        step("select", head.logits, head.logit_stride, call.sequences, each, head.target_tokens, head.scores, candidates)
+        step(
+            "select", head.logits, head.logit_stride, call.sequences, each, head.target_tokens, head.scores, candidates
+        )
         step("follow", head.narrow if shape.norm_output else head.stream, beam_rows, each, candidates, head.wide)
         with b.loop(*b.own_share(beam_rows)) as row:
             at = b.mul(row, I64(4 * sizes.hidden))

@@ -107,7 +107,7 @@ class CompiledPasses(EagerPasses):
             self._table[name] = 0 if tensor is None else tensor.data_ptr()
         linears = {name: getattr(layer, name) for name in ("qkv", "output", "gate_up", "down")}
         for name, linear in (linears | {"fc": head.fc, "head": weights.head}).items():
-            self._table[f"{name}_kernel"], self._table[name] = linear.addresses
+            self._table[f"{name}_kernel"], self._table[name] = cast(PackedLinear, linear).addresses
         self._table["logit_stride"] = cast(PackedLinear, weights.head).padded_outputs
         self._table["window"] = layer.window or NO_WINDOW
 

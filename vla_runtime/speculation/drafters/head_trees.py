@@ -69,8 +69,8 @@ class HeadTree:
             depths.append(node.depth)
         return draft, chances, depths
 
-    def learn(self, acceptance: Acceptance, gained: list[int]) -> None:
-        """Every option along the true path is scored, whether it was verified or not."""
+    def learn(self, acceptance: Acceptance, gained: list[int]) -> int:
+        """Every option along the true path is scored, verified or not. Gives how many of the chain's were right."""
         node: Node | None = ROOT
         for truth in gained:
             if node is None:
@@ -79,10 +79,13 @@ class HeadTree:
             for option in options:
                 acceptance.observe(NAME, option.category, Belief(option.log_odds, 0.0), option.token == truth)
             node = next((option.node for option in options if option.token == truth), None)
+        hits = 0
         for token, category, truth in zip(self.chain.tokens, self.chain.categories, gained, strict=False):
             acceptance.observe(CHAIN_ALONE, category, Belief(variance=0.0), token == truth)
             if token != truth:
                 break
+            hits += 1
+        return hits
 
     def options(self, node: Node) -> list[Option]:
         if node not in self._options:
