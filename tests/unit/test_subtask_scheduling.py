@@ -10,7 +10,9 @@ from vla_runtime.contracts import ChunkRequest, Observation, PolicySpec
 from vla_runtime.engine.engine import Engine
 from vla_runtime.engine.fleet import Fleet
 from vla_runtime.engine.policy import PolicyRunner
+from vla_runtime.engine.replacement import Trial, warm_replacement
 from vla_runtime.engine.warm_up import warm_up
+from vla_runtime.errors import InputError
 
 SIZES = {"rate_hz": 10, "action_names": ("a",), "state_names": ("a",), "cameras": {}}
 
@@ -174,6 +176,23 @@ def test_a_text_that_is_one_call_is_begun_only_if_no_robot_would_run_out_or_else
 def test_admission_counts_only_the_texts_that_chunks_wait_for():
     assert warm_up(Speaker().runner) == pytest.approx(0.05)
     assert warm_up(Speaker(waits=True).runner) == pytest.approx(0.25)
+
+
+def test_a_policy_with_nothing_to_say_of_blank_frames_is_warmed_up_and_swapped_in():
+    speaker = Speaker()
+    speaker.answers = [""] * 99
+    assert warm_up(speaker.runner) == pytest.approx(0.05)
+    warm_replacement(speaker.runner, [])
+    assert "it is empty" in speaker.ask(robot_of(speaker), 0).fault
+
+
+def test_a_swap_is_refused_if_the_text_fails_on_what_a_robot_saw_or_its_writer_breaks():
+    speaker = Speaker()
+    speaker.answers = ["", RuntimeError("no memory")]
+    with pytest.raises(InputError, match=r"robot left last saw.*it is empty"):
+        warm_replacement(speaker.runner, [Trial("left", Layout(**SIZES), request(0))])
+    with pytest.raises(InputError, match=r"warm-up.*no memory"):
+        warm_replacement(speaker.runner, [])
 
 
 @pytest.mark.parametrize(("longest", "said"), [(100, ["old words", "tidy 0.2"]), (8, ["tidy 0.2", "tidy 0.2"])])

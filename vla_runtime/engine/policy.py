@@ -318,9 +318,8 @@ class PolicyRunner(Runner[tuple[Session, ActionChunk]]):
 
     def _start_jobs(self) -> bool:
         """Starts the jobs that are urgent enough for the next batch, and says whether there were any."""
-        urgent = sorted((job for job in self._jobs.values() if not job.is_held), key=lambda job: -job.weight)[
-            : self.max_batch
-        ]
+        ready = [job for job in self._jobs.values() if not job.is_held]
+        urgent = sorted(ready, key=lambda job: -job.weight)[: self.max_batch]
         started_any = False
         for job in urgent:
             if job.started_ns is None and self._starting_ns < STARTING_NS:

@@ -44,6 +44,7 @@ class RobotSubtasks:
     draft: list[int] | None = None  # The last one's tokens, which outlast its episode, since they only save time.
     writing: Writing | None = None
     held: CallJob | None = None  # It waits for `writing`.
+    is_stand_in: bool = False  # Its chunks are only timed and move nothing, so the task may replace a senseless text.
 
 
 class Subtasks:
@@ -145,12 +146,14 @@ class Subtasks:
         self._writing.remove(robot)
         robot.writing = None
         robot.current = None
+        request = writing.request
         outcome: str | Exception
         if isinstance(writing.result, str):
-            request = writing.request
             outcome = writing.result
             robot.current = Subtask(outcome, request.observation.task, request.episode, request.tick)
             robot.draft = writing.tokens
+        elif robot.is_stand_in and type(writing.result) is ValueError:
+            outcome = request.observation.task
         else:
             assert writing.result is not None
             cause = str(writing.result) if type(writing.result) is ValueError else named(writing.result)

@@ -46,10 +46,10 @@ def blank_request(runner: PolicyRunner) -> ChunkRequest:
 def time_chunks(runner: PolicyRunner, request: ChunkRequest, robot: Layout | None = None) -> float:
     """The seconds that one such chunk takes among others. It raises InputError if the chunk fails."""
     # The first chunk may compile, so a serving engine is not held for it.
-    actions, first_ns = run_chunks(runner, request, robot, 1)
+    actions, first_ns = run_chunks(runner, request, robot, 1, any_subtask=True)
     count = min(runner.max_batch, TOGETHER if first_ns < SLOW_NS else 1)
     continuing = replace(request, prefix=actions[: len(actions) // 4])
-    times_ns = [run_chunks(runner, continuing, robot, count, engine_held)[1] for _ in range(2)]
+    times_ns = [run_chunks(runner, continuing, robot, count, engine_held, any_subtask=True)[1] for _ in range(2)]
     return min(times_ns) / SECOND_NS / count
 
 
@@ -59,9 +59,14 @@ def run_chunks(
     robot: Layout | None,
     count: int,
     each_step: Callable[[], AbstractContextManager[None]] = nullcontext,
+    any_subtask: bool = False,
 ) -> tuple[Floats, int]:
-    """Gives all their steps, and the nanoseconds of work that they took, less that for their first subtasks."""
+    """Gives all their steps, and the nanoseconds of work that they took, less that for their first subtasks.
+
+    With `any_subtask`, a text that no robot may act on is no fault. A good policy may write such for blank frames.
+    """
     for session in [runner.open_session(request.observation.task, robot) for _ in range(count)]:
+        session.subtasks.is_stand_in = any_subtask
         runner.submit(session, request)
     pieces = []
     busy_ns = runner.unmetered_ns
