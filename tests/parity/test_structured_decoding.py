@@ -1,6 +1,7 @@
 """Constrained answers under every drafter, against transformers' logits under llguidance's own masks."""
 
 import json
+import time
 from dataclasses import replace
 from functools import cache
 
@@ -24,6 +25,7 @@ from vla_runtime.text.model import TextModel
 from vla_runtime.text.prompts import Prompt
 from vla_runtime.text.runner import TextRunner
 from vla_runtime.text.settings import Settings
+from vla_runtime.text.structured import grammar as grammars
 from vla_runtime.text.structured.shape import read_shape
 
 SEEDS = (None, 1, 2, 3)  # The first is greedy.
@@ -137,6 +139,56 @@ def test_with_no_time_for_masks_each_token_takes_a_pass_and_is_the_same(folder, 
     assert all(sequence.passes >= len(sequence.output) - 4 for sequence in done)
 
 
+def count_masks(monkeypatch):
+    """The list gets an entry for each mask that is computed."""
+    masks = []
+    monkeypatch.setattr(grammars, "mask_of", lambda matcher, real=grammars.mask_of: masks.append(1) or real(matcher))
+    return masks
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_beside_robots_a_batch_pauses_between_its_sequences_masks(folder, backend, monkeypatch):
+    """Each mask takes a second by the runner's clock. An answer may be collected or cancelled in any pause."""
+    runner = TextRunner(loaded(folder, backend), Batching())
+    compiled = runner.compiler.compile(read_shape(held_to(ORDER)))
+    masks = count_masks(monkeypatch)
+    monkeypatch.setattr(runner.tokens.model, "clock", lambda: time.perf_counter() + len(masks))
+    jobs = {}
+    for seed in (*SEEDS, 1):
+        settings = Settings(temperature=0.8 if seed else 0, seed=seed, speculation=4, logprobs=0)
+        job = runner.prepare(Prompt(prompt_for(folder, seed)), settings, compiled)
+        job.sequence.drafter = Forked(reference(folder, seed)[0])
+        jobs[job] = seed
+        runner.submit(job)
+    *kept, cancelled = jobs
+    logprobs = {job: [] for job in jobs}
+    while runner.jobs:
+        before = {job: list(job.sequence.grammar._masks) for job in jobs}
+        runner.launch(replace(runner.propose(0), budget_s=0.005))
+        runner.finish()
+        # An item is the start of a round and one slice, or else one slice.
+        assert sum(list(job.sequence.grammar._masks) != before[job] for job in jobs) <= 2
+        for job, delta in runner.collect():
+            logprobs[job] += [token.logprobs.chosen for token in delta.tokens]
+        if len(kept[0].token_ids) > 10:
+            runner.cancel(cancelled)
+    for job in kept:
+        assert job.token_ids == reference(folder, jobs[job])[0]
+        assert logprobs[job] == pytest.approx(reference(folder, jobs[job])[1], abs=1e-3)
+    assert cancelled.sequence.finish_reason == "cancelled"
+
+
+@pytest.mark.parametrize(("schema", "reason"), [({"const": "ab" * 50}, "stop"), ({"const": "x" * 2000}, "length")])
+def test_the_text_that_a_schema_fixes_first_costs_the_engines_thread_no_mask(folder, monkeypatch, schema, reason):
+    runner = TextRunner(loaded(folder), Batching())
+    prompt = Prompt([1] * (runner.tokens.context_tokens - 120))
+    job = runner.prepare(prompt, Settings(max_tokens=5000), runner.compiler.compile(read_shape(held_to(schema))))
+    masks = count_masks(monkeypatch)
+    runner.submit(job)
+    ((_, delta),) = runner.step()
+    assert (delta.text, delta.finish_reason, masks) == (json.dumps(schema["const"])[:120], reason, [])
+
+
 @pytest.mark.parametrize("forked", [False, True])
 def test_fixed_tokens_have_log_probabilities_too(folder, forked):
     _, done = answer_all(folder, loaded(folder), Batching(), forked=forked, speculation=8, logprobs=0)
@@ -169,7 +221,7 @@ def test_a_grammar_that_runs_out_of_fuel_fails_its_answer_by_name(generator):
             for m in range(5)
         ]
     }
-    with pytest.raises(DecodeError, match="the schema cannot be followed after 1 tokens"):
+    with pytest.raises(DecodeError, match=r"the schema cannot be followed after 2 tokens \(.*max is 2000\)"):
         generator.generate("Go", response_format=held_to({"type": "array", "items": wide, "minItems": 1}))
 
 

@@ -95,7 +95,8 @@ def test_the_completions_route_is_held_to_a_schema_too(served):
 
 @pytest.mark.parametrize("parallel", [True, False])
 def test_required_calls_are_valid(chat, parallel):
-    choices = chat(tools=TOOLS, tool_choice="required", parallel_tool_calls=parallel, n=8, max_tokens=1000)
+    options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": parallel}
+    choices = chat(**options, n=8, max_tokens=1000, logit_bias=favouring("_", 2))
     calls = [call for choice in choices for call in choice.message.tool_calls]
     assert {(choice.finish_reason, choice.message.content) for choice in choices} == {("tool_calls", None)}
     assert (len(calls) > 8, len({call.id for call in calls})) == (parallel, len(calls))

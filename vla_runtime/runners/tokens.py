@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vla_runtime.backends.base import Stage
 from vla_runtime.backends.batch import BLOCK_TOKENS, Segment
-from vla_runtime.backends.choices import NO_TOKEN, Choices, Sampled
+from vla_runtime.backends.choices import NO_TOKEN, Choices, Sampled, TokenMask
 from vla_runtime.config import Batching
 from vla_runtime.errors import DecodeError, PromptTooLong
 from vla_runtime.models.costs import CostModel, PassSize
@@ -24,7 +24,7 @@ from vla_runtime.speculation.drafters.head import HeadDrafter
 from vla_runtime.speculation.drafters.model import ModelDrafter
 from vla_runtime.speculation.head_speculator import HeadSpeculator
 from vla_runtime.speculation.offer import StepLimits
-from vla_runtime.speculation.sequence import SHORT_ROWS, Sequence
+from vla_runtime.speculation.sequence import MASKING_S, SHORT_ROWS, Sequence
 from vla_runtime.speculation.speculator import Speculator, drop_drafter
 from vla_runtime.speculation.stats import Stats
 
@@ -61,6 +61,7 @@ class TokenRunner(Runner[None]):
         self._is_sliced = False
         self._round_s = 0.0  # The time that the round has taken so far, less that of the models' passes.
         self._launched_at = 0.0
+        self._resumed_at = 0.0  # It is kept only in a round that is sliced.
         self._last_rows = 1
         self._last_count = 1  # The sequences in the last pass.
         self.rounds = 0  # How many have ended.
@@ -149,7 +150,7 @@ class TokenRunner(Runner[None]):
 
     def _verify(self, scheduled: dict[Sequence, int], drafts: dict[Sequence, Draft]) -> Generator[Progress, None, None]:
         """If the pass fails, each sequence is tried alone and with no draft, so that only its cause fails."""
-        entries, choices = self._lay_out(scheduled, drafts)
+        entries, choices = yield from self._lay_out(scheduled, drafts)
         if not entries:
             return
         try:
@@ -159,7 +160,7 @@ class TokenRunner(Runner[None]):
                 entries[0].sequence.fail(error)
                 return
         else:
-            self._commit(entries, sampled)
+            yield from self._commit(entries, sampled)
             return
         for entry in entries:
             yield from self._verify({entry.sequence: scheduled[entry.sequence]}, {})
@@ -192,11 +193,15 @@ class TokenRunner(Runner[None]):
             return False
         return any([sequence.depth != 0 for sequence in emitting])  # noqa: C419 (A list is quicker here.)
 
-    def _lay_out(self, scheduled: dict[Sequence, int], drafts: dict[Sequence, Draft]) -> tuple[list[Entry], Choices]:
+    def _lay_out(
+        self, scheduled: dict[Sequence, int], drafts: dict[Sequence, Draft]
+    ) -> Generator[Progress, None, tuple[list[Entry], Choices]]:
         entries = []
         choices = Choices()
         vocabulary = self.model.vocabulary
         for sequence, rows in scheduled.items():
+            if self._is_sliced and self._masks_must_wait(sequence):
+                yield MASKING_S
             if sequence.finish_reason is not None:
                 continue
             try:
@@ -213,6 +218,10 @@ class TokenRunner(Runner[None]):
                 sequence.fail(error)
         return entries, choices
 
+    def _masks_must_wait(self, sequence: Sequence) -> bool:
+        """A whole batch's masks may take longer than a robot can wait, so robots get a turn between two sequences."""
+        return isinstance(sequence.allowed, TokenMask) and self.model.clock() - self._resumed_at > MASKING_S
+
     def _room_for(self, sequence: Sequence, drafted: int) -> int:
         """How many drafted tokens fit. A draft takes free blocks, and preempts nobody."""
         length = sequence.length
@@ -222,10 +231,15 @@ class TokenRunner(Runner[None]):
             slots = len(sequence.table.blocks) * BLOCK_TOKENS
         return (slots if slots < self.context_tokens else self.context_tokens) - length
 
-    def _commit(self, entries: list[Entry], sampled: Sampled) -> None:
+    def _commit(self, entries: list[Entry], sampled: Sampled) -> Generator[Progress, None, None]:
         first_row = pass_rows = 0
         scored: list[tuple[Sequence, int]] = []  # The rows whose log-probabilities are wanted.
         for sequence, draft, allowed, segment in entries:
+            if self._is_sliced and self._masks_must_wait(sequence):
+                if scored:  # Tokens may be collected during the pause, and need their log-probabilities then.
+                    _add_logprobs(scored, sampled)
+                    scored = []
+                yield MASKING_S
             pass_rows += segment.rows
             chosen = sampled.tokens[first_row : first_row + segment.logit_rows]
             if chosen and sequence.finish_reason is None:
@@ -277,6 +291,8 @@ class TokenRunner(Runner[None]):
         # If the round raises, it is over too.
         steps = self._round
         self._round = self._progress = None
+        if self._is_sliced:
+            self._resumed_at = self.model.clock()
         self._progress = next(steps, None)
         if self._progress is not None:
             self._round = steps

@@ -69,7 +69,7 @@ class TextRunner(Runner[tuple[TextJob, Delta]]):
             compiled.shape.check_stops(settings.stops)
         sequence = Sequence(
             prompt=prompt.ids,
-            max_tokens=settings.max_tokens,
+            max_tokens=min(settings.max_tokens, self.tokens.context_tokens - len(prompt.ids)),
             sampling=settings.sampling(),
             stop_tokens=self._checkpoint.stop_tokens,
             grammar=None if compiled is None else compiled.grammar(),
@@ -77,15 +77,17 @@ class TextRunner(Runner[tuple[TextJob, Delta]]):
             depth=resolve_depth(settings.speculation),
             top_logprobs=settings.logprobs,
         )
+        sequence.follow_grammar()  # What a schema fixes first may take long, and no robot waits for this thread.
         detokenizer = Detokenizer(self._checkpoint.tokenizer, prompt.ids)
         calls = None if compiled is None else compiled.call_reader()
         return TextJob(prompt, sequence, settings.stops, detokenizer, calls)
 
     def submit(self, job: TextJob) -> None:
-        if job.prompt.pictures:
-            self._embedding[job] = self._embed(job)
-        else:
-            self.tokens.add(job.sequence)
+        if job.sequence.finish_reason is None:  # A schema may have fixed the whole answer.
+            if job.prompt.pictures:
+                self._embedding[job] = self._embed(job)
+            else:
+                self.tokens.add(job.sequence)
         self.jobs[job] = None
 
     def cancel(self, job: TextJob) -> None:

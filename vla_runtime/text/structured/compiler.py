@@ -59,7 +59,8 @@ class Compiler:
         _ = self._guidance
 
     def copy(self) -> "Compiler":
-        """One for another thread."""
+        """One for another thread. The two share the tokenizer, which is read now."""
+        self.warm_up()
         twin = copy.copy(self)
         twin._cache = {}
         return twin

@@ -1,5 +1,6 @@
 """llguidance's matcher as a `Grammar`: a function from an output, drafted or real, to the tokens that may follow."""
 
+import re
 from collections.abc import Collection
 
 import numpy as np
@@ -54,7 +55,7 @@ class TextGrammar:
         self._matcher = self._start.deep_copy()
         self._consumed = []
         self._keys = [0]
-        reason = one_line(matcher.get_error().partition("\n")[0])
+        reason = one_line(re.split("\n|; consider", matcher.get_error())[0])  # The advice is for a grammar's author.
         return DeadEnd(f"the schema cannot be followed after {len(output)} tokens ({reason})")
 
     def _shared_length(self, output: list[int]) -> int:
