@@ -98,7 +98,7 @@ def add_policy_and_env(parser: argparse.ArgumentParser) -> None:
 def add_goal(parser: argparse.ArgumentParser, about_planner: str) -> None:
     parser.add_argument("--goal", metavar="TEXT", help="in everyday words; the planner chooses the tasks for it")
     parser.add_argument("--planner", metavar="MODEL", help=about_planner)
-    about = "to choose among: a file with one on each line, or a dataset (default: the policy's known tasks)"
+    about = "to choose among: a text, JSON or CSV file, or a dataset (default: the policy's known tasks)"
     parser.add_argument("--tasks", metavar="FILE|DIR", help=about)
     parser.add_argument("--task-s", type=float, metavar="S", help="after which a task counts as done (default: 10)")
     parser.add_argument("--planner-timeout-s", type=float, metavar="S", help="then the robot holds (default: 60)")
