@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import Future
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -13,7 +14,7 @@ from vla_runtime import InputError
 from vla_runtime.common import checkpoints, tasks
 from vla_runtime.common.clock import VirtualClock
 from vla_runtime.control.controller import Pacing
-from vla_runtime.control.goals import MAX_GOAL_TASKS, Answer, GoalOptions
+from vla_runtime.control.goals import MAX_GOAL_TASKS, Answer, GoalOptions, StaleQuestion
 from vla_runtime.control.link import Arrival
 from vla_runtime.control.pursuit import Pursuit
 from vla_runtime.engine.policy import PolicyRunner
@@ -44,6 +45,8 @@ class Oracle:
         self.says = self.script.pop(0) if self.script else None
 
     def answer(self):
+        if self.says is StaleQuestion:
+            raise StaleQuestion
         return self.says
 
 
@@ -147,6 +150,28 @@ def test_an_answer_neither_lifts_a_pause_nor_outlives_it(paused_ticks):
     flight.pilot.resume()
     assert not any(flight.run(20))
     assert (decisions(flight), len(oracle.questions)) == ([], 2)
+
+
+def test_a_question_from_before_a_swap_or_a_reconnect_is_put_again():
+    flight = Flight()
+    oracle = with_goal(flight, StaleQuestion, task("wipe"))
+    assert flight.run(10)[-1]
+    assert (decisions(flight), len(oracle.questions)) == ([("task", "wipe")], 2)
+
+
+@pytest.mark.parametrize("flicker", ["sensor", "link"])
+def test_questions_that_are_put_again_and_again_do_not_prolong_a_task(flicker):
+    flight = ArmFlight(speed=0.05)
+    oracle = with_goal(flight, task("wipe"), planner_timeout_s=2)
+    for _ in range(5):
+        flight.run(30)
+        if flicker == "sensor":
+            flight.arm.lies = iter([OSError("a loose cable")])
+        else:
+            oracle.says = StaleQuestion
+    assert len(oracle.questions) > 3
+    assert flight.pilot.trouble == "The planner failed. It gave no answer in 2 s (--planner-timeout-s)."
+    assert flight.pilot.counts["moving_ticks"] <= 92
 
 
 def test_a_task_is_not_done_by_standing_still():
@@ -263,6 +288,49 @@ def test_a_list_of_tasks_is_read_however_it_was_saved(tmp_path):
     (tmp_path / "robot.toml").write_text('robot = "arm"\ntask = "wipe"\ntasks = "tasks.txt"')
     settings = make_config(tmp_path / "robot.toml", {"goal": "tidy"})
     assert (settings.task, settings.tasks) == (None, str(file))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("tasks.txt", "# Mornings\nwipe it, gently\n  dry 2. shelf"),
+        ("tasks.md", "- wipe it, gently\n2. dry 2. shelf\n"),
+        ("tasks.json", '[\n  "wipe it, gently",\n  "dry 2. shelf"\n]'),
+        ("meta/tasks.jsonl", '{"task_index": 0, "task": "wipe it, gently"}\n{"task": "dry 2. shelf"}\n'),
+        ("tasks.csv", '"wipe it, gently"\r\ndry 2. shelf\r\n'),
+        ("TASKS.CSV", 'id,Task\r\n1,"wipe it, gently"\r\n2,dry 2. shelf\r\n3\r\n'),
+        ("tasks.csv", "id;task\n1;wipe it, gently\n2;dry 2. shelf"),
+        ("tasks.tsv", "task\tid\nwipe it, gently\t1\ndry 2. shelf\t2"),
+    ],
+)
+def test_a_files_punctuation_is_no_part_of_a_task(tmp_path, name, text):
+    (file := tmp_path / name).parent.mkdir(exist_ok=True)
+    file.write_bytes(text.encode("utf-8-sig"))
+    assert tasks.read_tasks(tmp_path if name.startswith("meta") else file) == ("wipe it, gently", "dry 2. shelf")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("tasks.json", '{"tasks": 1}', "must list texts"),
+        ("tasks.json", "[1]", "only text"),
+        ("tasks.jsonl", "wipe", "Expecting value"),
+        ("tasks.csv", "1,wipe\n2,dry", "several columns"),
+        ("tasks.csv", "1;wipe\n2;dry", "several columns"),
+        ("tasks.csv", "", "has 0 tasks"),
+        ("tasks.yaml", "tasks:\n- wipe", "each line of a .txt"),
+        ("tasks.parquet", "wipe", "Cannot read"),
+    ],
+)
+def test_a_file_that_is_no_list_is_refused(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=cause):
+        tasks.read_tasks(tmp_path / name)
+
+
+@pytest.mark.parametrize("own", [list(map(str, range(201))), {"wipe": 0}, "wipe", len])
+def test_a_policy_is_served_whatever_it_keeps_under_the_name_known_tasks(own):
+    assert tasks.known_tasks(SimpleNamespace(known_tasks=own), "toys:Clockwork", {}) == ()
 
 
 @pytest.mark.parametrize(

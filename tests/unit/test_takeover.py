@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import Future
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from vla_runtime.common.clock import SECOND_NS, VirtualClock
 from vla_runtime.common.events import EventLog
 from vla_runtime.contracts import Axis, RobotSpec
 from vla_runtime.control.gate import Gate
+from vla_runtime.control.goals import Answer, GoalOptions
+from vla_runtime.control.pursuit import Pursuit
 from vla_runtime.control.safety import Limits
 from vla_runtime.robot.episodes import MARKING_S, Episodes
 from vla_runtime.robot.leader import Leader, LeaderFault, make_leader
@@ -394,7 +397,8 @@ def test_a_mark_goes_to_the_episode_that_is_running_or_has_just_stopped(is_atten
     tape = Tape()
     notices = []
     episodes = Episodes(tape, clock, notices.append, EventLog(), is_attended)
-    spans = {"run": (30, "frame"), "tick": (1, "frame"), "pause": (30, None), "tick-paused": (1, None)}
+    example = SimpleNamespace(is_idle=False)
+    spans = {"run": (30, example), "tick": (1, example), "pause": (30, None), "tick-paused": (1, None)}
     for word in script.split():
         if word not in spans:
             episodes.mark(word)
@@ -406,3 +410,18 @@ def test_a_mark_goes_to_the_episode_that_is_running_or_has_just_stopped(is_atten
     episodes.finish()
     assert tape.ended == ended
     assert told in notices[-1]
+
+
+def test_a_person_who_steps_in_for_the_planner_is_recorded_and_outlives_its_answer():
+    flight = LedFlight()
+    answers = []  # There is one for each question.
+    planner = SimpleNamespace(ask=lambda *_: answers.append(None), answer=lambda: answers[-1])
+    flight.pilot.pursue(Pursuit("tidy", GoalOptions(), planner, flight.clock, 30))
+    flight.run(10)
+    flight.pilot.hand_over()
+    answers[0] = Answer(verdict="task", task="wipe")
+    flight.lead(np.linspace(0, 10, 30))
+    assert {(frame.observation.task, frame.is_idle) for frame in flight.frames[10:]} == {("tidy", False)}
+    flight.pilot.hand_over()
+    flight.run(20)
+    assert (flight.policy.tasks, len(answers), flight.frames[-1].is_idle) == ([], 2, True)

@@ -77,13 +77,17 @@ class Decision(Answer):
     waited_ms: float
 
 
+class StaleQuestion(Exception):
+    """The link has reconnected or the policy has been swapped since it was asked, so it must be asked again."""
+
+
 class TaskPlannerLink(Protocol):
     """Neither call waits. A question replaces the one before it, whose answer is then never given."""
 
     def ask(self, question: Question, images: Mapping[str, Image]) -> None: ...
 
     def answer(self) -> Answer | None:
-        """To the last question, if it has come."""
+        """To the last question, if it has come. It may raise StaleQuestion."""
 
 
 def check_goal(goal: str) -> None:
@@ -100,6 +104,6 @@ def choose_planner(wanted: str | None, served: Mapping[str, object]) -> str:
     if wanted is not None and wanted in served:
         return wanted
     if not served:
-        raise InputError("The engine serves no model that could plan a goal. Start it with `vla serve --model MODEL`.")
+        raise InputError("The engine serves no chat model to plan a goal. Start it with `vla serve --model MODEL`.")
     problem = "The robot needs a --planner" if wanted is None else f"The planner {wanted[:200]!r} is not served"
-    raise InputError(f"{problem}. The engine's models are: {', '.join(served)}.")
+    raise InputError(f"{problem}. The engine's chat models are: {', '.join(served)}.")

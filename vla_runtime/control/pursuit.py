@@ -14,6 +14,7 @@ from vla_runtime.control.goals import (
     Decision,
     GoalOptions,
     Question,
+    StaleQuestion,
     TaskPlannerLink,
 )
 from vla_runtime.errors import InputError
@@ -35,7 +36,8 @@ class Pursuit:
         self._clock = clock
         self._task_ticks = max(round(options.task_s * rate_hz), 1)
         self._timeout_ns = round(options.planner_timeout_s * SECOND_NS)
-        self._ticks_left = 0  # Until the task counts as done.
+        self._timeout_ticks = max(round(options.planner_timeout_s * rate_hz), 1)
+        self._moved_ticks = 0  # Since the last decision.
         self._due_ns: int | None = clock.now_ns()  # When to ask. It is None while no answer is needed.
         self._asked_ns: int | None = None  # It is set while a question is open.
         self._last_reason = ""
@@ -75,13 +77,8 @@ class Pursuit:
         if self._asked_ns is None:
             return None
         waited_ns = self._clock.now_ns() - self._asked_ns
-        if waited_ns >= self._timeout_ns:
-            late = f"It gave no answer in {self._options.planner_timeout_s:g} s (--planner-timeout-s)."
-            answer = Answer.failure(late, self._options.planner)
-        elif (given := self._link.answer()) is None:
+        if (answer := self._answer_after(waited_ns)) is None:
             return None
-        else:
-            answer = self._checked(given)
         self._apply(answer)
         waited_ms = round(waited_ns / MILLISECOND_NS, 1)
         return Decision(**asdict(answer), goal=self.goal, done=tuple(self.done), waited_ms=waited_ms)
@@ -97,8 +94,8 @@ class Pursuit:
 
     def note_action(self) -> None:
         """The policy has moved the robot for a tick. Once the task's time is up, it goes on until the answer comes."""
-        self._ticks_left -= 1
-        if self.task is not None and self._ticks_left == 0:
+        self._moved_ticks += 1
+        if self.task is not None and self._moved_ticks == self._task_ticks:
             self.done.append(self.task)
             self._due_ns = self._clock.now_ns()
 
@@ -109,6 +106,19 @@ class Pursuit:
         self.task = None
         self.state = "planning"
         self._due_ns = self._clock.now_ns()
+
+    def _answer_after(self, waited_ns: int) -> Answer | None:
+        # A question that is put afresh gets new time, but a flickering camera or link must not prolong a task for ever.
+        is_overrun = self._moved_ticks >= self._task_ticks + self._timeout_ticks
+        if waited_ns >= self._timeout_ns or is_overrun:
+            late = f"It gave no answer in {self._options.planner_timeout_s:g} s (--planner-timeout-s)."
+            return Answer.failure(late, self._options.planner)
+        try:
+            answer = self._link.answer()
+        except StaleQuestion:
+            self.withdraw()
+            return None
+        return None if answer is None else self._checked(answer)
 
     def _checked(self, answer: Answer) -> Answer:
         """The robot side trusts no engine."""
@@ -129,7 +139,7 @@ class Pursuit:
         self.task = answer.task
         self.state = "working" if answer.verdict == "task" else answer.verdict
         self._last_reason = answer.reason or ""
-        self._ticks_left = self._task_ticks
+        self._moved_ticks = 0
         self._asked_ns = None
         may_pass = answer.verdict == "failed" and len(self.done) < MAX_GOAL_TASKS
         self._due_ns = self._clock.now_ns() + RETRY_NS if may_pass else None

@@ -77,8 +77,8 @@ class Channel:
         self._shut(linger_ms=200 if self.lost_at is None else 0)
         self._context.term()
 
-    def send(self, message: wire.Message, pictures: Sequence[zmq.Frame] = ()) -> None:
-        """What cannot go now is dropped: it would be old when it arrived."""
+    def send(self, message: wire.Message, pictures: Sequence[zmq.Frame] = ()) -> bool:
+        """Says whether it went. What cannot go now is dropped: it would be old when it arrived."""
         frames: list[Any] = [wire.encode(message), *pictures]
         size = sum(map(len, frames))
         wire.check_size(size, self.welcome.max_message_bytes if self.welcome else wire.MAX_MESSAGE_BYTES)
@@ -87,6 +87,8 @@ class Channel:
             for number, frame in enumerate(frames, 1):
                 self._socket.send(frame, NOBLOCK if number == len(frames) else NOBLOCK | MORE)
             self.sent_bytes += size
+            return True
+        return False
 
     def attend(self, timeout_ms: int, wake_fd: int | None = None) -> bool:
         """Waits for a message or for `wake_fd`, and says whether that woke it. Raises what trying again cannot mend."""

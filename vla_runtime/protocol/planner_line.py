@@ -1,18 +1,28 @@
 """A robot's questions to the task planner, which go over its link to the engine, and so under the same keys."""
 
 import itertools
-from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import zmq
 
 from vla_runtime.contracts import Image
-from vla_runtime.control.goals import Answer, Question, choose_planner
+from vla_runtime.control.goals import Answer, Question, StaleQuestion, choose_planner
 from vla_runtime.errors import InputError
 from vla_runtime.protocol import wire
 from vla_runtime.protocol.channel import Channel
 from vla_runtime.protocol.frames import to_planner_jpeg
+
+
+@dataclass(kw_only=True)
+class Asked:
+    number: int
+    question: Question
+    welcome: wire.Welcome  # The one that stood then. A reconnect, a failover and a swap each bring another.
+    images: dict[str, Image]
+    is_sent: bool = False
+    answer: Answer | None = None
 
 
 class PlannerLine:
@@ -22,9 +32,7 @@ class PlannerLine:
         self._channel = channel
         self._wake = wake
         self._numbers = itertools.count(1)
-        self._open = 0  # The number of the last question.
-        self._unsent: deque[tuple[int, Question, dict[str, Image]]] = deque(maxlen=1)
-        self._advice: wire.Advice | None = None
+        self._last: Asked | None = None
         channel.on_advice = self._take
 
     def check(self, planner: str | None) -> str:
@@ -35,30 +43,37 @@ class PlannerLine:
 
     def ask(self, question: Question, images: Mapping[str, Image]) -> None:
         """Copies the frames if the model can see, since a camera may reuse its buffer."""
-        self._open = next(self._numbers)
+        asked = Asked(number=next(self._numbers), question=question, welcome=self._welcome, images={})
         try:
-            sees = self._welcome.planners.get(self.check(question.planner))
+            if asked.welcome.planners.get(self.check(question.planner)):
+                shown = itertools.islice(images.items(), wire.MAX_PLANNER_PICTURES)
+                asked.images = {name: np.array(image) for name, image in shown}
         except InputError as error:  # The engine may have come back with other models.
-            self._advice = wire.Advice(self._open, Answer.failure(str(error), question.planner))
-            return
-        shown = itertools.islice(images.items(), wire.MAX_PLANNER_PICTURES if sees else 0)
-        self._unsent.append((self._open, question, {name: np.array(image) for name, image in shown}))
+            asked.answer = Answer.failure(str(error), question.planner)
+        self._last = asked
         self._wake()
 
     def answer(self) -> Answer | None:
-        advice = self._advice
-        return advice.answer if advice is not None and advice.number == self._open else None
+        assert self._last is not None
+        answer = self._last.answer  # It is read first, since a swap's welcome comes before any answer that follows it.
+        if self._last.welcome is not self._welcome:
+            raise StaleQuestion
+        return answer
 
     def send(self) -> None:
-        if not self._unsent:
+        """Unlike a request for a chunk, a question is not soon followed by another, so a full socket only delays it."""
+        asked = self._last
+        if asked is None or asked.is_sent or asked.answer is not None:
             return
-        number, question, images = self._unsent.popleft()
+        if self._channel.lost_at is not None or asked.welcome is not self._welcome:
+            return
         try:
-            jpegs = [zmq.Frame(to_planner_jpeg(image)) for image in images.values()]
+            jpegs = [zmq.Frame(to_planner_jpeg(image)) for image in asked.images.values()]
         except (TypeError, ValueError, OSError) as error:
-            self._take(wire.Advice(number, Answer.failure(f"A camera's frame is no picture ({error}).")))
+            asked.answer = Answer.failure(f"A camera's frame is no picture ({error}).")
             return
-        self._channel.send(wire.Consult(self._channel.session, number, question, tuple(images)), jpegs)
+        consult = wire.Consult(self._channel.session, asked.number, asked.question, tuple(asked.images))
+        asked.is_sent = self._channel.send(consult, jpegs)
 
     @property
     def _welcome(self) -> wire.Welcome:
@@ -66,5 +81,6 @@ class PlannerLine:
         return self._channel.last_welcome
 
     def _take(self, advice: wire.Advice) -> None:
-        if advice.number == self._open:
-            self._advice = advice
+        asked = self._last
+        if asked is not None and advice.number == asked.number:
+            asked.answer = advice.answer

@@ -97,14 +97,14 @@ class PolicyClient:
             )
             stack.callback(self._events.write, "ended")
             self._link = stack.enter_context(link)
-            if goal is not None or planner is not None:
+            if planner is not None:
                 link.task_planner.check(planner)
+            self._first_pursuit = None if goal is None else self._pursuit_of(goal)
             link.check_known(self._goal_options.tasks)
             self._closing = stack.pop_all()
         if task is not None:
             self._events.write("task", task=task, by=AT_ROBOT)
         self._remote = RemoteControl(link, task or "", self._events, self._pursuit_of)
-        self._first_goal = goal
         link.answer_to(self._remote.report, self._remote.take)
         self._starts_paused = start_paused
         if self._link.unchecked:
@@ -219,11 +219,8 @@ class PolicyClient:
         pacing = replace(self._pacing, expected_delay_ns=first_ns if self._pacing.execution == "async" else whole_ns)
         first = checked()
         pilot = Pilot(self._robot, self._link, WallClock(), pacing, first, *self._pilot_options, driver, self._events)
-        if self._first_goal is not None:
-            # A model that has gone since the hello is a reason to hold, which the first question will give.
-            planned_by = self._link.task_planner
-            pursuit = Pursuit(self._first_goal, self._goal_options, planned_by, WallClock(), self._robot.rate_hz)
-            pilot.instructions.set_goal(pursuit, AT_ROBOT)
+        if self._first_pursuit is not None:
+            pilot.instructions.set_goal(self._first_pursuit, AT_ROBOT)
         self._pilot = pilot
         pilot.note_gap(self._link.longest_outage_s)
         for order in self._early_orders:

@@ -23,7 +23,7 @@ class AlwaysOn:
 
     def stage(self, task: str) -> None:
         """A simulator that stands in for a robot gets the things that a planner's task speaks of, at its next step."""
-        if isinstance(self._robot, Simulator) and hasattr(self._robot, "stage"):
+        if isinstance(self._robot, Simulator) and callable(getattr(self._robot, "stage", None)):
             self._unstaged.append(task)
 
     def connect(self) -> None:

@@ -70,11 +70,13 @@ class Instructions:
 
     def annotated(self, frame: Frame) -> Frame:
         """The decision that ends a task is recorded on one more frame of that task."""
-        seen = replace(frame.observation, task=frame.observation.task or self._ended_task)
+        goal = None if self.pursuit is None else self.pursuit.goal
+        task = frame.observation.task or self._ended_task
+        if not task and goal is not None and frame.tick.intervention:
+            task = goal  # A person who steps in for a planner is working on the goal, and must still be recorded.
         decisions = tuple(self._unrecorded)
         self._unrecorded.clear()
-        goal = None if self.pursuit is None else self.pursuit.goal
-        return replace(frame, observation=seen, goal=goal, decisions=decisions)
+        return replace(frame, observation=replace(frame.observation, task=task), goal=goal, decisions=decisions)
 
     def _follow(self, decision: Decision) -> None:
         self._events.write("decision", **asdict(decision))

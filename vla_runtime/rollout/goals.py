@@ -59,8 +59,10 @@ class GoalEpisode:
 
     def await_first_task(self, link: Link, clock: Clock) -> None:
         """The episode begins only then, as it begins only once the engine is there."""
-        self._pursuit.ask_if_due(lambda: self._simulator.observe().images)
-        while not self._decide(tick=0):
+        while True:
+            self._ask_if_due()
+            if self._decide(tick=0):
+                return
             link.poll()  # It raises if the engine has died.
             clock.sleep_until(clock.now_ns() + LOOK_EVERY_NS)
 
@@ -85,7 +87,10 @@ class GoalEpisode:
                 pursuit.note_action()
             if (outcome := self._outcome()) is not None:
                 return outcome
-            pursuit.ask_if_due(lambda: self._simulator.observe().images)
+            self._ask_if_due()
+
+    def _ask_if_due(self) -> None:
+        self._pursuit.ask_if_due(lambda: self._simulator.observe().images)
 
     def _decide(self, tick: int) -> bool:
         if (decision := self._pursuit.decide()) is None:
@@ -138,7 +143,8 @@ def pursue(
         await_engine(link, clock)
         simulator.reset(seed, task)
         pursuit = Pursuit(goal.text, goal.options, planner, clock, simulator.spec.rate_hz)
-        episode = GoalEpisode(simulator, pursuit, is_staged=task is None and hasattr(simulator, "stage"))
+        is_staged = task is None and callable(getattr(simulator, "stage", None))
+        episode = GoalEpisode(simulator, pursuit, is_staged)
         episode.await_first_task(link, clock)
         first_task = episode.robot.task
         loop = ControlLoop(episode.robot, link, clock, pacing, seed * IDS_PER_SEED % 2**63, next_request_id)

@@ -27,11 +27,10 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     whole = [request for request in requests if request.last_step_ns is not None]
     ticks = [tick for trace in traces for tick in trace.ticks]
     running = [tick for trace in traces for tick in trace.ticks[trace.first_chunk_tick :]]
-    starved = sum(tick.request_id is None for tick in running)
+    starved = sum(tick.request_id is None for tick in running) - sum(map(_ticks_without_task, episodes))
     faults = [request.fault for request in requests if request.fault is not None]
     rewards = [episode.rewards for episode in episodes if episode.rewards]
-    is_idle = not running and any(episode.trace.ticks and (episode.task or not episode.steps) for episode in episodes)
-    starved -= sum(map(_ticks_without_task, episodes))
+    is_idle = not running and any(map(_wanted_actions, episodes))
     return {
         "episodes": len(episodes),
         **success_figures([episode.outcome for episode in episodes]),
@@ -73,6 +72,12 @@ def _planner_failure(episodes: Sequence[Episode]) -> str | None:
     if episodes and all(episode.outcome == PLANNER_FAILED for episode in episodes):
         return f"The planner failed in every episode. In the first: {episodes[0].steps[-1].decision.reason}"
     return None
+
+
+def _wanted_actions(episode: Episode) -> bool:
+    """One whose planner gave no task at all asked for none."""
+    got_no_task = bool(episode.steps) and not episode.task
+    return bool(episode.trace.ticks) and not got_no_task
 
 
 def _ticks_without_task(episode: Episode) -> int:

@@ -48,10 +48,12 @@ def _load_texts(model: str | None, options: EngineOptions, wake: Callable[[], No
     if model is None:
         return {}
     from vla_runtime.server.api.service import TextService
+    from vla_runtime.server.task_planner.model import check_chats
     from vla_runtime.text.model import TextModel
     from vla_runtime.text.runner import TextRunner
 
     runner = TextRunner(TextModel.load(model, placement=options), Batching(max_batch=1))
+    check_chats(model, runner)
     return {model: TextService(runner, "auto", wake)}
 
 

@@ -16,8 +16,14 @@ from vla_runtime.text.settings import Settings
 from vla_runtime.text.structured.shape import read_shape
 
 
+def check_chats(name: str, runner: TextRunner) -> None:
+    if not runner.prompter.chats:
+        raise InputError(f"{name} has no chat template, so it cannot plan a goal. Choose an instruction-tuned model.")
+
+
 class TaskPlanner:
     def __init__(self, name: str, runner: TextRunner, speculation: str | int = "auto") -> None:
+        check_chats(name, runner)
         self.name = name
         self.runner = runner
         self.sees = runner.prompter.sees

@@ -29,7 +29,11 @@ class PlannerService:
     def __init__(self, texts: Mapping[str, TextService], wake: Callable[[], None]) -> None:
         self._texts = texts
         self._wake = wake
-        self._planners = {name: TaskPlanner(name, text.runner, text.speculation) for name, text in texts.items()}
+        self._planners = {
+            name: TaskPlanner(name, text.runner, text.speculation)
+            for name, text in texts.items()
+            if text.runner.prompter.chats
+        }
         self.models = {name: planner.sees for name, planner in self._planners.items()}
         self._open: dict[Client, Consultation] = {}  # A robot has one question at a time.
         # Tokenising, reading JPEGs and compiling the answer's grammar must not delay a chunk.
