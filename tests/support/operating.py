@@ -6,6 +6,7 @@ from contextlib import ExitStack, chdir, closing, contextmanager
 from dataclasses import replace
 from http.client import HTTPConnection
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from probes import Stamper
@@ -15,6 +16,7 @@ from vla_runtime.protocol.fleet_client import FleetClient
 
 POLICY = "operating:First"
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>\x1b[2J\x07\nbold</b>"
+SUBTASK = "reach <img src=x onerror=alert(1)>"
 
 
 class First(Stamper):
@@ -49,6 +51,10 @@ class Picky(Second):
         raise ValueError("This policy only stacks.")
 
 
+class Talker(First):
+    subtask_writer = SimpleNamespace(every_s=1.0, waits=True, check_subtask=lambda _: None, write=lambda _: SUBTASK)
+
+
 class Dazzled(Second):
     """It does well on the grey frames of a warm-up."""
 
@@ -80,7 +86,7 @@ def install(folder):
     """An engine that starts in this folder finds the policies as a plug-in's."""
     (package := folder / "swappable-1.dist-info").mkdir()
     (package / "METADATA").write_text("Metadata-Version: 2.1\nName: swappable\nVersion: 1\n")
-    names = "First", "Second", "Longer", "Picky", "Dazzled", "crashing", "lingering", "in_half_precision"
+    names = "First", "Second", "Longer", "Picky", "Talker", "Dazzled", "crashing", "lingering", "in_half_precision"
     entries = [f"{name.lower()} = operating:{name}" for name in names]
     (package / "entry_points.txt").write_text("\n".join(["[vla_runtime.policies]", *entries]))
 

@@ -317,6 +317,17 @@ def test_an_operator_reaches_robots_on_every_replica_and_swaps_them_all(door, mo
         assert sorted(event["replica"] for event in status["events"] if event["event"] == "swap") == [0, 1]
 
 
+def test_a_goal_reaches_a_robot_through_the_door_and_its_own_replica_plans_it(door):
+    with own_loop(door.ready["bind"], name="arm", keys=door.keys, tasks=["wipe"], confirm_after_s=600) as probe:
+        eventually(lambda: [robot for robot in door.fleet.status()["robots"] if robot["name"] == "arm"])
+        assert door.fleet.set_goal("arm", "tidy up")["goal"] == "tidy up"
+        eventually(lambda: probe.client.status()["goal_state"] != "planning")
+        status = probe.client.status()
+        # The model's weights are random, so it may give either answer that its grammar allows.
+        assert (status["goal_state"], status["task"]) in [("working", "wipe"), ("impossible", "")]
+        eventually(lambda: "decision" in [event["event"] for event in door.fleet.status()["events"]])
+
+
 def test_robots_outlive_a_frozen_replica_a_frozen_door_and_a_killed_node(cluster, door):
     ports = listening(family(cluster.nodes[0]))
     ((kept, on_head),) = ((own, ports[at]) for own in referrals(door) if (at := ("127.0.0.1", own.port)) in ports)

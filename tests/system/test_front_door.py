@@ -13,7 +13,7 @@ from probes import SPEC, Stamper
 from processes import eventually
 from toys import Clockwork
 
-from vla_runtime import EngineError, InputError, run_rollout
+from vla_runtime import EngineError, InputError, PolicyClient, run_rollout
 from vla_runtime.cli.main import main
 from vla_runtime.cluster import roster as roster_module
 from vla_runtime.cluster.placement import Node, Share, replica_share, worker_share
@@ -126,6 +126,11 @@ def test_a_robot_that_has_waited_long_at_the_door_still_follows_it(monkeypatch):
         slow_door = answering(lambda _: time.sleep(2.5) or wire.Referral("0", good))
         with slow_door as (door, _), RemoteLink(f"127.0.0.1:{door}", SPEC, "go") as link:
             assert link.path == "a stand-in"
+
+
+def test_a_goal_is_refused_by_an_engine_of_a_release_that_plans_none():
+    with welcoming(Stamper.spec) as (port, _), pytest.raises(InputError, match="release plans no goals"):
+        PolicyClient(f"127.0.0.1:{port}", SPEC, goal="tidy up")
 
 
 def test_a_referral_does_not_lead_a_robot_without_keys_off_loopback():

@@ -6,12 +6,18 @@ from pathlib import Path
 
 import pytest
 from operating import MARKUP, call, events_in, lab, robot_named
+from peers import peer
+from PIL import Image
 from probes import SPEC, Probe, own_loop
 from processes import eventually
+from tiny_models import save_text_model
 from tiny_planner import BLUE, MOON, RED, SOAR, TIDY, taught_planner
 
 from vla_runtime import InputError, PolicyClient, run_robot, run_rollout
 from vla_runtime.cli.main import main
+from vla_runtime.control.goals import Question, StaleQuestion
+from vla_runtime.protocol import wire
+from vla_runtime.protocol.client import RemoteLink
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 PATIENT = {"confirm_after_s": 600}
@@ -83,9 +89,62 @@ def test_an_operator_gives_a_goal_under_the_guards_of_a_task(engine, capsys, mon
         assert engine.fleet.set_task("arm", "stack")["goal"] is None
 
 
+def test_an_answer_outlives_neither_a_later_question_nor_a_swap_nor_a_reconnect(engine):
+    def answered(*goals):
+        for goal in goals:
+            line.ask(Question(goal=goal, budget_ns=60 * 10**9), {})
+        eventually(line.answer)
+        return line.answer().task
+
+    with RemoteLink(engine.bind, SPEC, TIDY, has_task=False) as link:
+        line = link.task_planner
+        assert answered(MOON, TIDY) == RED
+        engine.fleet.swap("operating:First", "talker")
+        with pytest.raises(StaleQuestion):
+            eventually(lambda: not line.answer())
+        engine.fleet.swap("operating:First", "first")
+        eventually(
+            lambda: len(link.replaced) > 1 and link.fingerprint == engine.fleet.status()["policies"][0]["checkpoint"]
+        )
+        assert answered(TIDY) == RED
+        link._channel.silence_s = 0.2  # The link now takes the wait between two pings for an outage.
+        with pytest.raises(StaleQuestion):
+            eventually(lambda: not line.answer())
+
+
+def test_a_question_needs_a_session_and_keeps_to_the_limits(engine):
+    def consult(*pictures, **changes):
+        question = Question(**{"goal": TIDY, "budget_ns": 60 * 10**9} | changes)
+        return robot.exchange(wire.Consult(robot.session, 1, question, ("top",) * len(pictures)), *pictures)
+
+    with peer(engine.bind) as robot:
+        assert consult().code == "session"
+        robot.hello()
+        assert "at most 4 pictures" in consult(*[b"x"] * 5).reason
+        assert "at most 4 pictures" in consult(bytes(2**20 + 1)).reason
+        for changes, cause in [
+            ({"goal": "x" * 2001}, "1 to 2000 characters"),
+            ({"done": (RED,) * 51}, "50 tasks at most"),
+            ({"tasks": tuple(map(str, range(201)))}, "has 201 tasks"),
+            ({"planner": "other"}, "not served"),
+        ]:
+            answer = consult(**changes).answer
+            assert (answer.verdict, answer.task, cause in answer.reason) == ("failed", None, True)
+        assert consult().answer.task == RED
+        robot.send(wire.Bye(robot.session))
+
+
+@pytest.mark.parametrize("clock", ["wall", "virtual"])
+def test_a_model_that_cannot_chat_is_refused_at_the_start(clock, forked_children):
+    base = save_text_model(Path("base"))
+    Path(base, "chat_template.jinja").unlink()
+    with pytest.raises(InputError, match="base has no chat template"):
+        run_rollout("toys:Clockwork", "toys:ShortRail", goal=TIDY, planner=base, clock=clock)
+
+
 def test_a_mistake_shows_before_anything_moves(engine, endpoint):
     for options, cause in [
-        ({"goal": TIDY, "planner": "other"}, "'other' is not served. The engine's models are: /"),
+        ({"goal": TIDY, "planner": "other"}, "'other' is not served. The engine's chat models are: /"),
         ({"goal": TIDY, "tasks": [RED, "fly"]}, "refuses 'fly', which is among the --tasks"),
         ({"goal": TIDY, "task": "go"}, "not both"),
         ({"goal": TIDY, "task_s": 0}, "task_s must be above 0"),
@@ -94,19 +153,28 @@ def test_a_mistake_shows_before_anything_moves(engine, endpoint):
         with pytest.raises(InputError, match=cause):
             # The list is judged at the start only if the engine answers promptly.
             eventually(lambda options=options: PolicyClient(engine.bind, SPEC, **options).close())
-    with pytest.raises(InputError, match="serves no model"):
+    with pytest.raises(InputError, match="serves no chat model"):
         PolicyClient(endpoint, SPEC, goal=TIDY, policy="stamper")
     for options, cause in [({"goal": TIDY}, "needs a --planner"), ({"planner": "any"}, "need a --goal")]:
         with pytest.raises(InputError, match=cause):
             run_rollout(**options)
 
 
-def test_the_conveyors_arm_meets_a_goal_of_two_steps_and_the_run_repeats():
+def test_the_conveyors_arm_meets_a_goal_of_two_steps_and_the_run_repeats(monkeypatch):
+    replayed = []
+
+    def frame(simulator, caption, status):
+        """Drawing the scene would take ten times as long as the episode."""
+        replayed.append((caption, simulator.outcome()))
+        return Image.new("RGB", (8, 8))
+
+    monkeypatch.setattr("vla_runtime.rollout.pictures._frame", frame)
     options = {"goal": TIDY, "planner": taught_planner(), "clock": "virtual", "latency_ms": 50, "episodes": 1}
     first = run_rollout(out="first", **options)
     (episode,) = first["by_episode"]
     assert (episode["outcome"], decided(episode["decisions"])) == ("success", [RED, BLUE, "met"])
     assert decided(events_in(Path("first/events.jsonl"))) == [RED, BLUE, "met"]
+    assert (replayed[0], replayed[-1]) == ((RED, None), (BLUE, "success"))
     assert json.loads(Path("first/report.json").read_text()) == first
     assert run_rollout(out="second", pictures=False, **options)["by_episode"] == [episode]
 

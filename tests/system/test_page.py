@@ -7,9 +7,10 @@ from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
-from operating import MARKUP, POLICY, events_in, lab, robot_named
+from operating import MARKUP, POLICY, SUBTASK, events_in, lab, robot_named
 from probes import own_loop
 from processes import eventually
+from tiny_planner import RED, TIDY, taught_planner
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -30,7 +31,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
-    with lab(tmp_path_factory.mktemp("page")) as process:
+    with lab(tmp_path_factory.mktemp("page"), "--model", taught_planner()) as process:
         yield process
 
 
@@ -92,6 +93,29 @@ def test_an_operator_with_a_phone_sees_and_controls_the_robots(engine, page):
     assert all(url.startswith((engine.http, "data:")) for url in fetched)
 
 
+def test_an_operator_gives_a_goal_and_sees_its_task_and_subtask_as_text(engine, page):
+    with own_loop(engine.bind, name="arm", task_s=600, **PATIENT) as probe:
+        page.goto(engine.http)
+        own = card(page, "arm")
+        own.get_by_label("New goal").fill(" ")
+        own.get_by_role("button", name="Set goal").tap()
+        expect(own.locator(".outcome.failed")).to_contain_text("The goal must have")
+        goal = f"{TIDY} <img src=x onerror=alert(1)>"
+        own.get_by_label("New goal").fill(goal)
+        own.get_by_role("button", name="Set goal").tap()
+        expect(own.locator(".goal")).to_have_text(f"Goal (working): {goal}")
+        expect(own.locator(".task")).to_have_text(RED)
+        eventually(lambda: probe.moves()[-1][3] == len(RED))
+        expect(page.locator("#events li", has_text="decision")).to_contain_text(f"task: {RED}")
+
+        engine.fleet.swap(POLICY, "talker")
+        expect(own.locator(".subtask")).to_have_text(f"Subtask: {SUBTASK}")
+        assert page.locator("img[src=x]").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        engine.fleet.set_task("arm", "stack")
+        expect(own.locator(".goal")).to_be_empty()
+
+
 def test_another_sites_page_can_neither_see_nor_order(engine, page, tmp_path):
     (tmp_path / "index.html").write_text(f"<iframe src='{engine.http}'></iframe>")
     attempts = """async ([url, policy]) => {
@@ -125,6 +149,7 @@ def test_the_page_asks_for_the_key_and_says_when_it_has_lost_the_engine(tmp_path
             expect(page.get_by_role("alert")).to_be_visible(visible=key == "wrong")
         pause = card(page, "arm").get_by_role("button", name="Pause")
         expect(pause).to_be_enabled()
+        expect(page.get_by_label("New goal")).to_be_hidden()  # This engine has no model to plan one.
 
         engine.send_signal(signal.SIGSTOP)  # Unlike a dead engine, a frozen one refuses no connection.
         try:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from vla_runtime.common.compatibility import Layout
 from vla_runtime.contracts import MAX_SUBTASK_CHARACTERS, ActionChunk, ChunkRequest, Observation, PolicySpec
+from vla_runtime.control.goals import Answer, Question
 from vla_runtime.protocol import wire
 
 
@@ -55,6 +56,8 @@ PLAIN = [
     wire.View("s", ("top",)),
     wire.Order(order_id=1, action="task", by="me", expires_ns=5, task="go"),
     wire.Receipt("s", 1, wire.Report(state="paused", task="go", clock_ns=4, reason="Paused.")),
+    wire.Consult("s", 1, Question(goal="tidy", done=("go",), tasks=("go", "stop"), budget_ns=5), ("top",)),
+    wire.Advice(1, Answer(verdict="task", task="stop", reason="It has gone.", planner="small")),
 ]
 MESSAGES = [*PLAIN, ask(), ActionChunk(request_id=1, first_step=2, actions=np.eye(2))]
 
@@ -62,17 +65,19 @@ MESSAGES = [*PLAIN, ask(), ActionChunk(request_id=1, first_step=2, actions=np.ey
 def test_the_other_messages_round_trip():
     assert [wire.decode(wire.encode(message)) for message in PLAIN] == PLAIN
     assert {name: [field.name for field in fields(kind)] for name, kind in wire.TYPES.items() if name != "chunk"} == {
-        "hello": ["session", "robot", "task", "policy", "follows", "tried", "name"],
+        "hello": ["session", "robot", "task", "policy", "follows", "tried", "name", "has_task"],
         "referral": ["replica", "port", "host", "key"],
         "welcome": [
             *("name", "policy", "path", "max_message_bytes", "unchecked"),
-            *("backend", "fingerprint", "features", "replaces"),
+            *("backend", "fingerprint", "features", "replaces", "planners", "example_task"),
         ],
         "ask": ["session", "request", "cameras", "jpeg"],
         "ping": ["session", "task", "report"],
         "pong": ["task", "refusal", "wants_view"],
         "view": ["session", "cameras"],
-        "order": ["order_id", "action", "by", "expires_ns", "task"],
+        "order": ["order_id", "action", "by", "expires_ns", "task", "goal"],
+        "consult": ["session", "number", "question", "cameras"],
+        "advice": ["number", "answer"],
         "receipt": ["session", "order_id", "report", "refusal"],
         "bye": ["session"],
         "refusal": ["code", "reason"],
