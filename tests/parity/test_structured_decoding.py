@@ -244,12 +244,12 @@ def test_calls_and_their_results_go_back_into_a_chat(generator):
 
 
 def test_the_command_takes_a_schema_from_a_file_and_prints_calls(folder, generator, tmp_path, capsys):
-    (file := tmp_path / "order.json").write_text(json.dumps(ORDER), encoding="utf-16")
     command = ["generate", "Go", "--model", folder]
-    assert main([*command, "--response-format", str(file)]) == 0
-    assert json.loads(capsys.readouterr().out) == json.loads(
-        generator.generate("Go", response_format=held_to(ORDER)).text
-    )
+    expected = generator.generate("Go", response_format=held_to(ORDER)).text
+    for saved in (ORDER, held_to(ORDER)["json_schema"], held_to(ORDER)):
+        (file := tmp_path / "order.json").write_text(json.dumps(saved), encoding="utf-16")
+        assert main([*command, "--response-format", str(file)]) == 0
+        assert capsys.readouterr().out == f"{expected}\n"
     assert main([*command, "--tools", json.dumps(TOOLS), "--tool-choice", "pick_none"]) == 0
     assert capsys.readouterr().out == "pick_none({})\n"
     assert main(["generate", "Go", "--model", "absent", "--response-format", '{"not": {}}']) != 0

@@ -75,14 +75,22 @@ def _shape_keywords(options: Options) -> dict[str, Any]:
     """The flags' values, as OpenAI's API would be given them."""
     keywords: dict[str, Any] = {}
     if (given := options.get("response_format")) is not None:
-        value = {"type": given} if given in FORMATS else _read_json(given, "--response-format")
-        is_format = isinstance(value, dict) and value.get("type") in FORMATS  # No schema has such a type.
-        keywords["response_format"] = value if is_format else {"type": "json_schema", "json_schema": {"schema": value}}
+        keywords["response_format"] = _response_format(given)
     if "tools" in options:
         keywords["tools"] = _read_json(options["tools"], "--tools")
     if (choice := options.get("tool_choice", "auto")) not in ("auto", "none", "required"):
         keywords["tool_choice"] = {"type": "function", "function": {"name": choice}}
     return keywords
+
+
+def _response_format(given: str) -> Any:
+    """People save a bare schema, OpenAI's `json_schema` around it, or the whole `response_format` around that."""
+    value = {"type": given} if given in FORMATS else _read_json(given, "--response-format")
+    keys = value if isinstance(value, dict) else {}
+    if keys.get("type") in FORMATS:  # No schema has such a type.
+        return value
+    is_wrapped = "schema" in keys and "type" not in keys  # As a schema, it would allow any answer.
+    return {"type": "json_schema", "json_schema": value if is_wrapped else {"schema": value}}
 
 
 def _read_json(given: str, flag: str) -> Any:
