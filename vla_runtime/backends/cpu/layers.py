@@ -5,7 +5,7 @@ batch's columns, which are int64 and lie one after the other in the order of COL
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -15,6 +15,17 @@ from vla_runtime.backends.cpu.builder import F32, FLOATS, I16, I32, I64, INTS, R
 from vla_runtime.backends.weights import Architecture
 
 COLUMNS = ("tokens", "indices", "positions", "visible", "hidden", "table_starts")
+QUERY_FLOATS = 256  # So many stay in registers while the keys go by.
+
+
+class AttendingHead(NamedTuple):
+    """One query head of one row. `scores` is an address, and the last three are variables."""
+
+    query: Any
+    scores: Any
+    best: Any
+    mixed: Any
+    weight_sum: Any
 
 
 def write_operations(module: Any, sizes: Architecture, bfloat16_embedding: bool) -> None:
@@ -122,15 +133,23 @@ def _rotate_and_cache(module: Any, sizes: Architecture) -> None:
 
 
 def _attend(module: Any, sizes: Architecture) -> None:
-    """Each row reads the keys that it sees where they lie, with no gather and no mask."""
+    """Each row reads the keys that it sees where they lie, with no gather and no mask.
+
+    Query heads that share their keys go together, as many as fit the registers, so that a key is loaded once for all.
+    """
     b = Body(module, "attend", 9)
     qkv, rows, columns, keys, values, slots, window, longest, out = b.function.args
     dim = sizes.head_dim
     head_bytes = 4 * dim
     head_type = ir.VectorType(F32, dim)
-    scores = b.allocate(b.offset(longest, RUN))  # A hidden key's entry holds anything, and is never used.
-    with b.loop(*b.own_share(b.mul(rows, I64(sizes.heads)))) as item:
-        head = b.udiv(item, rows)
+    group = sizes.heads // sizes.kv_heads
+    together = max(n for n in range(1, group + 1) if group % n == 0 and (n == 1 or n * dim <= QUERY_FLOATS))
+    score_floats = b.offset(longest, RUN)
+    scratch = b.allocate(b.mul(score_floats, I64(together)))
+    # A hidden key's entry holds anything, and is never used.
+    scores = [b.offset(scratch, score_floats, 4 * head) for head in range(together)]
+    with b.loop(*b.own_share(b.mul(rows, I64(sizes.heads // together)))) as item:
+        first_head = b.mul(b.udiv(item, rows), I64(together))
         row = b.urem(item, rows)
         index, position, stop, hidden = (
             _entry(b, columns, rows, name, row) for name in ("indices", "positions", "visible", "hidden")
@@ -138,11 +157,18 @@ def _attend(module: Any, sizes: Architecture) -> None:
         tokens_so_far = b.offset(position, 1)
         start = b.sub(tokens_so_far, b.smaller(window, tokens_so_far))
         table = _block_table(b, columns, rows, row)
-        first_slot = b.mul(b.udiv(head, I64(sizes.heads // sizes.kv_heads)), slots)
-        query = b.read(head_type, b.offset(b.offset(qkv, row, 4 * sizes.qkv_width), head, head_bytes))
-        best = b.variable(F32(-math.inf))
-        mixed = b.variable(head_type(None))
-        weight_sum = b.variable(F32(0))
+        first_slot = b.mul(b.udiv(first_head, I64(group)), slots)
+        first_query = b.offset(b.offset(qkv, row, 4 * sizes.qkv_width), first_head, head_bytes)
+        heads = [
+            AttendingHead(
+                query=b.read(head_type, b.offset(first_query, number * head_bytes)),
+                scores=scores[number],
+                best=b.variable(F32(-math.inf)),
+                mixed=b.variable(head_type(None)),
+                weight_sum=b.variable(F32(0)),
+            )
+            for number in range(together)
+        ]
 
         def is_seen(key: Any) -> Any:
             # In a two-way block the distance may be negative, but there nothing is hidden.
@@ -165,24 +191,27 @@ def _attend(module: Any, sizes: Architecture) -> None:
                     within = b.mul(b.sub(key, first_key), I64(head_bytes))
                     b.prefetch(b.add(ahead, within), head_bytes)
                     with b.if_then(is_seen(key) if only_seen else ir.IntType(1)(1)):
-                        visit(b.read(head_type, b.add(here, within)), b.offset(scores, key, 4))
+                        vector = b.read(head_type, b.add(here, within))
+                        for head in heads:
+                            visit(head, vector, b.offset(head.scores, key, 4))
 
-        def score_key(key: Any, score_address: Any) -> None:
-            score = b.fmul(b.total(b.fmul(query, key)), F32(dim**-0.5))
+        def score_key(head: AttendingHead, key: Any, score_address: Any) -> None:
+            score = b.fmul(b.total(b.fmul(head.query, key)), F32(dim**-0.5))
             b.write(score, score_address)
-            b.store(b.larger(score, b.load(best)), best)
+            b.store(b.larger(score, b.load(head.best)), head.best)
 
-        def mix_value(value: Any, weight_address: Any) -> None:
+        def mix_value(head: AttendingHead, value: Any, weight_address: Any) -> None:
             weight = b.read(F32, weight_address)
-            b.store(b.fadd(b.load(weight_sum), weight), weight_sum)
-            b.store(b.multiply_add(b.spread(weight, dim), value, b.load(mixed)), mixed)
+            b.store(b.fadd(b.load(head.weight_sum), weight), head.weight_sum)
+            b.store(b.multiply_add(b.spread(weight, dim), value, b.load(head.mixed)), head.mixed)
 
         def attend_row(is_in_tree: bool) -> None:
             for_each_key(keys, score_key, is_in_tree)
-            b.write(FLOATS(None), b.offset(scores, stop, 4))  # The last run reads past the end.
-            with b.loop(start, stop, I64(RUN)) as key:
-                address = b.offset(scores, key, 4)
-                b.write(exp(b, b.fsub(b.read(FLOATS, address), b.spread(b.load(best), RUN))), address)
+            for head in heads:
+                b.write(FLOATS(None), b.offset(head.scores, stop, 4))  # The last run reads past the end.
+                with b.loop(start, stop, I64(RUN)) as key:
+                    address = b.offset(head.scores, key, 4)
+                    b.write(exp(b, b.fsub(b.read(FLOATS, address), b.spread(b.load(head.best), RUN))), address)
             for_each_key(values, mix_value, is_in_tree)
 
         # The loops are written twice, so that a chain pays nothing for the test that a tree needs.
@@ -191,9 +220,11 @@ def _attend(module: Any, sizes: Architecture) -> None:
                 attend_row(True)
             with in_chain:
                 attend_row(False)
-        result = b.fdiv(b.load(mixed), b.spread(b.load(weight_sum), dim))
-        b.write(result, b.offset(out, b.offset(head, row, sizes.heads), head_bytes))
-    b.free(scores)
+        first_result = b.offset(out, b.offset(first_head, row, sizes.heads), head_bytes)
+        for number, head in enumerate(heads):
+            result = b.fdiv(b.load(head.mixed), b.spread(b.load(head.weight_sum), dim))
+            b.write(result, b.offset(first_result, number * head_bytes))
+    b.free(scratch)
     b.ret_void()
 
 
