@@ -238,7 +238,7 @@ def test_the_commands_print_text_and_json(engine, capsys, monkeypatch):
         ("/fleet/robots/arm/task", {"tsak": "go"}, 400, "Did you mean"),
         ("/fleet/robots/arm/task", {"task": " "}, 400, "1 to 2000 characters"),
         ("/fleet/robots/arm/task", {"task": "\ud800"}, 400, "UTF-8"),
-        ("/fleet/robots/arm/dance", {}, 404, "pause, resume and task"),
+        ("/fleet/robots/arm/dance", {}, 404, "pause, resume, task and goal"),
         ("/fleet/pause", b"[]", 400, "JSON object"),
         ("/fleet/pause", b"{", 400, "not JSON"),
         ("/fleet/pause", b'{"expires_s": NaN}', 400, "expires_s"),

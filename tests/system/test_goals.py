@@ -2,22 +2,36 @@
 
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from operating import MARKUP, call, events_in, lab, robot_named
 from peers import peer
 from PIL import Image
-from probes import SPEC, Probe, own_loop
+from probes import SPEC, Probe, Stamper, own_loop
 from processes import eventually
 from tiny_models import save_text_model
 from tiny_planner import BLUE, MOON, RED, SOAR, TIDY, taught_planner
+from tiny_vlas import stock_vlm
 
 from vla_runtime import InputError, PolicyClient, run_robot, run_rollout
 from vla_runtime.cli.main import main
+from vla_runtime.common.addresses import Address
+from vla_runtime.common.compatibility import Layout
+from vla_runtime.config import Batching
 from vla_runtime.control.goals import Question, StaleQuestion
+from vla_runtime.engine.fleet import Fleet
+from vla_runtime.engine.policy import PolicyRunner
 from vla_runtime.protocol import wire
 from vla_runtime.protocol.client import RemoteLink
+from vla_runtime.server.api.service import TextService
+from vla_runtime.server.loop import Loop
+from vla_runtime.server.task_planner.service import PlannerService
+from vla_runtime.server.zeromq import Server
+from vla_runtime.text.model import TextModel
+from vla_runtime.text.runner import TextRunner
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 PATIENT = {"confirm_after_s": 600}
@@ -134,6 +148,41 @@ def test_a_question_needs_a_session_and_keeps_to_the_limits(engine):
         robot.send(wire.Bye(robot.session))
 
 
+def test_a_planner_that_can_see_gets_the_frames_and_makes_way_for_chunks():
+    model, processor = stock_vlm("smolvlm")
+    model.config.text_config.max_position_embeddings = 8192
+    model.generation_config.eos_token_id = processor.tokenizer.eos_token_id
+    model.save_pretrained("vlm")
+    processor.save_pretrained("vlm")
+    text = TextService(TextRunner(TextModel.load("vlm"), Batching(max_batch=1)), "auto", lambda: None)
+    with Server(Address("127.0.0.1", 0)) as server, ThreadPoolExecutor(1) as thread:
+        server.fleet = Fleet({"stamper": PolicyRunner(Stamper())}, 2)
+        server.plan_goals_with(PlannerService({"vlm": text}, lambda: None))
+        loop = Loop(server, [text])
+
+        def step_until(condition):
+            return eventually(lambda: (loop.step(), condition())[1])
+
+        connecting = thread.submit(RemoteLink, server.endpoint, SPEC, TIDY, has_task=False)
+        step_until(connecting.done)
+        with connecting.result() as link, peer(server.endpoint) as other:
+            other.send(wire.Hello(other.session, Layout.of(SPEC), "go"))
+            step_until(lambda: other.socket.poll(0))
+            assert other.receive().planners == {"vlm": True}
+            frames = {"top": np.full((768, 1024, 3), 200, np.uint8)}
+            link.task_planner.ask(Question(goal=TIDY, tasks=(RED,), budget_ns=60 * 10**9), frames)
+            frames["top"][:] = 0  # A camera may reuse its buffer.
+            (job,) = step_until(lambda: list(text.runner.jobs))
+            (picture,) = job.prompt.pictures
+            assert (picture.pixels().size, picture.pixels().getpixel((0, 0))) == ((512, 384), (200, 200, 200))
+
+            other.send(other.ask(0))
+            eventually(lambda: server.receive() or loop.robots_wait())
+            loop.step()
+            assert (other.receive().fault, list(text.runner.jobs)) == (None, [job])
+            assert step_until(link.task_planner.answer).verdict != "failed"
+
+
 @pytest.mark.parametrize("clock", ["wall", "virtual"])
 def test_a_model_that_cannot_chat_is_refused_at_the_start(clock, forked_children):
     base = save_text_model(Path("base"))
@@ -177,6 +226,8 @@ def test_the_conveyors_arm_meets_a_goal_of_two_steps_and_the_run_repeats(monkeyp
     assert (replayed[0], replayed[-1]) == ((RED, None), (BLUE, "success"))
     assert json.loads(Path("first/report.json").read_text()) == first
     assert run_rollout(out="second", pictures=False, **options)["by_episode"] == [episode]
+    judged = [run_rollout(task=task, pictures=False, **options)["success_rate"] for task in (RED, BLUE)]
+    assert judged == [1, 0]
 
 
 def test_a_rollouts_own_engine_plans_on_the_wall_clock(forked_children):
