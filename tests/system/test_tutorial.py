@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from operating import robot_named
 from processes import ANY_PORTS, eventually, running, serving
+from tiny_planner import TIDY, taught_planner
 from vla_envs.conveyor.simulator import SPEC, Conveyor
 
 from vla_runtime import FleetClient, run_rollout
@@ -55,6 +56,8 @@ def test_record_train_run_and_match_lerobot_s_own_evaluation(monkeypatch, backgr
         elif name == "vla" and arguments[0] == "robot":
             background.enter_context(running(*arguments, "--server", ready["bind"], stdin=subprocess.DEVNULL))
             eventually(lambda fleet=fleet: robot_named(fleet, "belt").get("ticks"))
+        elif name == "vla" and "--goal" in arguments:
+            assert main([*arguments, "--goal", TIDY, "--planner", taught_planner(), "--no-pictures"]) == 0
         elif name == "vla":
             address = ["--http", ready["http"]] if arguments[0] == "fleet" else []
             assert main(arguments + address + SMALLER.get(f"{program} {arguments[0]}", [])) == 0
