@@ -189,6 +189,20 @@ def test_the_text_that_a_schema_fixes_first_costs_the_engines_thread_no_mask(fol
     assert (delta.text, delta.finish_reason, masks) == (json.dumps(schema["const"])[:120], reason, [])
 
 
+def test_beside_robots_a_draft_model_does_not_spell_a_long_fixed_run_at_once(folder, monkeypatch):
+    model = loaded(folder)
+    runner = TextRunner(replace(model, draft_network=model.network), Batching())
+    compiled = runner.compiler.compile(read_shape(held_to({"enum": ["x" * 300, "y" * 300]})))
+    job = runner.prepare(Prompt([1, 2, 3]), Settings(max_tokens=400, speculation=4), compiled)
+    masks = count_masks(monkeypatch)
+    monkeypatch.setattr(sequences, "MASKING_S", -1)
+    runner.submit(job)
+    while job.sequence.passes < 2:
+        runner.launch(replace(runner.propose(0), budget_s=0.005))
+        runner.finish()
+    assert len(masks) < 5
+
+
 @pytest.mark.parametrize("forked", [False, True])
 def test_fixed_tokens_have_log_probabilities_too(folder, forked):
     _, done = answer_all(folder, loaded(folder), Batching(), forked=forked, speculation=8, logprobs=0)

@@ -70,9 +70,7 @@ class Sequence:
     finish_reason: FinishReason | None = None
     error: str | None = None
     allowed: Collection[int] = ANY_TOKEN  # What the grammar lets follow the output.
-    logprobs: list[Logprobs] = field(
-        default_factory=list
-    )  # One for each token, since none is then left to the grammar.
+    logprobs: list[Logprobs] = field(default_factory=list)  # One for each token, those that the grammar fixes too.
     table: BlockTable = field(default_factory=BlockTable)
     acceptance_offsets: dict[str, Belief] = field(default_factory=lambda: defaultdict(Belief))  # By drafter.
     prompt_length: int = 0

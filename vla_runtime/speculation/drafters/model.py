@@ -1,11 +1,13 @@
 """Drafts with a small model that shares the target's tokenizer, its noise and its grammar."""
 
+import math
+import time
 from bisect import bisect
 from collections.abc import Generator
 from dataclasses import dataclass, field
 
 from vla_runtime.backends.batch import BLOCK_TOKENS, BlockTable, Segment
-from vla_runtime.backends.choices import NO_TOKEN, Choices
+from vla_runtime.backends.choices import NO_TOKEN, Choices, TokenMask
 from vla_runtime.models.costs import PassSize
 from vla_runtime.models.model import MAX_PREFILL_ROWS, Model, Progress
 from vla_runtime.models.sampling import add_rows
@@ -79,7 +81,9 @@ class ModelDrafter:
             return []
         sampled = yield from self.model.run(segments, choices, sliced)
         results = zip(choosing, sampled.tokens, sampled.probabilities, strict=True)
-        return [sequence for sequence, token, chance in results if _append(sequence, drafts[sequence], token, chance)]
+        # Beside robots, the masks for the whole batch's drafts share one limit.
+        deadline = min([one.masking_deadline() for one in choosing], default=math.inf) if sliced else math.inf
+        return [one for one, token, chance in results if _append(one, drafts[one], token, chance, deadline)]
 
     def release(self, sequence: Sequence) -> None:
         if sequence in self._cached:
@@ -107,13 +111,17 @@ class ModelDrafter:
         add_rows(choices, sequence.sampling, sequence.output, [draft.tokens], [allowed], vocabulary, lenient=True)
 
 
-def _append(sequence: Sequence, draft: Draft, token: int, probability: float) -> bool:
+def _append(sequence: Sequence, draft: Draft, token: int, probability: float, deadline: float) -> bool:
     """It also adds the tokens that the grammar then fixes, and says whether another could follow."""
     if token == NO_TOKEN or token in sequence.stop_tokens:
         return False
     draft.tokens.append(token)
     draft.categories.append(bisect(CONFIDENCES, probability))
-    while sequence.grammar and len(allowed := sequence.grammar(sequence.output + draft.tokens)) <= 1:
+    while sequence.grammar:
+        if isinstance(sequence.allowed, TokenMask) and time.perf_counter() > deadline:
+            return False
+        if len(allowed := sequence.grammar(sequence.output + draft.tokens)) > 1:
+            break
         if not allowed or len(draft.tokens) >= sequence.max_tokens:
             return False
         draft.tokens += allowed
