@@ -14,7 +14,7 @@ from vla_runtime.backends.base import Stage, completed
 from vla_runtime.models.heads.loading import build_head
 from vla_runtime.models.sampling import Sampling
 from vla_runtime.runners.tokens import TokenRunner
-from vla_runtime.speculation.acceptance import Acceptance
+from vla_runtime.speculation.acceptance import Acceptance, Belief
 from vla_runtime.speculation.draft import Draft
 from vla_runtime.speculation.drafters.head_trees import HeadTree
 from vla_runtime.speculation.drafters.lookup import LookupDrafter
@@ -181,16 +181,17 @@ def test_the_untrained_drafter_hears_what_the_target_chose_along_its_chain_in_a_
 
         def observe(self, sequence, predicted):
             if runner.stats.drafts.total() > counted(runner, "stubborn") + counted(runner, ""):
-                heard.append((self.shown[: len(sequence.output)], predicted[0]))
+                heard.append((sequence.prompt + self.shown[: len(sequence.output)], predicted[0]))
 
     def counted(runner, name):
         return sum(count for (drafter, _, _), count in runner.stats.drafts.items() if drafter == name)
 
-    runner = runner_with(head, network, costs=fixed_costs(CHEAP_ROWS))
-    finish(runner, Sequence(prompt=[1, 2], max_tokens=8, grammar=common, drafter=Stubborn(), depth=None))
+    for prompt in [1, 2], [3, 4], [5, 6]:
+        runner = runner_with(head, network, costs=fixed_costs(CHEAP_ROWS))
+        finish(runner, Sequence(prompt=prompt, max_tokens=8, grammar=common, drafter=Stubborn(), depth=None))
     assert len(heard) >= 2
     for shown, predicted in heard:
-        assert finish(plain, Sequence(prompt=[1, 2, *shown], max_tokens=1, grammar=common)).output == [predicted]
+        assert finish(plain, Sequence(prompt=shown, max_tokens=1, grammar=common)).output == [predicted]
 
 
 @pytest.mark.parametrize(
@@ -217,10 +218,25 @@ def test_a_wide_heads_weights_pass_the_check_of_their_rounding(caplog):
 def test_the_chain_joins_the_tree_and_goes_on_beyond_the_head():
     half = -0.693
     candidates = [[[5, 0, half], [6, 0, 2 * half], [7, 0, float("nan")]], [[8, 1, 0.0], [9, 0, 3 * half]]]
-    tree = HeadTree(candidates, True, Draft("lookup", [6, 8, 3], [1, 2, 3]), samples=False)
-    draft, chances, depths = tree.grow(Acceptance(), nodes=9, deepest=9, least=0.01)
+    acceptance = Acceptance()
+    acceptance.observe("lookup", 1, Belief(), False)
+    acceptance.observe("lookup", 1, Belief(), False)
+    assert acceptance.rate("lookup", 1, Belief()) < 0.25
+    tree = HeadTree(candidates, True, Draft("lookup", [6, 8, 3], [1, 2, 3]), False, acceptance)
+    draft, chances, depths = tree.grow(nodes=9, deepest=9, least=0.01)
     assert (draft.tokens, draft.parents, depths) == ([5, 6, 8, 3, 9], [-1, -1, 1, 2, 0], [1, 1, 2, 3, 2])
     assert chances == pytest.approx([0.5, 0.25, 0.25, 0.125, 0.0625], abs=0.001)
+
+
+def test_a_head_that_doubts_a_chain_which_has_been_right_does_not_shorten_it():
+    acceptance = Acceptance()
+    for _ in range(50):
+        acceptance.observe("action", 0, Belief(), True)
+    candidates = [[[5, 0, -0.1], [6, 0, -3.0]], [[7, 0, -0.1], [8, 1, -3.0]]]
+    tree = HeadTree(candidates, True, Draft("action", [6, 8, 3], [0, 0, 0]), False, acceptance)
+    draft, chances, _ = tree.grow(nodes=3, deepest=9, least=0.01)
+    assert (draft.tokens, draft.parents) == ([6, 8, 3], [-1, 0, 1])
+    assert chances == pytest.approx(acceptance.chances("action", [0, 0, 0], Belief()))
 
 
 @pytest.mark.parametrize("level_s", [0.01, 0.15, 0.45, 0.9])

@@ -50,6 +50,9 @@ class Acceptance:
     def rate(self, drafter: str, category: Hashable, offset: Belief) -> float:
         return 1 / (1 + math.exp(-self._beliefs[drafter][category].log_odds - offset.log_odds))
 
+    def log_odds(self, drafter: str, category: Hashable) -> float:
+        return self._beliefs[drafter][category].log_odds
+
     def steady_rate(self) -> float | None:
         """The rate for every token, if all that were ever drafted have had one drafter and one category."""
         belief = self._only_belief()

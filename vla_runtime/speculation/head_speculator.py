@@ -13,7 +13,7 @@ from vla_runtime.speculation import planner
 from vla_runtime.speculation.acceptance import HOPELESS, Belief
 from vla_runtime.speculation.draft import NO_DRAFT, Draft
 from vla_runtime.speculation.drafters.head import HeadDrafter
-from vla_runtime.speculation.drafters.head_trees import CHAIN_ALONE, HeadTree
+from vla_runtime.speculation.drafters.head_trees import HeadTree
 from vla_runtime.speculation.head_planning import HeadPlanning
 from vla_runtime.speculation.offer import Offer, StepLimits
 from vla_runtime.speculation.sequence import SHORT_ROWS, Sequence
@@ -69,7 +69,7 @@ class HeadSpeculator(Speculator):
             super().learn(sequence, known_before, drafted, accepted)
         else:
             self._offers.pop(sequence, None)
-            hits = tree.learn(self._acceptance, sequence.output[known_before:])
+            hits = tree.learn(sequence.output[known_before:])
             self._budget.earn(hits / self._planned_count)
 
     def predictions(self, sequence: Sequence, draft: Draft, chosen: list[int], gained: int) -> list[int]:
@@ -127,17 +127,18 @@ class HeadSpeculator(Speculator):
         """A fixed depth is so many of the head's own nodes. Otherwise it adds to `gains`, for each level."""
         room = sequence.max_tokens - len(sequence.output) - 1
         nodes = max(min(MAX_TREE_NODES + 1, MAX_LOGIT_ROWS // count) - min(sequence.uncached, SHORT_ROWS), 1)
-        tree = HeadTree(candidates, self.drafter.head.is_sequential, chain, sequence.sampling.temperature > 0)
+        samples = sequence.sampling.temperature > 0
+        tree = HeadTree(candidates, self.drafter.head.is_sequential, chain, samples, self._acceptance)
         self._trees[sequence] = tree
         if sequence.depth is not None:
-            draft, chances, _ = tree.grow(self._acceptance, min(nodes, sequence.depth), room, 0.0)
+            draft, chances, _ = tree.grow(min(nodes, sequence.depth), room, 0.0)
             return Offer(room, draft, chances, depth=len(chances))
         price = self._row_price
-        draft, chances, depths = tree.grow(self._acceptance, nodes, room, max(price / 2, HOPELESS))
+        draft, chances, depths = tree.grow(nodes, room, max(price / 2, HOPELESS))
         for chance, depth in zip(chances, depths, strict=True):
             if depth <= len(gains):
                 gains[depth - 1] += max(chance - price, 0.0)
-        alone = self._acceptance.chances(CHAIN_ALONE, chain.categories[: len(gains)], Belief())
+        alone = self._acceptance.chances(chain.drafter, chain.categories[: len(gains)], Belief())
         for level, chance in enumerate(alone):
             gains[level] -= max(chance - price, 0.0)
         return Offer(room, draft, chances)

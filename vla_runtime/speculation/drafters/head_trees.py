@@ -11,9 +11,8 @@ from vla_runtime.speculation.acceptance import Acceptance, Belief
 from vla_runtime.speculation.draft import Draft
 
 NAME = "head"
-CHAIN_ALONE = "chain alone"  # Under this name it learns what the free drafter would have done without the head.
 CONFIDENCES = (-2.0, -0.7, 0.7)  # In log-odds. A correction is learnt for each stretch between them.
-OVERLOOKED = -2.0  # These are the first log-odds of a chain's token that is not among the head's candidates.
+OVERLOOKED = -2.0  # At first, a chain's token loses so much in log-odds if it is not among the head's candidates.
 NOWHERE = -1
 
 
@@ -26,7 +25,7 @@ class Node(NamedTuple):
 class Option(NamedTuple):
     token: int
     category: Hashable
-    log_odds: float  # By the head's own account.
+    log_odds: float  # By the drafters' own account.
     node: Node
 
 
@@ -34,16 +33,17 @@ ROOT = Node(0, 0, True)
 
 
 class HeadTree:
-    def __init__(self, candidates: Candidates, is_sequential: bool, chain: Draft, samples: bool) -> None:
+    def __init__(
+        self, candidates: Candidates, is_sequential: bool, chain: Draft, samples: bool, acceptance: Acceptance
+    ) -> None:
         self.chain = chain
+        self._acceptance = acceptance
         self._candidates = candidates
         self._is_sequential = is_sequential
         self._samples = samples
         self._options: dict[Node, list[Option]] = {}
 
-    def grow(
-        self, acceptance: Acceptance, nodes: int, deepest: int, least: float
-    ) -> tuple[Draft, list[float], list[int]]:
+    def grow(self, nodes: int, deepest: int, least: float) -> tuple[Draft, list[float], list[int]]:
         """Also gives each token's chance and depth. The chances fall, so any first few tokens are the best tree."""
         parents: list[int] = []
         chances: list[float] = []
@@ -54,11 +54,9 @@ class HeadTree:
         chance = 1.0
         while len(parents) < nodes:
             options = self.options(node) if node.depth < deepest else []
-            rates = [acceptance.rate(NAME, option.category, Belief(option.log_odds)) for option in options]
-            scale = chance / max(sum(rates), 1)
-            for option, rate in zip(options, rates, strict=True):
-                if rate * scale > least:
-                    heapq.heappush(waiting, (-rate * scale, len(parents) - 1, option.token, option.node))
+            for option, rate in zip(options, self._rates(options), strict=True):
+                if chance * rate > least:
+                    heapq.heappush(waiting, (-chance * rate, len(parents) - 1, option.token, option.node))
             if not waiting:
                 break
             minus_chance, parent, token, node = heapq.heappop(waiting)
@@ -69,8 +67,9 @@ class HeadTree:
             depths.append(node.depth)
         return draft, chances, depths
 
-    def learn(self, acceptance: Acceptance, gained: list[int]) -> int:
+    def learn(self, gained: list[int]) -> int:
         """Every option along the true path is scored, verified or not. Gives how many of the chain's were right."""
+        acceptance = self._acceptance
         node: Node | None = ROOT
         for truth in gained:
             if node is None:
@@ -81,7 +80,7 @@ class HeadTree:
             node = next((option.node for option in options if option.token == truth), None)
         hits = 0
         for token, category, truth in zip(self.chain.tokens, self.chain.categories, gained, strict=False):
-            acceptance.observe(CHAIN_ALONE, category, Belief(variance=0.0), token == truth)
+            acceptance.observe(self.chain.drafter, category, Belief(variance=0.0), token == truth)
             if token != truth:
                 break
             hits += 1
@@ -92,21 +91,33 @@ class HeadTree:
             self._options[node] = self._find_options(node)
         return self._options[node]
 
+    def _rates(self, options: list[Option]) -> list[float]:
+        """The head's other candidates share what the chain's token leaves, so that a weak head cannot spoil a chain."""
+        rates = [self._acceptance.rate(NAME, option.category, Belief(option.log_odds)) for option in options]
+        on_chain = sum([rate for option, rate in zip(options, rates, strict=True) if option.node.is_on_chain])
+        others = sum(rates) - on_chain
+        if on_chain + others <= 1:
+            return rates
+        scale = (1 - on_chain) / others
+        return [rate if option.node.is_on_chain else rate * scale for option, rate in zip(options, rates, strict=True)]
+
     def _find_options(self, node: Node) -> list[Option]:
         depth = node.depth
         chain = self.chain
         guess = chain.tokens[depth] if node.is_on_chain and depth < len(chain.tokens) else None
+        guess_log_odds = 0.0 if guess is None else self._acceptance.log_odds(chain.drafter, chain.categories[depth])
         options = []
         if depth < len(self._candidates):
             for place, (token, parent, log_probability) in enumerate(self._candidates[depth]):
                 # NaN fails the comparison too.
                 if log_probability > -30 and (parent == node.place or not self._is_sequential):
                     log_odds = log_probability - math.log(max(-math.expm1(log_probability), 1e-4))
-                    agreement = (chain.categories[depth],) if token == guess else guess is None
-                    category = bisect(CONFIDENCES, log_odds), agreement, self._samples
+                    category = bisect(CONFIDENCES, log_odds), guess is None, token == guess, self._samples
+                    if token == guess:
+                        log_odds = max(log_odds, guess_log_odds)
                     options.append(Option(int(token), category, log_odds, Node(depth + 1, place, token == guess)))
         if guess is not None and all(option.token != guess for option in options):
-            category_of_guess = "overlooked" if options else "beyond", chain.categories[depth], self._samples
-            log_odds = OVERLOOKED if options else 0.0
+            category_of_guess = "overlooked" if options else "beyond", self._samples
+            log_odds = guess_log_odds + (OVERLOOKED if options else 0.0)
             options.append(Option(guess, category_of_guess, log_odds, Node(depth + 1, NOWHERE, True)))
         return options
