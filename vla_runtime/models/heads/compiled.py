@@ -42,6 +42,7 @@ class CompiledPasses(EagerPasses):
     def __init__(self, head: Eagle, cache: KVCache, target_cache: KVCache, max_batch: int) -> None:
         super().__init__(head, cache, target_cache, head.backend)
         self._cache = cache
+        self._max_batch = max_batch
         config = head.config
         shape = EagleShape(
             sizes=head.weights.architecture,
@@ -64,10 +65,10 @@ class CompiledPasses(EagerPasses):
 
     def draft(self, entries: list[Entries], levels: int, least: float) -> Generator[Stage, None, list[Candidates]]:
         """It stops after the level at which no sequence has a path whose probability is `least` or more."""
-        if any(own.temperature for own in entries):
+        if any(own.temperature for own in entries) or not self._fits_the_scratch(entries, levels):
             return (yield from super().draft(entries, levels, least))
         count = len(entries)
-        batch = context_batch(entries, logit_rows=1)
+        batch = context_batch(self._head, entries, logit_rows=1)
         longest = batch.longest + self._head.room(levels)
         if self._described != (self._cache.slots, self._target_cache.slots) or longest > len(self._rope_table):
             self._describe_caches(longest)
@@ -88,6 +89,11 @@ class CompiledPasses(EagerPasses):
         found = self._candidates[: drafted * count].reshape(drafted, count, WIDTH, CANDIDATE_FLOATS)
         candidates: list[Candidates] = found.swapaxes(0, 1).tolist()
         return candidates
+
+    def _fits_the_scratch(self, entries: list[Entries], levels: int) -> bool:
+        if len(entries) > self._max_batch or levels > max(self._head.levels):
+            return False
+        return sum([len(own.tokens) for own in entries]) <= context_rows(self._max_batch)
 
     def _describe_weights(self, head: Eagle) -> None:
         weights = head.weights
@@ -121,9 +127,9 @@ class CompiledPasses(EagerPasses):
             "stream": rows * sizes.hidden,
             "narrow": rows * narrow,
             "wide": rows * max(sizes.hidden, sizes.qkv_width, 2 * sizes.intermediate),
-            "staged": rows * 2 * narrow,
+            "staged": rows * 2 * narrow,  # AMX stages six bytes for an input, and a few rows more than there are.
             "logits": beam_rows * cast(PackedLinear, head.weights.head).padded_outputs,
-            "beam_columns": beam_rows * 2 * len(COLUMNS),
+            "beam_columns": beam_rows * 2 * len(COLUMNS),  # These are int64.
             "scores": beam_rows,
             "candidates": max(head.levels) * beam_rows * CANDIDATE_FLOATS,
         }

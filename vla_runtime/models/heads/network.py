@@ -53,8 +53,11 @@ class HeadNetwork(ABC):
             target.embedding if own_table is None else own_table.to(backend.device, target.embedding.dtype, copy=True)
         )
         offsets = self._tensors.get("d2t")
-        own_head = self._tensors.get("lm_head.weight")
-        vocabulary = target.vocabulary if own_head is None else len(own_head)
+        self._readout = self._tensors.get("lm_head.weight")
+        if self._readout is None and target.weights is None:
+            # In transformers' layers, a model's readout may have more rows than its embedding, or fewer.
+            self._readout = target.readout()[1][: target.vocabulary]
+        vocabulary = target.vocabulary if self._readout is None else len(self._readout)
         if vocabulary < WIDTH:
             raise DecodeError(f"The head has {vocabulary} tokens, and a draft needs {WIDTH} candidates at each level.")
         self.target_tokens = torch.arange(vocabulary, device=backend.device)
@@ -79,7 +82,7 @@ class HeadNetwork(ABC):
         if self.config.fc_norm:
             self.tap_norms = torch.stack([self._norm(f"fc_norm.{column}") for column in range(len(columns))])
         self._read_own_weights()
-        del self._tensors, self._target
+        del self._tensors, self._target, self._readout
 
     @property
     def token_bytes(self) -> int:
@@ -152,9 +155,10 @@ class HeadNetwork(ABC):
         backend = backend or self.backend
         is_head = names == [building.HEAD]
         if is_head and "lm_head.weight" not in self._tensors:
-            if self._target.weights is not None:
-                return self._target.weights.head
-            return backend.linear([self._target.readout()[1]], None, is_head)
+            if self._readout is not None:
+                return backend.linear([self._readout], None, is_head)
+            assert self._target.weights is not None
+            return self._target.weights.head
         names = [name.removeprefix("model.") for name in names]
         has_bias = f"{names[0]}.bias" in self._tensors
         bias = torch.cat([self._tensors[f"{name}.bias"] for name in names]) if has_bias else None

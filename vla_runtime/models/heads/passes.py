@@ -60,7 +60,11 @@ def make_passes(
         from vla_runtime.models.heads import compiled  # It needs llvmlite.
 
         if compiled.can_compile(head):
-            return compiled.CompiledPasses(cast(Eagle, head), cache, target_cache, max_batch)
+            try:
+                return compiled.CompiledPasses(cast(Eagle, head), cache, target_cache, max_batch)
+            except RuntimeError as error:  # This is how llvmlite reports code that it cannot compile.
+                message = "The head drafts one operation at a time, which is slower: compiling it failed (%s)."
+                logging.getLogger(__name__).warning(message, named(error))
     return EagerPasses(head, cache, target_cache, backend)
 
 
@@ -73,13 +77,13 @@ class EagerPasses:
 
     @torch.inference_mode()
     def write_entries(self, entries: list[Entries]) -> None:
-        self._context.load(context_batch(entries, logit_rows=0))
+        self._context.load(context_batch(self._head, entries, logit_rows=0))
         self._head.write_entries(self._context, self._states(entries))
 
     def draft(self, entries: list[Entries], levels: int, least: float) -> Generator[Stage, None, list[Candidates]]:
         """It may stop before `levels`, once no path's probability is `least` or more."""
         with torch.inference_mode():
-            self._context.load(context_batch(entries, logit_rows=1))
+            self._context.load(context_batch(self._head, entries, logit_rows=1))
             buffers = _load_draft(self._head, self._buffers, entries)
             noise = None
             if any(own.temperature for own in entries):
@@ -129,7 +133,7 @@ class RecordedPasses:
     @torch.inference_mode()
     def write_entries(self, entries: list[Entries]) -> None:
         with self._device.current():
-            self._entries.load(context_batch(entries, logit_rows=0))
+            self._entries.load(context_batch(self._head, entries, logit_rows=0))
             send(self._device, self._slots, np.array(_slots(entries)))
             self._write_entries()
 
@@ -140,7 +144,7 @@ class RecordedPasses:
         samples = any(own.temperature for own in entries)
         try:
             with self._device.current(), torch.inference_mode():
-                context.load(context_batch(entries, logit_rows=1))
+                context.load(context_batch(self._head, entries, logit_rows=1))
                 _load_draft(self._head, buffers, entries)
                 send(self._device, self._slots, np.array(_slots(entries)))
                 if samples:
@@ -164,19 +168,29 @@ class RecordedPasses:
         self._results[:count, :levels] = self._head.draft(context, states, buffers, levels, noise)
 
 
-def context_batch(entries: list[Entries], logit_rows: int) -> Batch:
+def context_batch(head: HeadNetwork, entries: list[Entries], logit_rows: int) -> Batch:
     """It moves the tables on."""
-    batch = Batch([Segment(own.table, own.tokens, logit_rows) for own in entries])
+    batch = Batch([Segment(own.table, _readable(head, own.tokens), logit_rows) for own in entries])
     for own in entries:
         own.table.length += len(own.tokens)
     return batch
 
 
 def _load_draft(head: HeadNetwork, buffers: list[DraftBuffer], entries: list[Entries]) -> list[DraftBuffer]:
-    batches = head.draft_batches([own.table for own in entries], [own.tokens[-1] for own in entries])
+    newest_tokens = _readable(head, [own.tokens[-1] for own in entries])
+    batches = head.draft_batches([own.table for own in entries], newest_tokens)
     for buffer, batch in zip(buffers, batches, strict=False):
         buffer.load(batch)
     return buffers[: len(batches)]
+
+
+def _readable(head: HeadNetwork, tokens: list[int]) -> list[int]:
+    """Kernels trust their indices, and the head sees a token that a grammar fixed before the target has checked it.
+
+    One that is outside the vocabulary counts as token 0 here. The target's pass then fails its sequence alone.
+    """
+    vocabulary = head.weights.embedding.shape[0]
+    return [token if 0 <= token < vocabulary else 0 for token in tokens]
 
 
 def _slots(entries: list[Entries]) -> list[int]:
