@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 from plain_heads import TARGET_NAME, PlainDFlash, PlainEagle3, make_dflash, make_eagle3
-from tiny_models import fixed_costs, model_of, tiny
+from tiny_models import finish, fixed_costs, model_of, tiny
 
 from vla_runtime.backends.choose import cpu_lanes
 from vla_runtime.errors import DecodeError
@@ -185,6 +185,35 @@ def test_drafts_stay_right_in_a_batch_after_accepted_branches(plain_head, kind, 
     sequences = [Sequence(prompt=prompt(length, 8), max_tokens=7, depth=12) for length in (3, 45)]
     drafter = decode(plain.folder, target_network(backend, "llama", 8), sequences)
     assert drafter.drafts_after_branches
+    for tokens, levels in drafter.drafts:
+        check_draft(plain, tokens, levels[:2])
+
+
+@pytest.mark.parametrize(("kind", "case"), [("eagle3", "safeailab"), ("dflash", "speculators")])
+def test_drafts_stay_right_after_a_shared_prefix_a_preemption_and_steps_at_depth_0(plain_head, kind, case):
+    """The later sequence takes the last of the four blocks, and is preempted when the earlier one needs it."""
+    plain = plain_head(kind, case, vocabulary=8)
+    network = target_network("cpu" if HAS_KERNELS else "torch", "llama", 8)
+    head = load_head(str(plain.folder), TARGET_NAME, network, rounded=False)
+    model = Model(network, 4, max_batch=2, costs=fixed_costs({1: 1, 32: 2}), taps=head.config.taps)
+    prompts = [prompt(17, 8) + prompt(more, 8) for more in (9, 14)]
+    answers = [finish(TokenRunner(model), Sequence(prompt=own, max_tokens=14)).output for own in prompts]
+    drafter = RecordingDrafter(head, model, 2)
+    runner = TokenRunner(model, drafter)
+    sequences = [Sequence(prompt=own, max_tokens=14) for own in prompts]
+    for sequence in sequences:
+        runner.add(sequence)
+    before_preemption = 0
+    while runner.sequences:
+        if not runner.stats.preemptions:
+            before_preemption = len(drafter.drafts)
+        for sequence in sequences:
+            # In the pass that takes a preempted sequence up again, the target lacks the last few tokens' states.
+            sequence.depth = 2 if runner.rounds % 3 == 1 and sequence.table.length else 0
+        runner.step()
+    assert [sequence.output for sequence in sequences] == answers
+    assert runner.stats.reused_tokens and runner.stats.preemptions
+    assert any(tokens[:31] == prompts[1] for tokens, _ in drafter.drafts[before_preemption:])
     for tokens, levels in drafter.drafts:
         check_draft(plain, tokens, levels[:2])
 

@@ -188,6 +188,20 @@ def test_the_compiled_pass_takes_many_rows(monkeypatch, lanes, head_dim):
     torch.testing.assert_close(torch.cat(logits), expected, atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(6, 2, 16), (8, 2, 128), (5, 1, 64)])
+def test_query_heads_that_share_keys_attend_in_groups_that_fit_the_registers(heads, kv_heads, head_dim):
+    """Three go together, then two of four, and then each of five alone. The last two tokens are siblings."""
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    model = tiny(hidden_size=32 * heads, num_hidden_layers=1, **sizes)
+    tokens = list(range(20))
+    with torch.inference_mode():
+        expected = model(torch.tensor([[*tokens, 30], [*tokens, 40]])).logits[:, -1]
+    ours = model_of(model)
+    assert ours.path == "cpu back end, compiled layers"
+    logits = ours.logits([Segment(BlockTable(), [*tokens, 30, 40], 2, [-1, -1])])
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-4)
+
+
 def test_a_kernel_that_disagrees_with_torch_is_caught_at_load(monkeypatch, caplog):
     honest = packed.transpose
     monkeypatch.setattr(packed, "transpose", lambda words, *rest: honest(words.flip(0), *rest))
