@@ -208,8 +208,7 @@ def test_drafts_stay_right_after_a_shared_prefix_a_preemption_and_steps_at_depth
         if not runner.stats.preemptions:
             before_preemption = len(drafter.drafts)
         for sequence in sequences:
-            # In the pass that takes a preempted sequence up again, the target lacks the last few tokens' states.
-            sequence.depth = 2 if runner.rounds % 3 == 1 and sequence.table.length else 0
+            sequence.depth = 2 if runner.rounds % 3 == 1 else 0
         runner.step()
     assert [sequence.output for sequence in sequences] == answers
     assert runner.stats.reused_tokens and runner.stats.preemptions

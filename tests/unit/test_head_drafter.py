@@ -219,8 +219,8 @@ def test_the_chain_joins_the_tree_and_goes_on_beyond_the_head():
     half = -0.693
     candidates = [[[5, 0, half], [6, 0, 2 * half], [7, 0, float("nan")]], [[8, 1, 0.0], [9, 0, 3 * half]]]
     acceptance = Acceptance()
-    acceptance.observe("lookup", 1, Belief(), False)
-    acceptance.observe("lookup", 1, Belief(), False)
+    for _ in range(5):
+        acceptance.observe("lookup", 1, Belief(), False)
     assert acceptance.rate("lookup", 1, Belief()) < 0.25
     tree = HeadTree(candidates, True, Draft("lookup", [6, 8, 3], [1, 2, 3]), False, acceptance)
     draft, chances, depths = tree.grow(nodes=9, deepest=9, least=0.01)

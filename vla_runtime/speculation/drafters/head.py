@@ -35,6 +35,7 @@ class HeadDrafter:
         self.clock = target.clock
         self._entry_s = 0.0
         self._cached: dict[Sequence, Cached] = {}
+        self._preempted_at: dict[Sequence, int] = {}  # In passes.
         room = head.room(max(head.levels))
         blocks = target.pool.limit_blocks + max_batch * blocks_for(room)
         is_fixed = budget.is_allocated_once(target.network)
@@ -44,8 +45,8 @@ class HeadDrafter:
             self._passes = make_passes(head, self._cache, target.cache, target.context_tokens + room, max_batch)
 
     def is_ready(self, sequence: Sequence) -> bool:
-        """It needs the target's states, so it cannot draft for a sequence's first pass."""
-        if not sequence.passes or not sequence.table.length:
+        """It needs the target's states, which a sequence lacks until its first pass, and again after a preemption."""
+        if sequence.passes == self._preempted_at.get(sequence, 0) or not sequence.table.length:
             return False
         cached = self._cached.get(sequence)
         return sequence.uncached <= SHORT_ROWS + (0 if cached is None else len(cached.displaced))
@@ -73,6 +74,10 @@ class HeadDrafter:
         return dict(zip(wanted, candidates, strict=True))
 
     def release(self, sequence: Sequence) -> None:
+        if sequence.finish_reason is None:
+            self._preempted_at[sequence] = sequence.passes
+        else:
+            self._preempted_at.pop(sequence, None)
         if (cached := self._cached.pop(sequence, None)) is not None:
             if sequence.finish_reason == "error":
                 self.pool.forget(cached.table)
