@@ -19,6 +19,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from tiny_models import reachable
+from tiny_vla_heads import check_head
 from tiny_vlas import AXES, HIGH, LOW, STEPS, Answer, Case, actions_of, engine_for, open_session, request
 from verdicts import verdict
 from vla_policies.codecs.fast import FastTokenizer
@@ -131,6 +132,10 @@ def test_pi0_fast_gives_lerobots_tokens(pi0_fast, pi0_engine, monkeypatch):
     tiny.check_exact(pi0_engine, pi0_fast)
     tiny.check_logits(pi0_engine, pi0_fast, monkeypatch)
     tiny.check_bfloat16(pi0_fast)
+
+
+def test_a_head_is_trained_for_pi0_fast(pi0_fast, tmp_path):
+    check_head(pi0_fast, tmp_path / "head")
 
 
 def test_a_fast_chunk_arrives_whole_and_skips_the_committed_steps(pi0_fast, copy):

@@ -13,6 +13,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from tiny_vla_heads import check_head
 from tiny_vlas import Answer, Case, engine_for, open_session, request
 from verdicts import verdict
 from vla_policies.openvla import family
@@ -118,6 +119,10 @@ def test_it_gives_its_own_tokens(openvla, engine, monkeypatch):
     tiny.check_exact(engine, openvla)
     tiny.check_logits(engine, openvla, monkeypatch)
     tiny.check_bfloat16(openvla, dataset="bridge")
+
+
+def test_a_head_is_trained_for_it(openvla, tmp_path):
+    check_head(openvla, tmp_path / "head", dataset="bridge")
 
 
 def test_a_robot_of_another_width_is_refused(engine):

@@ -17,6 +17,7 @@ import torch
 import yaml
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from tiny_vla_heads import check_head
 from tiny_vlas import AXES, HIGH, LOW, STEPS, Answer, Case, actions_of, engine_for, open_session, request
 from verdicts import verdict
 from vla_policies.codecs.fast import FastTokenizer
@@ -88,6 +89,10 @@ def test_vla0_gives_its_own_tokens(vla0, vla0_engine, monkeypatch):
     tiny.check_exact(vla0_engine, vla0)
     tiny.check_logits(vla0_engine, vla0, monkeypatch)
     tiny.check_bfloat16(vla0)
+
+
+def test_a_head_is_trained_for_vla0(vla0, tmp_path):
+    check_head(vla0, tmp_path / "head")
 
 
 def test_vla0_streams_its_first_step_early(vla0, vla0_engine):
