@@ -1,7 +1,7 @@
 """The options with which a policy writes its subtask as text, and acts on that. It needs no torch."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from vla_runtime.common.encoding import is_utf8
@@ -21,6 +21,9 @@ class SubtaskOptions:
     subtask: bool | Literal["wait"] = False  # With "wait", a chunk waits for each text that is due.
     subtask_every_s: float | None = None
     subtask_prompt: str | None = None  # pi0.5's. It holds {task}, and may hold {state}.
+
+
+SUBTASK_OPTIONS = tuple(field.name for field in fields(SubtaskOptions))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache, partial
 
 import numpy as np
@@ -570,6 +570,23 @@ def test_what_older_releases_saved_loads_and_acts_as_before(copy_of, saved, name
 )
 def test_a_wrong_option_is_named(saved, name, options, message):
     assert message in refusal(saved(name), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("act", {"temporal_ensemble"}),
+        ("diffusion", {"denoising_steps", "tolerance"}),
+        ("smolvla", {"denoising_steps", "tolerance", "rtc", "rtc_horizon"}),
+        (
+            "pi05",
+            {"denoising_steps", "tolerance", "rtc", "rtc_horizon", "subtask", "subtask_every_s", "subtask_prompt"},
+        ),
+    ],
+)
+def test_only_the_options_that_a_type_takes_are_listed(saved, name, expected):
+    common = {"seed", *(field.name for field in fields(Reading))}
+    assert set(family.describe(saved(name)).options) == common | expected
 
 
 def test_rate_and_names_come_from_the_training_data_only_where_it_is_there(copy_of, tmp_path, monkeypatch):

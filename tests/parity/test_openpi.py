@@ -260,6 +260,15 @@ def test_inspect_and_the_load_refuse_in_the_same_words(droid, damage, options, m
     assert verdict(droid, **options) == str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("setup", "expected"),
+    [("pi05_droid", {"subtask", "discrete_state_input"}), ("pi0_droid", set()), ("pi0_aloha", {"adapt_to_pi"})],
+)
+def test_only_the_options_that_a_setup_takes_are_listed(droid, setup, expected):
+    listed = set(inspect_policy(str(droid), setup=setup)["options"])
+    assert listed & {"subtask", "discrete_state_input", "adapt_to_pi", "seed"} == expected | {"seed"}
+
+
 def test_the_remedies_for_a_bare_converted_folder_work(droid, tmp_path):
     shutil.move(droid / "assets", tmp_path / "original")
     shutil.move(droid / "paligemma_tokenizer.model", tmp_path / "tokenizer.model")

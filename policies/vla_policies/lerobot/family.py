@@ -10,9 +10,9 @@ from vla_policies.lerobot import coverage, releases
 from vla_policies.lerobot.checkpoint import Checkpoint
 from vla_policies.lerobot.options import Options
 from vla_policies.lerobot.references import backbone_keys
-from vla_policies.lerobot.saved import ACTION, FLOW_TYPES, read_config
-from vla_policies.lerobot.subtask_support import check_can_write
-from vla_policies.lerobot.tuning import DENOISING_KEYS, MAX_BATCH, Tuning
+from vla_policies.lerobot.saved import ACTION, FLOW_TYPES, Saved, read_config
+from vla_policies.lerobot.subtask_support import check_can_write, refused_subtask_options
+from vla_policies.lerobot.tuning import DENOISING_KEYS, MAX_BATCH, TYPES_OF_OPTION, Tuning
 from vla_policies.lerobot.types import BATCHED_TYPES, STEPPED_TYPES, TOKEN_TYPES, missing_packages, refusal
 from vla_policies.reading import noting
 from vla_policies.tensors import check_values
@@ -41,7 +41,7 @@ def describe(folder: Path, **options: Any) -> Description:
         spec=checkpoint.spec,
         facts=_facts(checkpoint, tuning),
         speed=_speed(checkpoint, tuning),
-        options=tuple(field.name for field in fields(Options)),
+        options=_options(checkpoint.saved),
         problems=tuple(problems),
     )
 
@@ -162,9 +162,16 @@ def _facts(checkpoint: Checkpoint, tuning: Tuning) -> dict[str, str]:
     return {name: text for name, text in facts.items() if text} | releases.facts(saved, checkpoint.as_04)
 
 
+def _options(saved: Saved) -> tuple[str, ...]:
+    """The options that this checkpoint takes."""
+    refused = refused_subtask_options(saved)
+    refused |= {option for option, types in TYPES_OF_OPTION.items() if saved.type not in types}
+    return tuple(field.name for field in fields(Options) if field.name not in refused)
+
+
 def _speed(checkpoint: Checkpoint, tuning: Tuning) -> tuple[str, ...]:
     saved = checkpoint.saved
-    speculation = "Speculation will not: this policy has no tokens to verify."
+    speculation = "Speculation will not help: this policy has no tokens to verify."
     if saved.type in DENOISING_KEYS and coverage.uncovered(checkpoint) is None:
         speculation = SPECULATION_ADVICE
     advice = [
@@ -173,10 +180,10 @@ def _speed(checkpoint: Checkpoint, tuning: Tuning) -> tuple[str, ...]:
         f"{checkpoint.spec.chunk_steps // 2} ticks.",
     ]
     if saved.type not in BATCHED_TYPES:
-        advice.append("Batching will not: this type may keep state, so each robot's chunk is computed alone.")
+        advice.append("Batching will not help: this type may keep state, so each robot's chunk is computed alone.")
     elif steps := saved.unusual_steps():
         advice.append(
-            f"Batching will not: the step {steps[0]} may keep state, so each robot's chunk is computed alone."
+            f"Batching will not help: the step {steps[0]} may keep state, so each robot's chunk is computed alone."
         )
     else:
         advice.append("One `vla serve` for several robots: their chunks are computed in one batch.")

@@ -6,7 +6,7 @@ from vla_policies.lerobot.saved import Saved
 from vla_policies.lerobot.types import OWN_TYPES, TEXT_TYPES
 from vla_policies.pi.layout import plain_name
 from vla_policies.pi.subtask_prompts import check_head
-from vla_policies.subtasks import LEAVE_OUT, SubtaskOptions
+from vla_policies.subtasks import LEAVE_OUT, SUBTASK_OPTIONS, SubtaskOptions
 from vla_policies.tensors import tensor_shapes
 from vla_runtime.common.checkpoints import MissingWeights
 from vla_runtime.errors import InputError
@@ -29,6 +29,13 @@ def check_can_write(checkpoint: Checkpoint, options: SubtaskOptions) -> None:
     except MissingWeights:  # This is a problem of its own, or else they are yet to be downloaded.
         return
     check_head({plain_name(name): shape for name, shape in shapes.items()}, saved.folder)
+
+
+def refused_subtask_options(saved: Saved) -> set[str]:
+    """The options that the checkpoint's type and settings rule out."""
+    if saved.type == "pi05":
+        return set()
+    return {"subtask_prompt"} if _lack_of_text(saved) is None else set(SUBTASK_OPTIONS)
 
 
 def cannot_write(saved: Saved, reason: str) -> InputError:

@@ -17,6 +17,14 @@ from vla_runtime.errors import InputError
 DENOISING_KEYS = {"smolvla": "num_steps"} | dict.fromkeys(("diffusion", "pi0", "pi05"), "num_inference_steps")
 MAX_DENOISING_STEPS = 1000
 MAX_BATCH = 64
+# Only these types take each of these options.
+TYPES_OF_OPTION = {
+    "temporal_ensemble": ("act",),
+    "rtc": FLOW_TYPES,
+    "rtc_horizon": FLOW_TYPES,
+    "denoising_steps": tuple(DENOISING_KEYS),
+    "tolerance": tuple(DENOISING_KEYS),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,11 +41,11 @@ class Tuning:
     @classmethod
     def of(cls, checkpoint: Checkpoint, options: Options) -> Self:
         saved, changes = checkpoint.saved, dict[str, Any]()
-        _check_applies(saved, "temporal_ensemble", options.temporal_ensemble, ("act",))
-        _check_applies(saved, "rtc", options.rtc or None, FLOW_TYPES)
-        _check_applies(saved, "rtc_horizon", options.rtc_horizon, FLOW_TYPES)
-        _check_applies(saved, "denoising_steps", options.denoising_steps, tuple(DENOISING_KEYS))
-        _check_applies(saved, "tolerance", options.tolerance, tuple(DENOISING_KEYS))
+        _check_applies(saved, "temporal_ensemble", options.temporal_ensemble)
+        _check_applies(saved, "rtc", options.rtc or None)
+        _check_applies(saved, "rtc_horizon", options.rtc_horizon)
+        _check_applies(saved, "denoising_steps", options.denoising_steps)
+        _check_applies(saved, "tolerance", options.tolerance)
         if options.denoising_steps is not None:
             most = saved.count("num_train_timesteps", default=MAX_DENOISING_STEPS)
             changes[DENOISING_KEYS[saved.type]] = _within("denoising_steps", options.denoising_steps, most)
@@ -82,7 +90,8 @@ def _coefficient(saved: Saved, options: Options) -> float | None:
     return float(chosen)
 
 
-def _check_applies(saved: Saved, option: str, value: Any, types: tuple[str, ...]) -> None:
+def _check_applies(saved: Saved, option: str, value: Any) -> None:
+    types = TYPES_OF_OPTION[option]
     if value is not None and saved.type not in types:
         raise InputError(f"{option} is for {', '.join(types)}, and this is {saved.type}. Leave the option out.")
 

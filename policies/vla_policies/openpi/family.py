@@ -1,12 +1,11 @@
 """Recognises, describes and loads the folders that openpi's trainers and its converter write."""
 
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from vla_policies.denoising import SPECULATION_ADVICE
 from vla_policies.openpi.checkpoint import MODEL_NAMES, Checkpoint
-from vla_policies.openpi.options import Options
+from vla_policies.openpi.options import Options, options_of
 from vla_policies.tensors import check_values
 from vla_runtime.common import tables
 from vla_runtime.common.checkpoints import MANIFEST, Description, is_openpi_run, read_json
@@ -47,7 +46,7 @@ def describe(folder: Path, **options: Any) -> Description:
             "One `vla serve` for several robots: their chunks are computed in one batch.",
             "A GPU. On a CPU keep --dtype float32, the default there: few have fast bfloat16.",
         ),
-        options=tuple(field.name for field in fields(Options)),
+        options=options_of(setup),
         problems=tuple(checkpoint.problems),
     )
 

@@ -1,11 +1,11 @@
 """The keys of --policy-option, and the set-up that they make."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from vla_policies.denoising import checked_tolerance
 from vla_policies.openpi.setups import ALOHA, SETUPS, Setup
-from vla_policies.subtasks import SubtaskOptions
+from vla_policies.subtasks import SUBTASK_OPTIONS, SubtaskOptions
 from vla_runtime.common import tables
 from vla_runtime.common.compatibility import check_task
 from vla_runtime.errors import InputError
@@ -51,6 +51,14 @@ class Options(SubtaskOptions):
                 raise InputError(f"{key} is empty. Give it a value, or leave it out.")
         if self.default_prompt is not None:
             check_task(self.default_prompt)
+
+
+def options_of(setup: Setup) -> tuple[str, ...]:
+    """The options that a checkpoint with this set-up takes."""
+    refused = set() if setup.is_pi05 else {"discrete_state_input", *SUBTASK_OPTIONS}
+    if setup.platform.name != ALOHA.name:
+        refused.add("adapt_to_pi")
+    return tuple(field.name for field in fields(Options) if field.name not in refused)
 
 
 def chosen_setup(options: Options) -> Setup:
