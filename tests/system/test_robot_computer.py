@@ -81,11 +81,11 @@ def test_inspect_says_the_same_and_keys_are_made():
     assert (Path(vla("keys", "keys")["robots"]["robot"]) / "secret.key").is_file()
 
 
-@pytest.mark.parametrize("command", ["serve", "rollout"])
-def test_a_command_that_needs_an_extra_says_so(command):
+@pytest.mark.parametrize(("command", "extra"), [("serve", "engine"), ("rollout", "sim")])
+def test_a_command_that_needs_an_extra_says_so(command, extra):
     done = subprocess.run([OPENPI_PYTHON, "-m", "vla_runtime", command], capture_output=True, text=True, timeout=600)
     assert done.returncode == 2
-    assert done.stderr.startswith("error:") and "extras" in done.stderr
+    assert done.stderr.startswith("error:") and "extras" in done.stderr and extra in done.stderr
 
 
 def test_padding_gives_the_pixels_of_openpis_client():

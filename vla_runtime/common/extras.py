@@ -30,7 +30,7 @@ def require(*extras: str) -> None:
     if any(extra.startswith("lerobot") for extra in extras) and sys.version_info < (3, 12):
         raise InputError("LeRobot needs Python 3.12 or later.")
     if extras and sys.version_info < (3, 11):
-        raise InputError("This needs an extra, and the extras need Python 3.11 or later.")
+        raise InputError(f"This needs the extras [{','.join(extras)}], and so Python 3.11 or later.")
     if missing := [extra for extra in extras if not all(map(find_spec, MODULES[extra]))]:
         names = ",".join(extra.split()[0] for extra in missing)
         raise InputError(
