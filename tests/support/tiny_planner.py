@@ -36,7 +36,8 @@ def taught_planner():
     for goal, done, task in LESSONS:
         asked = prompt.turns(Question(goal=goal, done=done, budget_ns=0), [])[-1]
         chat = [{"role": "user", "content": "\n".join(asked.parts)}]
-        answer = json.dumps({"meaning": f"{goal[0]}{len(done)}", "task": task})
+        chosen = {"count": 2, "tasks": done if task == prompt.MET else [*done, task]} if done else {"task": task}
+        answer = json.dumps({"meaning": f"{goal[0]}{len(done)}", **chosen})
         rows.append(words.encode(words.apply_chat_template(chat, tokenize=False) + answer))
     ids = torch.tensor([row + [words.eos_token_id] * (max(map(len, rows)) + 1 - len(row)) for row in rows])
     model = tiny(vocab_size=257, max_position_embeddings=512, initializer_range=0.05)

@@ -17,6 +17,7 @@ from tiny_planner import BLUE, MOON, RED, SOAR, TIDY, taught_planner
 from tiny_vlas import stock_vlm
 
 from vla_runtime import InputError, PolicyClient, run_robot, run_rollout
+from vla_runtime.bench import goals as goals_bench
 from vla_runtime.cli.main import main
 from vla_runtime.common.addresses import Address
 from vla_runtime.common.compatibility import Layout
@@ -234,3 +235,15 @@ def test_a_rollouts_own_engine_plans_on_the_wall_clock(forked_children):
     options = {"policy": "toys:Clockwork", "env": "toys:ShortRail", "episodes": 1, "pictures": False}
     (episode,) = run_rollout(goal=TIDY, planner=taught_planner(), **options)["by_episode"]
     assert (episode["outcome"], episode["task"]) == ("success", RED)
+
+
+def test_the_benchmark_scores_first_choices_and_whole_sequences(monkeypatch):
+    monkeypatch.setattr(goals_bench, "CASES", [(TIDY, RED), (TIDY, BLUE), (MOON, RED), (MOON, BLUE)] * 2)
+    monkeypatch.setattr(goals_bench, "SEQUENCES", {TIDY: ("red left", "blue right"), "tidy too": ("red left",)})
+    report = goals_bench.measure(on_progress=lambda *_: None, planner=taught_planner(), goals=8)
+    assert [row["chosen"] for row in report["by_goal"][:4]] == [RED, RED, "impossible", "impossible"]
+    assert (report["right_tasks"], report["successes"]) == (2, 2)
+    assert [(row["chosen"], row["right"]) for row in report["by_sequence"]] == [
+        ([RED, BLUE, "met"], True),
+        ([RED, BLUE], False),
+    ]

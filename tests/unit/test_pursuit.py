@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from types import SimpleNamespace
 
+import jsonschema
 import pandas as pd
 import pytest
 from flights import ArmFlight, Flight
@@ -14,7 +15,7 @@ from vla_runtime import InputError
 from vla_runtime.common import checkpoints, tasks
 from vla_runtime.common.clock import VirtualClock
 from vla_runtime.control.controller import Pacing
-from vla_runtime.control.goals import MAX_GOAL_TASKS, Answer, GoalOptions, StaleQuestion
+from vla_runtime.control.goals import MAX_GOAL_TASKS, Answer, GoalOptions, Question, StaleQuestion
 from vla_runtime.control.link import Arrival
 from vla_runtime.control.pursuit import Pursuit
 from vla_runtime.engine.policy import PolicyRunner
@@ -23,7 +24,7 @@ from vla_runtime.robot.console import _status_line
 from vla_runtime.rollout.goals import Goal, pursue
 from vla_runtime.rollout.report import summarise
 from vla_runtime.rollout.virtual_link import VirtualLink
-from vla_runtime.server.task_planner import prompt
+from vla_runtime.server.task_planner import later_steps, prompt
 
 MET = Answer(verdict="met")
 
@@ -280,6 +281,20 @@ def test_a_simulator_judges_an_episode_unless_the_planner_ends_it(script, outcom
 )
 def test_an_ending_is_never_taken_for_a_task(said, verdict):
     assert prompt.parse(json.dumps({"meaning": "", "task": said})).verdict == verdict
+    assert prompt.parse(json.dumps({"meaning": "", "tasks": ["wipe", said]}), done=1).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("listed", "read"), [(["wipe", "dry"], ("met", None)), (["wipe", "dry", "wipe"], ("task", "wipe"))]
+)
+def test_a_later_answer_goes_on_from_the_tasks_that_are_done(listed, read):
+    question = Question(goal="tidy", done=("wipe", "dry"), tasks=("dry", "wipe"), budget_ns=0)
+    schema = jsonschema.Draft202012Validator(later_steps.response_format(question)["json_schema"]["schema"])
+    fields = {"meaning": "", "count": 1, "tasks": listed}
+    assert schema.is_valid(fields)
+    assert not any(schema.is_valid(fields | {"tasks": wrong}) for wrong in (listed[1:], [*listed, "dry", "dry"]))
+    answer = prompt.parse(json.dumps(fields), done=2)
+    assert (answer.verdict, answer.task) == read
 
 
 def test_a_list_of_tasks_is_read_however_it_was_saved(tmp_path):

@@ -66,3 +66,24 @@ GOALS = {
         "Let's have the one like a heather moor over on the east side.",
     ),
 }
+
+# These ten are asked about at each step and after the last. Each task is given by its colour and its side.
+SEQUENCES = {
+    "Put the purple block in the right bin.": ("purple right",),
+    "The cherry-coloured piece goes west.": ("red left",),
+    "Get the emerald one into the left bin, please.": ("green left",),
+    "Yellow goes on the right, and purple on the left.": ("yellow right", "purple left"),
+    "Put the blue and the red blocks in the right bin.": ("blue right", "red right"),
+    "Start with the green block, to the right. Then do the yellow one, to the left.": ("green right", "yellow left"),
+    "The lemon-coloured one goes left, and after that the grape-coloured one goes right.": (
+        "yellow left",
+        "purple right",
+    ),
+    "Send the crimson piece west, and then the cobalt piece west too.": ("red left", "blue left"),
+    "Sort purple, green and blue into the left bin, in that order.": ("purple left", "green left", "blue left"),
+    "I need red on the right, then yellow on the right, then green on the left.": (
+        "red right",
+        "yellow right",
+        "green left",
+    ),
+}

@@ -1,14 +1,15 @@
-"""How often a planner picks the right task for a goal in everyday words, and how often the arm then does it."""
+"""How often a planner picks the right tasks for a goal in everyday words, and how often the arm does the first."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
-from vla_runtime.bench.everyday_goals import GOALS
+from vla_runtime.bench.everyday_goals import GOALS, SEQUENCES
 from vla_runtime.common.clock import VirtualClock
 from vla_runtime.common.compatibility import Layout
 from vla_runtime.common.progress import OnProgress
 from vla_runtime.config import Batching, EngineOptions, Placement
-from vla_runtime.contracts import Image
+from vla_runtime.contracts import Image, Simulator
 from vla_runtime.control.controller import Pacing
 from vla_runtime.control.goals import Answer, GoalOptions, Question
 from vla_runtime.engine.policy import PolicyRunner
@@ -25,6 +26,7 @@ from vla_runtime.text.runner import TextRunner
 
 DEFAULT_PLANNER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FIRST_SEED = 20_000
+TASK = "put the {} block in the {} bin"
 # The first of each task's goals comes first, so that a short run covers every task.
 CASES = [(goal, task) for goals in zip(*GOALS.values(), strict=True) for goal, task in zip(goals, GOALS, strict=True)]
 
@@ -53,11 +55,7 @@ def measure(
     simulator = make_simulator("conveyor")
     model = TextModel.load(planner, placement=Placement(**placement))
     task_planner = TaskPlanner(planner, TextRunner(model, Batching(max_batch=goals)), speculation="off")
-    asked = []
-    for seed, (goal, task) in enumerate(cases, FIRST_SEED):
-        simulator.reset(seed, task)
-        jpegs = [to_planner_jpeg(image) for image in simulator.observe().images.values()]
-        asked.append((Question(goal=goal, budget_ns=0), jpegs))
+    asked = [_asked(simulator, seed, goal, (), task) for seed, (goal, task) in enumerate(cases, FIRST_SEED)]
     on_progress("goals", 0, goals)
     answers = task_planner.answer_now(asked, policy.known_tasks, policy.policy)
 
@@ -73,8 +71,10 @@ def measure(
         )
         on_progress("goals", len(rows), goals)
     right = sum(row["right"] for row in rows)
+    sequences = _try_sequences(task_planner, policy, simulator, list(SEQUENCES)[: goals // 4])
     return {
         "by_goal": rows,
+        "by_sequence": sequences,
         "planner": planner,
         "dtype": str(model.network.backend.dtype).removeprefix("torch."),
         "sees": task_planner.sees,
@@ -84,4 +84,32 @@ def measure(
         "right_rate": right / goals,
         "right_interval": list(interval(right, goals)),
         "successes": sum(row["outcome"] == "success" for row in rows),
+        "sequences": len(sequences),
+        "right_sequences": sum(row["right"] for row in sequences),
     }
+
+
+def _try_sequences(
+    planner: TaskPlanner, policy: PolicyRunner, simulator: Simulator, goals: list[str]
+) -> list[dict[str, Any]]:
+    """No arm moves. Each question takes the labelled tasks before it as done, so that all can go in one batch."""
+    plans = {goal: [TASK.format(*step.split()) for step in SEQUENCES[goal]] for goal in goals}
+    asked = [
+        _asked(simulator, FIRST_SEED, goal, tuple(plan[:done]), plan[min(done, len(plan) - 1)])
+        for goal, plan in plans.items()
+        for done in range(len(plan) + 1)
+    ]
+    answers = iter(planner.answer_now(asked, policy.known_tasks, policy.policy))
+    rows = []
+    for goal, plan in plans.items():
+        chosen = [answer.task or answer.verdict for answer in islice(answers, len(plan) + 1)]
+        rows.append({"goal": goal, "chosen": chosen, "right": chosen == [*plan, "met"]})
+    return rows
+
+
+def _asked(
+    simulator: Simulator, seed: int, goal: str, done: tuple[str, ...], staged_task: str
+) -> tuple[Question, list[bytes]]:
+    simulator.reset(seed, staged_task)
+    jpegs = [to_planner_jpeg(image) for image in simulator.observe().images.values()]
+    return Question(goal=goal, done=done, budget_ns=0), jpegs

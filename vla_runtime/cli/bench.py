@@ -104,7 +104,12 @@ def register(commands: Any) -> None:
     summary = "How often a planner picks the conveyor's right task for an everyday goal, and the arm then does it."
     goals = add("goals", summary, "engine", "sim")
     goals.add_argument("--planner", metavar="MODEL", help="default: SmolLM2-1.7B-Instruct")
-    goals.add_argument("--goals", type=int, metavar="N", help="default: all 40")
+    goals.add_argument(
+        "--goals",
+        type=int,
+        metavar="N",
+        help="of one step (default: all 40). A quarter as many are followed to their end",
+    )
 
     summary = "How long robots hold when a replica's node is killed or frozen, on a private Ray cluster."
     failover = add("failover", summary, "engine", "sim", "ray")

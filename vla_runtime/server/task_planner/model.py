@@ -8,7 +8,7 @@ from vla_runtime.common.tasks import read_tasks
 from vla_runtime.contracts import AnyPolicy
 from vla_runtime.control.goals import MAX_GOAL_TASKS, Answer, Question, check_goal
 from vla_runtime.errors import InputError, one_line
-from vla_runtime.server.task_planner import prompt
+from vla_runtime.server.task_planner import later_steps, prompt
 from vla_runtime.text.job import Delta, TextJob
 from vla_runtime.text.pictures import Picture
 from vla_runtime.text.runner import TextRunner
@@ -39,20 +39,26 @@ class TaskPlanner:
             raise InputError(f"A goal has {MAX_GOAL_TASKS} tasks at most.")
         question = replace(question, tasks=read_tasks(question.tasks) if question.tasks else tuple(known_tasks))
         pictures = [Picture.read(jpeg, tiled=False) for jpeg in jpegs] if self.sees else []
-        # A model that cannot see has no way to know that a goal is met before anything has been done.
-        shape = read_shape(response_format=prompt.response_format(question.tasks, bool(question.done or pictures)))
+        if question.done:
+            turns = later_steps.turns(question, pictures)
+            shape = read_shape(response_format=later_steps.response_format(question))
+        else:
+            turns = prompt.turns(question, pictures)
+            # A model that cannot see has no way to know that a goal is met before anything has been done.
+            shape = read_shape(response_format=prompt.response_format(question.tasks, may_be_met=bool(pictures)))
         assert shape is not None
-        settings = Settings(max_tokens=prompt.most_tokens(question.tasks), speculation=self._speculation, seed=0)
-        chat = self._prompter.chat(prompt.turns(question, pictures))
+        settings = Settings(max_tokens=prompt.most_tokens(question), speculation=self._speculation, seed=0)
+        chat = self._prompter.chat(turns)
         return self.runner.prepare(chat, settings, self._compiler.compile(shape))
 
-    def read(self, deltas: Sequence[Delta], policy: AnyPolicy) -> Answer:
+    def read(self, question: Question, deltas: Sequence[Delta], policy: AnyPolicy) -> Answer:
         """`deltas` are those of a job that has ended. It asks the policy, so it is for the engine's thread."""
         last = deltas[-1]
         if last.finish_reason != "stop":
             return self.failure(last.error or "Its answer was cut short")
         try:
-            answer = replace(prompt.parse("".join(delta.text for delta in deltas)), planner=self.name)
+            text = "".join(delta.text for delta in deltas)
+            answer = replace(prompt.parse(text, len(question.done)), planner=self.name)
         except InputError as error:
             return self.failure(error)
         if answer.task is not None:
@@ -79,4 +85,4 @@ class TaskPlanner:
             while self.runner.jobs:
                 for job, delta in self.runner.step():
                     deltas[job].append(delta)
-        return [self.read(deltas[job], policy) for job in jobs]
+        return [self.read(question, deltas[job], policy) for (question, _), job in zip(asked, jobs, strict=True)]

@@ -1,4 +1,4 @@
-"""What a task planner is shown, and the shape of its answer.
+"""What a task planner is shown for a goal's first task, and how its answers are read.
 
 A small model chooses badly when it must answer at once. So it first says what the goal's words mean in the words of
 the tasks, as the worked examples do. They are about another robot, and are the same in every prompt, so the KV cache
@@ -62,35 +62,39 @@ def turns(question: Question, pictures: Sequence[Picture]) -> list[Turn]:
     chat = [Turn("system", [SYSTEM])]
     for number, (goal, done, meaning, task) in enumerate(EXAMPLES):
         asked = _goal(goal, done)
-        chat.append(Turn("user", [asked] if number else [_choices(TOWELS), asked]))
+        chat.append(Turn("user", [asked] if number else [choices(TOWELS), asked]))
         chat.append(Turn("assistant", [json.dumps({"meaning": meaning, "task": task})]))
-    return [*chat, Turn("user", [_choices(question.tasks), *pictures, _goal(question.goal, question.done)])]
+    return [*chat, Turn("user", [choices(question.tasks), *pictures, _goal(question.goal, question.done)])]
 
 
 def response_format(tasks: Sequence[str], may_be_met: bool) -> dict[str, Any]:
-    task: dict[str, Any] = {"type": "string", "minLength": 1, "maxLength": FREE_TASK_CHARACTERS}
-    if tasks:
-        task = {"enum": list(dict.fromkeys([*tasks, *([MET] if may_be_met else []), IMPOSSIBLE]))}
-    schema = {
-        "type": "object",
-        "properties": {"meaning": {"type": "string", "maxLength": MEANING_CHARACTERS}, "task": task},
-        "required": ["meaning", "task"],
-        "additionalProperties": False,
-    }
+    return json_format(meaning={"type": "string", "maxLength": MEANING_CHARACTERS}, task=task_schema(tasks, may_be_met))
+
+
+def task_schema(tasks: Sequence[str], may_be_met: bool) -> dict[str, Any]:
+    if not tasks:
+        return {"type": "string", "minLength": 1, "maxLength": FREE_TASK_CHARACTERS}
+    return {"enum": list(dict.fromkeys([*tasks, *([MET] if may_be_met else []), IMPOSSIBLE]))}
+
+
+def json_format(**properties: dict[str, Any]) -> dict[str, Any]:
+    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
     return {"type": "json_schema", "json_schema": {"name": "decision", "schema": schema}}
 
 
-def most_tokens(tasks: Sequence[str]) -> int:
+def most_tokens(question: Question) -> int:
     """The schema bounds the answer, so this only has to be enough: a character is six tokens at worst, as an escape."""
-    return 6 * (MEANING_CHARACTERS + max(map(len, tasks), default=FREE_TASK_CHARACTERS)) + 64
+    task = max(map(len, question.tasks), default=FREE_TASK_CHARACTERS)
+    return 6 * (2 * MEANING_CHARACTERS + sum(len(done) + 1 for done in question.done) + task) + 64
 
 
-def parse(text: str) -> Answer:
+def parse(text: str, done: int = 0) -> Answer:
+    """Once some tasks are `done`, the answer has the form of `later_steps.py`."""
     try:
         fields = json.loads(text)
         meaning = fields["meaning"].strip() or None
-        task = fields["task"].strip()
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        task = ([*fields["tasks"], MET][done] if done else fields["task"]).strip()
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"Its answer is not a decision: {text[:100]!r}") from error
     # Without a list the model spells these itself, and a near miss must not reach the policy as a task.
     ending = re.fullmatch(r"(?:the )?(?:goal )?(?:(cannot be|can't be)|is|has been)? ?met\W*", task, re.IGNORECASE)
@@ -99,10 +103,13 @@ def parse(text: str) -> Answer:
     return Answer(verdict="task", task=task, reason=meaning)
 
 
-def _choices(tasks: Sequence[str]) -> str:
+def choices(tasks: Sequence[str]) -> str:
     return "\n".join(["Tasks:", *tasks, ""]) if tasks else f"{NO_LIST}\n"
 
 
+def progress(goal: str, done: Sequence[str]) -> str:
+    return "\n".join([f"Goal: {goal}", *(f"Already done: {task}" for task in done)])
+
+
 def _goal(goal: str, done: Sequence[str]) -> str:
-    lines = [f"Goal: {goal}", *(f"Already done: {task}" for task in done)]
-    return "\n".join([*lines, "Does any part of the goal remain?"] if done else lines)
+    return progress(goal, done) + ("\nDoes any part of the goal remain?" if done else "")

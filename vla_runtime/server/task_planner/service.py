@@ -72,7 +72,7 @@ class PlannerService:
             consultation.job = consultation.preparing.result()
             self._texts[planner.name].submit([consultation.job], lambda _, delta: deltas.append(delta))
         if deltas and deltas[-1].finish_reason is not None:
-            return planner.read(deltas, consultation.served.runner.policy)
+            return planner.read(consultation.consult.question, deltas, consultation.served.runner.policy)
         return None
 
     def _drop(self, client: Client) -> None:
