@@ -81,7 +81,7 @@ def served_once():
 
 def test_bench_actions(vla, forked_children):
     result = json.loads(vla("bench", "actions", "--episodes", "1", "--depths", "4", "--json"))
-    assert [row["identical_to_plain"] for row in result["exactness"]] == [1, 1]
+    assert [(row["identical_to_plain"], row["faults"]) for row in result["exactness"]] == [(1, 0), (1, 0)]
     plain, shallow, auto = (row["tokens_per_pass"] for row in result["latency"][:3])
     assert plain == 1 < shallow < auto
     assert all(row["chunks_equal_to_transformers"] == row["chunks"] for row in result["latency"])

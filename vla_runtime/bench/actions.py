@@ -1,5 +1,6 @@
 """Whole-chunk latency at each depth on the same requests, exactness in closed loop, and a run on the wall clock."""
 
+import random
 import tempfile
 import time
 from collections import defaultdict
@@ -64,7 +65,10 @@ def measure(
         requests, plain = _closed_loop(engine, simulator, 0, delay_ms, episodes)
         _, speculated = _closed_loop(engine, simulator, None, delay_ms, episodes)
         same = sum(a == b for a, b in zip(plain, speculated, strict=True))
-        exactness.append({"delay_ms": delay_ms, "episodes": episodes, "identical_to_plain": same})
+        asked = len(requests)
+        requests = _answerable(engine, Layout.of(simulator.spec), requests)
+        faults = asked - len(requests)
+        exactness.append({"delay_ms": delay_ms, "episodes": episodes, "identical_to_plain": same, "faults": faults})
         contenders = {"auto" if depth is None else depth: (timed, depth) for depth in tried}
         if headless is not None:  # The plain pass that the others are compared with then keeps no states for a head.
             contenders |= {0: (headless, 0), "auto, no head": (headless, None)}
@@ -100,6 +104,16 @@ def _closed_loop(
     return link.requests, hashes
 
 
+def _answerable(engine: PolicyRunner, robot: Layout, requests: list[ChunkRequest]) -> list[ChunkRequest]:
+    """A policy that writes FAST codes now and then spells no chunk, even in plain decoding. Those are not timed."""
+    session = engine.open_session(requests[0].observation.task, robot)
+    session.depth = 0
+    faults = [engine.run(session, request)[-1].fault for request in requests]
+    if all(faults):
+        raise InputError(f"The policy's chunks all failed: {faults[0]}")
+    return [request for request, fault in zip(requests, faults, strict=True) if fault is None]
+
+
 def _replay(
     contenders: dict[int | str, tuple[PolicyRunner, int | None]],
     stock: TokenPolicy,
@@ -117,7 +131,8 @@ def _replay(
     if compared:
         generate_peer.generate(stock, requests[0])  # to warm it up
     for index, request in enumerate(requests):
-        for depth in depths[index % len(depths) :] + depths[: index % len(depths)]:
+        # The order is shuffled, since a contender that follows its own engine finds the weights in the cache.
+        for depth in random.Random(index).sample(depths, len(depths)):
             engine, sessions[depth].depth = contenders[depth]
             started_ns = time.perf_counter_ns()
             *_, last = pieces = engine.run(sessions[depth], request)
